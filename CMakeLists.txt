@@ -1,0 +1,38 @@
+cmake_minimum_required(VERSION 3.20)
+project(bento NONE)
+
+# What the installed command needs at run time lands here, in the component "wheel".
+set(BENTO_DATA_DIR bento/_data)
+install(DIRECTORY rules/ DESTINATION ${BENTO_DATA_DIR}/rules COMPONENT wheel EXCLUDE_FROM_ALL)
+
+# Patching needs no native code, so a machine without a compiler can still install bento.
+include(CheckLanguage)
+check_language(C)
+if(NOT CMAKE_C_COMPILER)
+  message(WARNING "No C compiler: bento is built without its native parts")
+  return()
+endif()
+enable_language(C)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE RelWithDebInfo)
+endif()
+set(CMAKE_C_STANDARD 11)
+add_compile_options(-Wall -Wextra)
+if(NOT SKBUILD)
+  # A newer compiler's new warning must not stop a user's installation.
+  add_compile_options(-Werror)
+endif()
+
+foreach(part analysis pmruntime)
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${part}/CMakeLists.txt)
+    add_subdirectory(${part})
+  endif()
+endforeach()
+if(NOT SKBUILD)
+  foreach(part targets bench)
+    if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${part}/CMakeLists.txt)
+      add_subdirectory(${part})
+    endif()
+  endforeach()
+endif()

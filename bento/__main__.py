@@ -1,0 +1,3 @@
+from bento.cli.main import main
+
+main()

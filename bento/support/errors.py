@@ -1,0 +1,2 @@
+class BentoError(Exception):
+    """Bad usage or input. The message is one line that names the cause."""
