@@ -1,0 +1,1 @@
+"""One module a suite: `run(settings) -> Result`, and `OPTIONS` if it has its own."""
