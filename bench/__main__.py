@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import pkgutil
-import shutil
 import signal
 import sys
 import tempfile
@@ -17,14 +16,13 @@ import click
 from bench import suites
 from bench.harness import BUILD, Settings, print_table
 from bench.harness.machine import describe
+from bench.harness.suite import default_pool_folder
 from bento import BentoError, __version__
 from bento.cli.output import BAD_INPUT
 from bento.support.files import write_atomically
 from bento.support.text import printable
 
 SCHEMA = 1
-_SHARED_MEMORY = Path("/dev/shm")
-_ROOM_FOR_POOLS = 4 << 30
 
 _COMMON_OPTIONS = [
     click.Option(["--quick"], is_flag=True, help="Take under a minute, with more noise."),
@@ -47,15 +45,6 @@ _COMMON_OPTIONS = [
 ]
 
 
-def _default_pool_folder(suite: ModuleType) -> Path:
-    """Memory, where no write-back disturbs the timings, unless the suite sets NEEDS_DISK."""
-    roomy = _SHARED_MEMORY.is_dir() and shutil.disk_usage(_SHARED_MEMORY).free >= _ROOM_FOR_POOLS
-    if roomy and not getattr(suite, "NEEDS_DISK", False):
-        return _SHARED_MEMORY
-    BUILD.mkdir(exist_ok=True)
-    return BUILD
-
-
 def _plain(value: Any) -> object:
     return str(value) if isinstance(value, Path) else dataclasses.asdict(value)
 
@@ -66,7 +55,7 @@ def _command(name: str, suite: ModuleType) -> click.Command:
     ) -> None:
         if json_file and not json_file.parent.is_dir():
             raise BentoError(f"cannot write {json_file}: there is no folder {json_file.parent}")
-        folder = (pool or _default_pool_folder(suite)).resolve()
+        folder = (pool or default_pool_folder(getattr(suite, "NEEDS_DISK", False))).resolve()
         machine = describe(folder)
         print(f"{name}: {machine}", flush=True)
         with tempfile.TemporaryDirectory(prefix="bento-bench-", dir=folder) as scratch:
