@@ -80,6 +80,7 @@ def read_record(image: Image) -> Record | None:
             raise BentoError(f"{image.path}: a newer bento patched it; upgrade bento to read it")
         record = Record(**{f.name: stored[f.name] for f in fields(Record)})
         record.moved = sorted(Moved(*map(int, run)) for run in record.moved)
+        record.sites = [{**site, "address": int(site["address"])} for site in record.sites]
         for words in ([record.version, record.rules, record.backend], record.assume):
             "".join(words)
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:

@@ -80,6 +80,17 @@ class Symbols:
             return None
         return self.at(int(starts[index]))[0]
 
+    def exported(self, start: int, end: int) -> list[int]:
+        """The addresses in the range that other files can link to."""
+        return [
+            address
+            for _, addresses, strings in self._tables
+            if strings.flags & abi.SHF_ALLOC
+            for address in addresses[
+                addresses.searchsorted(start) : addresses.searchsorted(end)
+            ].tolist()
+        ]
+
     @cached_property
     def function_ranges(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """The starts and ends of the functions that have a size, by start and then by end."""

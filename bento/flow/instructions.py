@@ -1,0 +1,138 @@
+"""Decoded instructions, and how control leaves each."""
+
+from enum import Enum, auto
+from functools import cache
+from typing import Any, NamedTuple
+
+import iced_x86 as iced
+from iced_x86 import Code, FlowControl, Mnemonic, OpKind, Register
+
+# iced's registers are integers, which its stubs describe with a private type.
+Reg = Any
+
+
+class Kind(str, Enum):
+    """The instructions that make a site."""
+
+    CLFLUSH = "clflush"
+    CLFLUSHOPT = "clflushopt"
+    CLWB = "clwb"
+    SFENCE = "sfence"
+    MFENCE = "mfence"
+
+    def __str__(self) -> str:
+        return self.value
+
+    @property
+    def is_flush(self) -> bool:
+        return self.value.startswith("cl")
+
+
+class Flow(Enum):
+    NEXT = auto()
+    JUMP = auto()
+    BRANCH = auto()
+    CALL = auto()
+    RETURN = auto()
+    COMPUTED_JUMP = auto()
+    STOP = auto()
+
+
+SITE_KINDS = {getattr(Mnemonic, kind.name): kind for kind in Kind}
+WRITES = frozenset(
+    getattr(iced.OpAccess, name)
+    for name in ("WRITE", "COND_WRITE", "READ_WRITE", "READ_COND_WRITE")
+)
+IMMEDIATES = frozenset(getattr(OpKind, name) for name in dir(OpKind) if name.startswith("IMMED"))
+INFO = iced.InstructionInfoFactory()
+
+_FLOWS = {
+    FlowControl.UNCONDITIONAL_BRANCH: Flow.JUMP,
+    FlowControl.CONDITIONAL_BRANCH: Flow.BRANCH,
+    FlowControl.INDIRECT_BRANCH: Flow.COMPUTED_JUMP,
+    FlowControl.RETURN: Flow.RETURN,
+    FlowControl.EXCEPTION: Flow.STOP,
+}
+_FLOWS_BY_MNEMONIC = {
+    Mnemonic.CALL: Flow.CALL,
+    Mnemonic.HLT: Flow.STOP,
+    Mnemonic.XBEGIN: Flow.BRANCH,
+}
+
+
+class Instruction:
+    __slots__ = ("address", "data", "decoded", "end", "flow", "kind", "target")
+
+    def __init__(self, decoded: iced.Instruction, data: bytes) -> None:
+        self.decoded = decoded
+        self.data = data
+        self.address: int = decoded.ip
+        self.end: int = self.address + len(data)
+        mnemonic = decoded.mnemonic
+        self.kind = SITE_KINDS.get(mnemonic)
+        self.flow = _FLOWS_BY_MNEMONIC.get(mnemonic) or _FLOWS.get(decoded.flow_control, Flow.NEXT)
+        self.target: int | None = None
+        if self.flow is not Flow.NEXT and decoded.op0_kind == OpKind.NEAR_BRANCH64:
+            self.target = signed(decoded.near_branch_target)
+
+    def __repr__(self) -> str:
+        return f"{self.address:#x}: {self.decoded}"
+
+    @property
+    def is_padding(self) -> bool:
+        return self.decoded.mnemonic in (Mnemonic.NOP, Mnemonic.INT3)
+
+    @property
+    def rip_target(self) -> int | None:
+        """The address that a RIP-relative operand names."""
+        if self.decoded.memory_base != Register.RIP:
+            return None
+        return signed(self.decoded.memory_displacement)
+
+
+def decode_one(data: bytes, address: int) -> Instruction:
+    decoded = iced.Decoder(64, data, ip=address % (1 << 64)).decode()
+    return Instruction(decoded, data[: decoded.len])
+
+
+def signed(value: int) -> int:
+    return (value + (1 << 63)) % (1 << 64) - (1 << 63)
+
+
+@cache
+def full_register(register: Reg) -> Reg:
+    return iced.RegisterExt.full_register(register)
+
+
+def writes_register(instruction: Instruction, register: Reg) -> bool:
+    return any(
+        used.access in WRITES and full_register(used.register) == register
+        for used in INFO.info(instruction.decoded).used_registers()
+    )
+
+
+class Sweep(NamedTuple):
+    """A linear decoding: quick, and right unless the range holds data."""
+
+    boundaries: frozenset[int]
+    branches: list[tuple[int, int]]  # the source and target of each direct jump or call
+    sites: list[int]
+    is_clean: bool
+
+
+def sweep(data: bytes, start: int) -> Sweep:
+    boundaries, branches, sites = [], [], []
+    is_valid = True
+    for decoded in iced.Decoder(64, data, ip=start):
+        address = decoded.ip
+        boundaries.append(address)
+        if target := decoded.near_branch_target:
+            branches.append((address, signed(target)))
+        elif decoded.mnemonic in SITE_KINDS:
+            sites.append(address)
+        elif decoded.code == Code.INVALID:
+            is_valid = False
+    known = frozenset(boundaries)
+    end = start + len(data)
+    in_step = all(target in known for _, target in branches if start <= target < end)
+    return Sweep(known, branches, sites, is_valid and in_step)
