@@ -8,5 +8,6 @@
 #include <pmruntime/persist.h>
 #include <pmruntime/pool.h>
 #include <pmruntime/status.h>
+#include <pmruntime/window.h>
 
 #endif

@@ -10,6 +10,10 @@
 /* The data follows the header in the file. */
 #define POOL_HEADER_SIZE 4096
 
+/* A word after the header's line. It holds "UNSAVED" while a save-window pool is partly saved. */
+#define POOL_MARK_OFFSET PMR_LINE
+#define POOL_MIXED_MARK 0x44455641534e55
+
 /* How a pool's bytes are mapped and made durable. */
 struct pool_kind {
     /* Given `fd` (locked, its header checked), `size` and `flags`: sets `data`, aligned to 4096,
@@ -43,6 +47,9 @@ pmr_status pmri_pool_file_create(const char *path, const char *layout, size_t si
 
 /* Opens, locks and checks the file, and sets `fd` and `size`. */
 pmr_status pmri_pool_file_open(pmr_pool *pool, const char *path, const char *layout);
+
+/* PMR_ERR_UNSAVED if the file bears POOL_MIXED_MARK. */
+pmr_status pmri_pool_file_check_mark(const pmr_pool *pool);
 
 /* pmr_pool_open() and pmr_pool_create() for any kind. `settings` goes to its `map`. */
 pmr_status pmri_pool_open(const char *path, const char *layout, unsigned flags,

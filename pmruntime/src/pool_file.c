@@ -138,3 +138,9 @@ pmr_status pmri_pool_file_open(pmr_pool *pool, const char *path, const char *lay
         close(pool->fd);
     return status;
 }
+
+pmr_status pmri_pool_file_check_mark(const pmr_pool *pool) {
+    uint64_t mark = 0;
+    TRY(checked((int)pread(pool->fd, &mark, sizeof mark, POOL_MARK_OFFSET)));
+    return mark == POOL_MIXED_MARK ? PMR_ERR_UNSAVED : PMR_OK;
+}

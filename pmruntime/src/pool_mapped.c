@@ -38,6 +38,7 @@ static void prefault(const pmr_pool *pool) {
 
 static pmr_status map(pmr_pool *pool, const void *settings) {
     (void)settings;
+    TRY(pmri_pool_file_check_mark(pool));
     char *file;
     if (pool->flags & PMR_POOL_READ_ONLY) {
         file = map_file(pool, MAP_PRIVATE | MAP_NORESERVE);

@@ -26,6 +26,8 @@ static const struct {
     DESCRIBE(PMR_ERR_NO_MEMORY, "there is not enough memory"),
     DESCRIBE(PMR_ERR_UNSUPPORTED, "a forced instruction is unknown or not available"),
     DESCRIBE(PMR_ERR_IO, "a system call failed"),
+    DESCRIBE(PMR_ERR_UNSAVED, "the pool's last user ended without finishing a save"),
+    DESCRIBE(PMR_ERR_POWER_FAILED, "a power-fail notice has stopped the pool's writers"),
 };
 
 static int is_known(pmr_status status) {

@@ -28,7 +28,9 @@ typedef enum pmr_status {
     PMR_ERR_NO_MEMORY = 15,
     PMR_ERR_UNSUPPORTED = 16,
     /* The operation may or may not be durable. The pool refuses writes until it is reopened. */
-    PMR_ERR_IO = 17
+    PMR_ERR_IO = 17,
+    PMR_ERR_UNSAVED = 18,
+    PMR_ERR_POWER_FAILED = 19 /* as for PMR_ERR_IO */
 } pmr_status;
 
 /* The constant's name, such as "PMR_ERR_FULL". Thread-safe. */

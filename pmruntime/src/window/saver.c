@@ -1,6 +1,5 @@
 /* Writing units to the file. A unit counts as saved only once fdatasync has succeeded. */
-#define _GNU_SOURCE
-#include "region.h"
+#include "window.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -30,14 +29,14 @@ static int sync_file(int file) {
     return 0;
 }
 
-static int set_mark(struct region_settings *settings, enum mark mark, uint64_t *total) {
-    if (settings->mark == mark)
+static int set_mark(struct window *window, enum mark mark, uint64_t *total) {
+    if (window->mark == mark)
         return 0;
-    uint64_t word = mark;
-    int error = write_whole(settings->file, &word, sizeof word, settings->mark_offset, total);
+    uint64_t word = mark == MARK_MIXED ? POOL_MIXED_MARK : 0;
+    int error = write_whole(window->pool->fd, &word, sizeof word, POOL_MARK_OFFSET, total);
     if (!error)
-        error = sync_file(settings->file);
-    settings->mark = error ? MARK_UNKNOWN : mark;
+        error = sync_file(window->pool->fd);
+    window->mark = error ? MARK_UNKNOWN : mark;
     return error;
 }
 
@@ -54,81 +53,84 @@ static size_t run_length(const size_t *indexes, size_t count) {
 }
 
 /* Sealed units go first. Open ones go oldest first, but hot ones get more laps. */
-static size_t choose_batch(struct region *region, bool everything) {
-    size_t count = 0, limit = everything ? region->capacity : region->batch_capacity;
+static size_t choose_batch(struct window *window, bool everything) {
+    size_t count = 0, limit = everything ? window->capacity : window->batch_capacity;
     bool takes_open =
-        everything || (pmr_region_is_crowded(region) && region->sealed.length < (limit + 1) / 2);
+        everything || (pmri_window_is_crowded(window) && window->sealed.length < (limit + 1) / 2);
     while (count < limit) {
-        struct unit *unit = TAILQ_FIRST(&region->sealed.units);
-        if (!unit && !(takes_open && (unit = TAILQ_FIRST(&region->open.units))))
+        struct unit *unit = TAILQ_FIRST(&window->sealed.units);
+        if (!unit && !(takes_open && (unit = TAILQ_FIRST(&window->open.units))))
             break;
         if (!everything && unit->state == UNIT_OPEN && unit->laps > 0) {
             unit->laps--;
-            pmr_region_set_state(region, unit, UNIT_OPEN);
+            pmri_window_set_state(window, unit, UNIT_OPEN);
         } else {
-            pmr_region_set_state(region, unit, UNIT_SAVING);
-            region->batch[count++] = unit - region->units;
+            pmri_window_set_state(window, unit, UNIT_SAVING);
+            window->batch[count++] = unit - window->units;
         }
     }
-    qsort(region->batch, count, sizeof *region->batch, ascending);
+    qsort(window->batch, count, sizeof *window->batch, ascending);
     return count;
 }
 
-static int write_batch(struct region *region, size_t count, uint64_t *total) {
-    struct region_settings *settings = &region->settings;
-    int error = set_mark(settings, MARK_MIXED, total);
+static int write_batch(struct window *window, size_t count, uint64_t *total) {
+    int error = set_mark(window, MARK_MIXED, total);
     for (size_t i = 0, length; i < count && !error; i += length) {
-        length = run_length(region->batch + i, count - i);
-        size_t from = region->batch[i] * region->unit_bytes,
-               to = from + length * region->unit_bytes;
-        if (to > settings->bytes)
-            to = settings->bytes;
-        error = write_whole(settings->file, region->base + from, to - from, settings->offset + from,
-                            total);
+        length = run_length(window->batch + i, count - i);
+        size_t from = window->batch[i] * window->unit_bytes,
+               to = from + length * window->unit_bytes;
+        if (to > window->pool->size)
+            to = window->pool->size;
+        error = write_whole(window->pool->fd, window->base + from, to - from,
+                            POOL_HEADER_SIZE + from, total);
     }
-    return error ? error : sync_file(settings->file);
+    return error ? error : sync_file(window->pool->fd);
 }
 
 /* After a failure the kernel may have dropped the pages, so they are all written again. */
-static void finish_batch(struct region *region, size_t count, int error) {
+static void finish_batch(struct window *window, size_t count, int error) {
     for (size_t i = 0; i < count; i++) {
-        struct unit *unit = &region->units[region->batch[i]];
+        struct unit *unit = &window->units[window->batch[i]];
         bool untouched = unit->state == UNIT_SAVING;
         if (untouched)
-            pmr_region_set_state(region, unit, error ? UNIT_SEALED : UNIT_SAVED);
+            pmri_window_set_state(window, unit, error ? UNIT_SEALED : UNIT_SAVED);
         if (!(untouched && error))
-            region->reserved--;
-        unit->saved_at = region->units_opened;
+            window->reserved--;
+        unit->saved_at = window->units_opened;
     }
 }
 
-static int save(struct region *region, bool everything) {
-    pthread_mutex_lock(&region->save_lock);
-    pthread_mutex_lock(&region->lock);
-    size_t count = choose_batch(region, everything);
+static pmr_status save(struct window *window, bool everything) {
+    pthread_mutex_lock(&window->save_lock);
+    pthread_mutex_lock(&window->lock);
+    size_t count = choose_batch(window, everything);
     for (size_t i = 0, length; i < count && !everything; i += length) {
-        length = run_length(region->batch + i, count - i);
-        pmr_region_protect(region, region->batch[i], length, false);
+        length = run_length(window->batch + i, count - i);
+        pmri_window_protect(window, window->batch[i], length, false);
     }
-    pthread_mutex_unlock(&region->lock);
+    pthread_mutex_unlock(&window->lock);
 
     uint64_t written = 0;
-    int error = count ? write_batch(region, count, &written) : 0;
+    int error = count ? write_batch(window, count, &written) : 0;
     if (everything && !error)
-        error = set_mark(&region->settings, MARK_WHOLE, &written);
+        error = set_mark(window, MARK_WHOLE, &written);
 
-    pthread_mutex_lock(&region->lock);
-    finish_batch(region, count, error);
+    pmr_status status = !error                                                 ? PMR_OK
+                        : error == ENOSPC || error == EDQUOT || error == EFBIG ? PMR_ERR_NO_SPACE
+                                                                               : PMR_ERR_IO;
+
+    pthread_mutex_lock(&window->lock);
+    finish_batch(window, count, error);
     if (count || everything)
-        region->error = error;
-    region->bytes_saved += error ? 0 : written;
-    pthread_mutex_unlock(&region->lock);
-    pthread_mutex_unlock(&region->save_lock);
-    pthread_cond_broadcast(&region->writers_may_go);
-    return error;
+        window->error = status;
+    window->bytes_saved += error ? 0 : written;
+    pthread_mutex_unlock(&window->lock);
+    pthread_mutex_unlock(&window->save_lock);
+    pthread_cond_broadcast(&window->writers_may_go);
+    return status;
 }
 
-int pmr_region_save_all(struct region *region) { return save(region, true); }
+pmr_status pmri_window_save_all(struct window *window) { return save(window, true); }
 
 static struct timespec in_milliseconds(long delay) {
     struct timespec time;
@@ -137,46 +139,47 @@ static struct timespec in_milliseconds(long delay) {
     return (struct timespec){time.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
 }
 
-static bool wait_until(struct region *region, const struct timespec *deadline) {
-    return pthread_cond_clockwait(&region->work_arrived, &region->lock, CLOCK_MONOTONIC,
+static bool wait_until(struct window *window, const struct timespec *deadline) {
+    return pthread_cond_clockwait(&window->work_arrived, &window->lock, CLOCK_MONOTONIC,
                                   deadline) != ETIMEDOUT;
 }
 
-static bool has_urgent_work(const struct region *region) {
+static bool has_urgent_work(const struct window *window) {
     /* A writer that was woken still counts as waiting until it runs. */
-    bool has_room = region->reserved + 2 * region->batch_capacity <= region->capacity;
-    return region->sealed.length >= region->batch_capacity ||
-           (pmr_region_is_crowded(region) && !has_room &&
-            region->open.length + region->sealed.length > 0);
+    bool has_room = window->reserved + 2 * window->batch_capacity <= window->capacity;
+    return window->sealed.length >= window->batch_capacity ||
+           (pmri_window_is_crowded(window) && !has_room &&
+            window->open.length + window->sealed.length > 0);
 }
 
-/* Returns false when the region is closing. */
-static bool await_work(struct region *region) {
-    pthread_mutex_lock(&region->lock);
+/* Returns false when the pool is closing. */
+static bool await_work(struct window *window) {
+    pthread_mutex_lock(&window->lock);
     struct timespec deadline = in_milliseconds(RETRY_MILLISECONDS);
-    while (region->error && !region->closing && wait_until(region, &deadline))
+    while (window->error && !window->closing && wait_until(window, &deadline))
         continue;
-    for (bool gathered = false; !region->closing;) {
-        bool stopped = region->power_failed || region->pauses > 0 || !region->settings.tracked;
-        if (!stopped && (has_urgent_work(region) || (gathered && region->sealed.length > 0)))
+    for (bool gathered = false; !window->closing;) {
+        bool stopped = writers_are_stopped(window) || is_static(window);
+        if (!stopped && (has_urgent_work(window) || (gathered && window->sealed.length > 0)))
             break;
         deadline = in_milliseconds(GATHER_MILLISECONDS);
-        if (!stopped && region->sealed.length > 0)
-            gathered = !wait_until(region, &deadline);
+        if (!stopped && window->sealed.length > 0)
+            gathered = !wait_until(window, &deadline);
         else
-            pthread_cond_wait(&region->work_arrived, &region->lock);
+            pthread_cond_wait(&window->work_arrived, &window->lock);
     }
-    bool running = !region->closing;
-    pthread_mutex_unlock(&region->lock);
+    bool running = !window->closing;
+    pthread_mutex_unlock(&window->lock);
     return running;
 }
 
-void *pmr_region_run_saver(void *argument) {
-    struct region *region = argument;
-    while (await_work(region)) {
-        int error = save(region, false);
-        if (error && region->settings.on_error)
-            region->settings.on_error(error, region->settings.context);
-    }
+void pmri_window_report(const struct window *window, pmr_status status) {
+    if (status != PMR_OK && window->config.on_error)
+        window->config.on_error(status, window->config.context);
+}
+
+void *pmri_window_run_saver(void *window) {
+    while (await_work(window))
+        pmri_window_report(window, save(window, false));
     return NULL;
 }

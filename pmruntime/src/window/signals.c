@@ -1,6 +1,5 @@
-/* Routing SIGSEGV and SIGPWR to the process's regions, and on to whoever handled them before. */
-#define _GNU_SOURCE
-#include "region.h"
+/* Routing SIGSEGV and SIGPWR to the process's windows, and on to whoever handled them before. */
+#include "window.h"
 
 #include <errno.h>
 #include <semaphore.h>
@@ -8,21 +7,24 @@
 #include <stdatomic.h>
 #include <ucontext.h>
 
-enum { MOST_REGIONS = 64, FAULT_WAS_A_WRITE = 2 };
+enum { MOST_WINDOWS = 64, FAULT_WAS_A_WRITE = 2 };
 
-/* The fault handler reads these without a lock, so it never looks into a region to find one. */
+/* The fault handler reads these without a lock, so it never looks into a window to find one. */
 static struct slot {
     _Atomic uintptr_t start, end;
-    struct region *_Atomic region;
-} slots[MOST_REGIONS];
+    struct window *_Atomic window;
+} slots[MOST_WINDOWS];
 
 static pthread_mutex_t slots_lock = PTHREAD_MUTEX_INITIALIZER;
 static bool installed;
 static struct sigaction earlier_fault_action, earlier_power_action;
 static sem_t notices;
+static atomic_int pending_notices;
+
+bool pmri_notice_is_pending(void) { return pending_notices > 0; }
 
 static struct slot *slot_holding(uintptr_t address) {
-    for (struct slot *slot = slots; slot < slots + MOST_REGIONS; slot++) {
+    for (struct slot *slot = slots; slot < slots + MOST_WINDOWS; slot++) {
         uintptr_t start = slot->start;
         if (start && address >= start && address < slot->end && start == slot->start)
             return slot;
@@ -60,32 +62,31 @@ static void on_fault(int number, siginfo_t *info, void *context) {
     bool is_write = ((ucontext_t *)context)->uc_mcontext.gregs[REG_ERR] & FAULT_WAS_A_WRITE;
     struct slot *slot = info->si_code == SEGV_ACCERR && is_write ? slot_holding(address) : NULL;
     if (slot)
-        pmr_region_admit_write(slot->region, address - slot->start);
+        pmri_window_admit_write(slot->window, address - slot->start);
     else
         pass_fault_on(number, info, context);
     errno = saved_errno;
 }
 
-/* The interrupted thread may hold a region's lock, so the save happens on another. */
+/* The interrupted thread may hold a window's lock, so the save happens on another. */
 static void on_power_signal(int number) {
     (void)number;
     int saved_errno = errno;
+    pending_notices++;
     sem_post(&notices);
     errno = saved_errno;
 }
 
-/* All writers stop before any save starts, so that the regions are saved from one moment. */
-static void save_every_region(void) {
+/* All writers stop before any save starts, so that the pools are saved from one moment. */
+static void save_every_window(void) {
     pthread_mutex_lock(&slots_lock);
-    for (struct slot *slot = slots; slot < slots + MOST_REGIONS; slot++)
-        if (slot->region)
-            pmr_region_set_power_failed(slot->region, true);
-    for (struct slot *slot = slots; slot < slots + MOST_REGIONS; slot++) {
-        struct region *region = slot->region;
-        int error = region ? pmr_region_save(region) : 0;
-        if (error && region->settings.on_error)
-            region->settings.on_error(error, region->settings.context);
-    }
+    for (struct slot *slot = slots; slot < slots + MOST_WINDOWS; slot++)
+        if (slot->window)
+            pmri_window_stop_writers(slot->window);
+    pending_notices--;
+    for (struct slot *slot = slots; slot < slots + MOST_WINDOWS; slot++)
+        if (slot->window)
+            pmri_window_report(slot->window, pmri_window_save(slot->window));
     pthread_mutex_unlock(&slots_lock);
 }
 
@@ -112,72 +113,75 @@ static void *await_notices(void *unused) {
     pthread_sigmask(SIG_UNBLOCK, &power, NULL);
     for (;;) {
         if (sem_wait(&notices) == 0) {
-            save_every_region();
+            save_every_window();
             pass_notice_on();
         }
     }
     return unused;
 }
 
-int pmr_start_quiet_thread(pthread_t *thread, void *(*run)(void *), void *argument) {
+pmr_status pmri_start_quiet_thread(pthread_t *thread, void *(*run)(void *), void *argument) {
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     int error = pthread_create(thread, NULL, run, argument);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return error;
+    return error ? PMR_ERR_NO_MEMORY : PMR_OK;
 }
 
-/* A child inherits neither the regions nor the threads. */
+/* A child inherits neither the pools nor the threads. */
 static void forget_in_child(void) {
     if (installed) {
         sigaction(SIGSEGV, &earlier_fault_action, NULL);
         sigaction(SIGPWR, &earlier_power_action, NULL);
     }
-    for (struct slot *slot = slots; slot < slots + MOST_REGIONS; slot++) {
+    for (struct slot *slot = slots; slot < slots + MOST_WINDOWS; slot++) {
         slot->start = 0;
-        slot->region = NULL;
+        slot->window = NULL;
     }
     slots_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    pending_notices = 0;
     installed = false;
 }
 
-static int install(void) {
+static pmr_status install(void) {
     pthread_t thread;
     sem_init(&notices, 0, 0);
-    int error = pthread_atfork(NULL, NULL, forget_in_child);
-    if (error || (error = pmr_start_quiet_thread(&thread, await_notices, NULL)))
-        return error;
+    if (pthread_atfork(NULL, NULL, forget_in_child) != 0)
+        return PMR_ERR_NO_MEMORY;
+    TRY(pmri_start_quiet_thread(&thread, await_notices, NULL));
     pthread_detach(thread);
-    /* No other handler runs inside this one, since it might write to the region too. */
+    /* No other handler runs inside this one, since it might write to a pool too. */
     struct sigaction fault = {.sa_sigaction = on_fault, .sa_flags = SA_SIGINFO | SA_ONSTACK};
     sigfillset(&fault.sa_mask);
     sigaction(SIGSEGV, &fault, &earlier_fault_action);
     struct sigaction power = {.sa_handler = on_power_signal, .sa_flags = SA_RESTART};
     sigaction(SIGPWR, &power, &earlier_power_action);
     installed = true;
-    return 0;
+    return PMR_OK;
 }
 
-int pmr_region_register(struct region *region) {
+pmr_status pmri_window_register(struct window *window) {
     pthread_mutex_lock(&slots_lock);
     struct slot *slot = slots;
-    while (slot < slots + MOST_REGIONS && slot->region)
+    while (slot < slots + MOST_WINDOWS && slot->window)
         slot++;
-    int error = slot == slots + MOST_REGIONS ? EMFILE : installed ? 0 : install();
-    if (!error) {
-        slot->region = region;
-        slot->end = (uintptr_t)region->base + region->mapped_bytes;
-        slot->start = (uintptr_t)region->base;
+    pmr_status status = slot == slots + MOST_WINDOWS ? PMR_ERR_NO_MEMORY
+                        : installed                  ? PMR_OK
+                                                     : install();
+    if (status == PMR_OK) {
+        slot->window = window;
+        slot->end = (uintptr_t)window->base + window->mapped_bytes;
+        slot->start = (uintptr_t)window->base;
     }
     pthread_mutex_unlock(&slots_lock);
-    return error;
+    return status;
 }
 
-void pmr_region_unregister(struct region *region) {
+void pmri_window_unregister(struct window *window) {
     pthread_mutex_lock(&slots_lock);
-    struct slot *slot = slot_holding((uintptr_t)region->base);
+    struct slot *slot = slot_holding((uintptr_t)window->base);
     slot->start = 0;
-    slot->region = NULL;
+    slot->window = NULL;
     pthread_mutex_unlock(&slots_lock);
 }
