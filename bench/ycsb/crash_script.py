@@ -34,6 +34,14 @@ def crash_steps(keys: int = 120, seed: int = 0) -> list[Step]:
     return [*steps, ("put", order[0], 1)]
 
 
+def _as_text(steps: list[Step]) -> str:
+    return "".join(" ".join(map(str, step)) + "\n" for step in steps)
+
+
 def write_script(path: Path, steps: list[Step]) -> Path:
-    path.write_text("".join(" ".join(map(str, step)) + "\n" for step in steps))
+    path.write_text(_as_text(steps))
     return path
+
+
+if __name__ == "__main__":
+    print(_as_text(crash_steps()), end="")
