@@ -1,6 +1,7 @@
 /* The five ways to commit a log entry (van Renen et al., section 3.3). */
 #include "barrier.h"
 #include "log.h"
+#include "popcount.h"
 
 static size_t plain_span(size_t length, size_t alignment) {
     return round_up(WORD + length, alignment);
@@ -28,32 +29,15 @@ static bool has_stamp(const char *entry, uint64_t stamp) {
 /* PopLog: the stamp counts the payload's set bits. On zeroed memory a missing word can only lower
  * the count. The header is never zero, so an all-zero payload is an entry like any other. */
 
-ALWAYS_INLINE uint64_t sum_bits(const char *bytes, size_t length) {
-    uint64_t bits = 0;
-    for (; length >= WORD; bytes += WORD, length -= WORD)
-        bits += __builtin_popcountll(load_word(bytes));
-    return bits + __builtin_popcountll(load_partial_word(bytes, length));
-}
-
-__attribute__((target("popcnt"))) static uint64_t sum_bits_popcnt(const char *bytes,
-                                                                  size_t length) {
-    return sum_bits(bytes, length);
-}
-
-static uint64_t count_bits(const char *bytes, size_t length) {
-    return __builtin_cpu_supports("popcnt") ? sum_bits_popcnt(bytes, length)
-                                            : sum_bits(bytes, length);
-}
-
 static pmr_status poplog_write(pmr_log *log, char *entry, size_t span, const char *payload,
                                size_t length) {
-    stream_entry(log, entry, count_bits(payload, length), payload, length);
+    stream_entry(log, entry, pmri_count_bits(payload, length), payload, length);
     return barrier(log->pool, STREAMED, entry, span);
 }
 
 static bool poplog_is_whole(const pmr_log *log, const char *entry, size_t span) {
     (void)log, (void)span;
-    return has_stamp(entry, count_bits(entry + WORD, entry_length(entry)));
+    return has_stamp(entry, pmri_count_bits(entry + WORD, entry_length(entry)));
 }
 
 const struct log_format pmri_poplog = {0, plain_span, poplog_write, poplog_is_whole, plain_read};

@@ -19,7 +19,7 @@ size_t pmr_pages_threshold(const pmr_pages *pages) {
 
 void pmr_pages_set_threshold(pmr_pages *pages, size_t lines) { pages->threshold = lines; }
 
-/* Writes a page's own dirty lines back to it. */
+/* Writes a page's own contents back to it. */
 static pmr_status time_write(struct experiment *experiment, bool logged, uint64_t *ticks) {
     pmr_pages *pages = experiment->pages;
     size_t page = experiment->writes++ * 2654435761u % pages->config.page_count;
@@ -33,8 +33,8 @@ static pmr_status time_write(struct experiment *experiment, bool logged, uint64_
     uint64_t start = __rdtsc();
     pmr_status status = pool_writable(pages->region.pool);
     if (status == PMR_OK)
-        status = (logged ? pmri_pages_log : pmri_pages_copy)(pages, page, experiment->data,
-                                                             experiment->dirty);
+        status = logged ? pmri_pages_log(pages, page, experiment->data, experiment->dirty)
+                        : pmri_pages_copy(pages, page, experiment->data, NULL);
     _mm_mfence();
     *ticks = __rdtsc() - start;
     pthread_mutex_unlock(lock);

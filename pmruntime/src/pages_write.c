@@ -1,6 +1,7 @@
 /* Copy-on-write, the micro log, and the choice between them (van Renen et al., section 3.2). */
 #include "barrier.h"
 #include "pages.h"
+#include "popcount.h"
 
 /* A maximal run of dirty lines, in bytes. */
 struct run {
@@ -114,10 +115,7 @@ pmr_status pmr_pages_write(pmr_pages *pages, size_t page, const void *data, size
 }
 
 static size_t count_dirty(const pmr_pages *pages, const uint64_t *dirty) {
-    size_t lines = 0;
-    for (size_t word = 0; word < bitmap_words(pages); word++)
-        lines += __builtin_popcountll(dirty[word]);
-    return lines;
+    return pmri_count_bits((const char *)dirty, bitmap_words(pages) * WORD);
 }
 
 pmr_status pmr_pages_update(pmr_pages *pages, size_t page, const void *data, size_t size,
@@ -127,8 +125,7 @@ pmr_status pmr_pages_update(pmr_pages *pages, size_t page, const void *data, siz
         return PMR_ERR_ARGUMENT;
     if (skip_lines(pages, dirty, 0, 0) == pages->lines)
         return pool_writable(pages->region.pool);
-    bool logged = method == PMR_PAGES_HYBRID
-                      ? count_dirty(pages, dirty) <= pmr_pages_threshold(pages)
-                      : method == PMR_PAGES_MICROLOG;
-    return write_in_lane(pages, page, data, dirty, logged);
+    if (method == PMR_PAGES_HYBRID && count_dirty(pages, dirty) > pmr_pages_threshold(pages))
+        return write_in_lane(pages, page, data, NULL, false);
+    return write_in_lane(pages, page, data, dirty, method != PMR_PAGES_COW);
 }

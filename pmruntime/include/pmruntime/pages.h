@@ -21,7 +21,7 @@ typedef struct pmr_pages_config {
 } pmr_pages_config;
 
 typedef enum pmr_pages_method {
-    PMR_PAGES_HYBRID,  /* the micro log up to the threshold, copy-on-write above it */
+    PMR_PAGES_HYBRID,  /* the micro log up to the threshold, pmr_pages_write() above it */
     PMR_PAGES_COW,     /* two barriers; writes the whole page to a spare slot */
     PMR_PAGES_MICROLOG /* four barriers; writes each dirty line twice */
 } pmr_pages_method;
@@ -50,7 +50,8 @@ PMR_API pmr_status pmr_pages_read(pmr_pages *pages, size_t page, void *data, siz
 PMR_API pmr_status pmr_pages_write(pmr_pages *pages, size_t page, const void *data, size_t size);
 
 /* Replaces line i of the page with line i of `data` wherever bit i % 64 of dirty[i / 64] is set.
- * The other lines of `data` are not read. Methods may be mixed freely. Thread-safe. */
+ * For the hybrid, the other lines of `data` must be those of the stored page; the other methods do
+ * not read them. Methods may be mixed freely. Thread-safe. */
 PMR_API pmr_status pmr_pages_update(pmr_pages *pages, size_t page, const void *data, size_t size,
                                     const uint64_t *dirty, pmr_pages_method method);
 
