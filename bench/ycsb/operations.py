@@ -40,6 +40,7 @@ class Phase:
 @dataclass(frozen=True)
 class Timing:
     throughput: float  # operations a second
+    cpu_throughput: float  # without the time that the thread was not running
     digest: str  # of every answer
 
 
@@ -94,6 +95,6 @@ def time_phases(program: Path, pool: Path, phases: Sequence[Phase]) -> dict[str,
         pool.unlink(missing_ok=True)
     lines = (line.split() for line in output.splitlines())
     return {
-        phase.name: Timing(phase.operations / float(seconds), digest)
-        for phase, (seconds, digest) in zip(phases, lines, strict=True)
+        phase.name: Timing(phase.operations / float(wall), phase.operations / float(cpu), digest)
+        for phase, (wall, cpu, digest) in zip(phases, lines, strict=True)
     }

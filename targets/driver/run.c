@@ -88,9 +88,9 @@ static uint64_t perform(struct kv *kv, struct script script) {
     return digest;
 }
 
-static double now(void) {
+static double now(clockid_t clock) {
     struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
+    clock_gettime(clock, &time);
     return time.tv_sec + time.tv_nsec * 1e-9;
 }
 
@@ -105,9 +105,10 @@ void time_scripts(const char *pool_path, char **script_paths, int count, uint64_
     struct kv *kv = open_index(pool_path, keys ? keys : inserts, &pool);
     pool_prefault(pool);
     for (int i = 0; i < count; i++) {
-        double start = now();
+        double start = now(CLOCK_MONOTONIC), cpu_start = now(CLOCK_THREAD_CPUTIME_ID);
         uint64_t digest = perform(kv, scripts[i]);
-        printf("%.9f %016" PRIx64 "\n", now() - start, digest);
+        double cpu_seconds = now(CLOCK_THREAD_CPUTIME_ID) - cpu_start;
+        printf("%.9f %.9f %016" PRIx64 "\n", now(CLOCK_MONOTONIC) - start, cpu_seconds, digest);
     }
     kv_close(kv);
     pool_close(pool);
