@@ -9,6 +9,8 @@ from bento.support.version import __version__
 # Loaded on first use, so that one command does not pay for the imports of all the others.
 _HOMES = {
     "patch": "bento.commands.patch",
+    "crashtest": "bento.commands.crashtest",
+    "report": "bento.commands.report",
 }
 
 __all__ = ["BentoError", "__version__"]

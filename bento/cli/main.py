@@ -17,8 +17,10 @@ from bento.support.version import __version__
 COMMANDS = [
     "scan",
     "patch",
+    "report",
     "explain",
     "doctor",
+    "crashtest",
 ]
 
 

@@ -1,0 +1,1 @@
+"""From a trace to counts by site, and to findings ranked by estimated cost."""

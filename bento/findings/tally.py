@@ -1,0 +1,110 @@
+"""One pass over a trace's events, as arrays, in memory that does not grow with their number."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from bento.events import LINE, Batch, Detail, Flag, Kind, Trace
+from bento.findings.arrays import (
+    Ints,
+    Mask,
+    has_flag,
+    is_fence,
+    is_flush,
+    line_key,
+    run_ends,
+    run_starts,
+)
+from bento.findings.histogram import Histogram
+from bento.findings.locality import PartialBlocks, RepeatedLines
+from bento.findings.unpersisted import UnpersistedStores
+
+SLOTS_PER_SITE = Kind.STORE + 1
+TIMELINE_SERIES = ("flushes", "redundant flushes", "fences", "redundant fences")
+_TIMELINE_CELLS = 200
+_HEAT_CELLS = 1024
+
+
+class Tally:
+    """The arrays are indexed by slot: site * SLOTS_PER_SITE + kind."""
+
+    def __init__(self, trace: Trace) -> None:
+        slots = len(trace.sites) * SLOTS_PER_SITE
+        self.events = 0
+        self.syncs = 0
+        self.executed = np.zeros(slots, np.int64)
+        self.redundant = np.zeros(slots, np.int64)
+        self.outside_pm = np.zeros(slots, np.int64)
+        self.redundant_outside_pm = np.zeros(slots, np.int64)
+        self.outside_mapping = np.zeros(slots, np.int64)
+        self.unpersisted_lines = np.zeros(slots, np.int64)
+        self.unpersisted_example = np.zeros(slots, np.int64)
+        self.repeated = RepeatedLines(slots)
+        self.partial = PartialBlocks(slots)
+        self.timeline = Histogram(_TIMELINE_CELLS, len(TIMELINE_SERIES))
+        self.heat: dict[int, Histogram] = defaultdict(lambda: Histogram(_HEAT_CELLS, 2, LINE))
+        """Each PM mapping's useful and redundant flushes, by offset."""
+
+        self._is_pm = np.array([mapping.pm for mapping in trace.mappings])
+        self._has_flushed = np.zeros(len(trace.threads), np.bool_)
+        self._clock = 0
+        has_stores = trace.header.detail >= Detail.STORES
+        stores = UnpersistedStores(len(trace.threads)) if has_stores else None
+        for batch in trace.batches():
+            self._add(batch)
+            if stores:
+                stores.add(batch)
+        self.partial.finish()
+        if stores:
+            left = stores.finish()
+            store_slots = left.site * SLOTS_PER_SITE + Kind.STORE.value
+            np.add.at(self.unpersisted_lines, store_slots, 1)
+            self.unpersisted_example[store_slots[::-1]] = left.line[::-1]
+
+    def _add(self, batch: Batch) -> None:
+        self.events += len(batch)
+        self.syncs += int(np.count_nonzero(batch.kind == Kind.MSYNC.value))
+        slots = batch.site.astype(np.int64) * SLOTS_PER_SITE + batch.kind
+        flushes, fences, in_pm = is_flush(batch), is_fence(batch), self._is_pm[batch.mapping]
+        counted = np.flatnonzero(flushes | fences)
+        bypassing = has_flag(batch, Flag.NON_TEMPORAL)
+
+        redundant = flushes & has_flag(batch, Flag.UNCHANGED)
+        after_flush = self._follows_flush(batch.thread[counted].astype(np.int64), flushes[counted])
+        redundant[counted] |= fences[counted] & ~after_flush & ~bypassing[counted]
+        outside = np.flatnonzero(flushes & ~in_pm)
+        np.add.at(self.executed, slots[counted], 1)
+        np.add.at(self.redundant, slots[redundant], 1)
+        np.add.at(self.outside_pm, slots[outside], 1)
+        np.add.at(self.redundant_outside_pm, slots[outside[redundant[outside]]], 1)
+        self.outside_mapping[slots[outside]] = batch.mapping[outside]
+
+        lines = line_key(batch.mapping, batch.offset)
+        useful = flushes & in_pm & ~redundant
+        self.repeated.add(lines[useful], slots[useful])
+        written = useful | (bypassing & (batch.kind == Kind.STORE.value))
+        self.partial.add(lines[written], slots[written])
+
+        series = 2 * fences[counted].astype(np.int64) + redundant[counted]
+        self.timeline.add(self._clock + np.arange(len(counted)), series)
+        self._clock += len(counted)
+        self._add_heat(batch, np.flatnonzero(flushes & in_pm), redundant)
+
+    def _follows_flush(self, threads: Ints, flushes: Mask) -> Mask:
+        """For each flush or fence, whether the thread's previous one was a flush."""
+        order = np.argsort(threads, kind="stable")
+        threads, flushes = threads[order], flushes[order]
+        first, last = run_starts(threads), run_ends(threads)
+        previous = np.roll(flushes, 1)
+        previous[first] = self._has_flushed[threads[first]]
+        self._has_flushed[threads[last]] = flushes[last]
+        follows = np.empty_like(previous)
+        follows[order] = previous
+        return follows
+
+    def _add_heat(self, batch: Batch, flushes: Ints, redundant: Mask) -> None:
+        mappings = batch.mapping[flushes]
+        for mapping in np.flatnonzero(np.bincount(mappings)).tolist():
+            own = flushes[mappings == mapping]
+            offsets = np.minimum(batch.offset[own], 1 << 62).astype(np.int64)
+            self.heat[mapping].add(offsets, redundant[own].astype(np.int64))

@@ -1,0 +1,1 @@
+"""An analysis written out: as text, HTML, SARIF, CSV, or pmemcheck's store log."""
