@@ -8,9 +8,12 @@ from bento.support.version import __version__
 
 # Loaded on first use, so that one command does not pay for the imports of all the others.
 _HOMES = {
+    "trace": "bento.commands.trace",
     "patch": "bento.commands.patch",
     "crashtest": "bento.commands.crashtest",
     "report": "bento.commands.report",
+    "verify": "bento.commands.verify",
+    "check": "bento.commands.check",
 }
 
 __all__ = ["BentoError", "__version__"]

@@ -18,7 +18,10 @@ COMMANDS = [
     "scan",
     "patch",
     "report",
+    "verify",
+    "check",
     "explain",
+    "trace",
     "doctor",
     "crashtest",
 ]

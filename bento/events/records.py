@@ -1,4 +1,4 @@
-"""What a trace holds: events, and the tables that they index. analysis/record.h mirrors them."""
+"""What a trace holds: events, and the tables that they index. analysis/ mirrors the numbers."""
 
 import signal
 from collections.abc import Iterator, Sequence
@@ -33,6 +33,8 @@ class Kind(IntEnum):
     OUTPUT = 9  # `size` bytes reached standard output; `offset` is the total so far
     MSYNC = 10  # msync, fsync or fdatasync made `size` bytes at `offset` durable
     UNWATCHED = 11  # stepping gave up: LOCKED and VISIBLE_STORE events may be missing from here
+    CALL_ENTER = 12  # of a function that the run was asked to follow; `offset` is rdi
+    CALL_RETURN = 13  # `offset` is rax
 
 
 FLUSHES = (Kind.CLFLUSH, Kind.CLFLUSHOPT, Kind.CLWB)

@@ -22,6 +22,7 @@ class TraceWriter:
     """Index 0 of the modules, sites and mappings is predefined and means "unknown"."""
 
     def __init__(self, path: StrPath, header: Header | None = None) -> None:
+        self.path = path
         self._file = open(path, "wb")  # noqa: SIM115 - closed by __exit__
         self._compressor = zstandard.ZstdCompressor(level=1)
         self._sizes: Counter[type] = Counter({Module: 1, Site: 1, Mapping: 1})

@@ -1,0 +1,75 @@
+"""`bento trace`: record a run's flushes and fences."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from bento.events import FENCES, FLUSHES, Detail, Gap, Kind, Outcome
+from bento.support.files import StrPath
+from bento.tracers import Run, record
+
+SCHEMA = 1
+
+
+@dataclass(frozen=True)
+class TraceResult:
+    path: Path
+    engine: str
+    status: int  # the command's; minus the signal, if one ended it
+    seconds: float
+    counts: dict[str, int]  # of each flush and fence instruction, and of PM stores if recorded
+    threads: int
+    pools: list[str]
+    gaps: list[Gap]
+
+    @property
+    def flushes(self) -> int:
+        return sum(self.counts[kind.name.lower()] for kind in FLUSHES)
+
+    @property
+    def fences(self) -> int:
+        return sum(self.counts[kind.name.lower()] for kind in FENCES)
+
+    def to_json(self) -> dict[str, object]:
+        return {"schema": SCHEMA, **asdict(self), "path": str(self.path)}
+
+
+def trace(
+    command: Sequence[StrPath],
+    output: StrPath,
+    engine: str | None = None,
+    pm: Sequence[str] | str = (),
+    stores: bool = False,
+    aslr: bool = True,
+    env: Mapping[str, str] | None = None,
+    timeout: float | None = None,
+) -> TraceResult:
+    """Run `command` and write its trace. The engine is probe, or ptrace if `stores` is set."""
+    run = Run(
+        command,
+        engine or ("ptrace" if stores else "probe"),
+        pm=(pm,) if isinstance(pm, str) else pm,
+        detail=Detail.STORES if stores else Detail.FLUSHES,
+        aslr=aslr,
+        env=env,
+        timeout=timeout,
+    )
+    recorded = record(run, output)
+    kinds = [*FLUSHES, *FENCES, *([Kind.STORE] if stores else [])]
+    counts = dict.fromkeys(kinds, 0)
+    for batch in recorded.batches():
+        for kind in kinds:
+            counts[kind] += int(np.count_nonzero(batch.kind == kind.value))
+    outcome = recorded.outcome or Outcome(0)
+    return TraceResult(
+        Path(output),
+        run.engine,
+        outcome.status,
+        outcome.seconds,
+        {kind.name.lower(): count for kind, count in counts.items()},
+        len(recorded.threads),
+        [mapping.path for mapping in recorded.mappings if mapping.pm and mapping.shared],
+        recorded.gaps,
+    )

@@ -1,0 +1,40 @@
+"""Running a command under an engine, to a trace file."""
+
+import os
+
+from bento.events import Header, Trace, TraceWriter, read_trace
+from bento.support.errors import BentoError
+from bento.support.files import StrPath, atomic_output
+from bento.tracers.ptrace import PtraceSession
+from bento.tracers.run import Run
+
+ENGINES = {"ptrace": PtraceSession}
+
+
+def record(run: Run, output: StrPath) -> Trace:
+    """Run the command, and wait for all that it starts.
+
+    An interrupted run still leaves its trace. `output` is untouched if the command never starts.
+    """
+    if run.engine not in ENGINES:
+        raise BentoError(f"there is no engine {run.engine!r}: choose from {', '.join(ENGINES)}")
+    if run.detail and run.engine != "ptrace":
+        raise BentoError("only the ptrace engine records stores: add --engine ptrace")
+    program = run.launch().program
+    if os.path.exists(output) and os.path.samefile(output, program):
+        raise BentoError(f"the trace would overwrite the program, {output}")
+    command = tuple(os.fspath(word) for word in run.command)
+    header = Header(run.engine, command, tuple(run.pm), run.detail, run.aslr)
+    interruption = None
+    with atomic_output(output) as draft, TraceWriter(draft, header) as writer:
+        session = ENGINES[run.engine](run, writer)
+        try:
+            session.trace()
+        except (KeyboardInterrupt, SystemExit) as error:
+            if session.outcome is None:
+                raise
+            interruption = error
+        session.conclude()
+    if interruption:
+        raise interruption
+    return read_trace(output)
