@@ -2,6 +2,16 @@ cmake_minimum_required(VERSION 3.20)
 project(pmruntime VERSION 1.0.0 LANGUAGES C)
 
 # Of pmruntime, bento's wheel needs only the routines that `bento patch --redirect` carries.
+if(DEFINED BENTO_DATA_DIR)
+  set(routines ${PROJECT_SOURCE_DIR}/redirect/routines.S)
+  add_custom_command(OUTPUT redirect.o
+    COMMAND ${CMAKE_C_COMPILER} -c ${routines} -o redirect.o
+    DEPENDS ${routines}
+    VERBATIM)
+  add_custom_target(pmruntime_redirect ALL DEPENDS redirect.o)
+  install(FILES ${PROJECT_BINARY_DIR}/redirect.o
+    DESTINATION ${BENTO_DATA_DIR}/pmruntime COMPONENT wheel EXCLUDE_FROM_ALL)
+endif()
 if(SKBUILD)
   return()
 endif()
@@ -28,9 +38,15 @@ set(sources
   src/pool.c
   src/pool_file.c
   src/pool_mapped.c
+  src/popcount.c
   src/region.c
   src/status.c
   src/stream.c
+  src/window/kind.c
+  src/window/saver.c
+  src/window/signals.c
+  src/window/tracking.c
+  src/window/window.c
 )
 
 # Relative paths keep the pkg-config files right wherever the installation is moved.
@@ -66,3 +82,6 @@ install(DIRECTORY include/ TYPE INCLUDE)
 install(EXPORT pmruntime-targets NAMESPACE pmruntime:: DESTINATION ${package_folder})
 install(FILES cmake/pmruntime-config.cmake ${PROJECT_BINARY_DIR}/pmruntime-config-version.cmake
   DESTINATION ${package_folder})
+
+add_executable(kvstore examples/kvstore.c)
+target_link_libraries(kvstore PRIVATE pmruntime::pmruntime)
