@@ -1,0 +1,179 @@
+"""Choosing the crash states to try: all of them, or a seeded sample that spreads over the code."""
+
+import random
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, product
+
+from bento.crash.timeline import State, Timeline
+
+# Enumeration meets the same image many times, so it may look at this many states for each one kept.
+_ENUMERATION_SLACK = 20
+_FRUITLESS_DRAWS = 500
+
+
+@dataclass(frozen=True)
+class Selection:
+    states: list[State]  # distinct images, the most telling first
+    exhaustive: bool
+    paths: int  # call paths that store to PM, flush it or fence it
+    paths_covered: int
+
+
+def select_states(
+    timeline: Timeline, budget: int, seed: int, beyond: Timeline | None = None
+) -> Selection:
+    """With `beyond`, choose only among the states that it does not allow."""
+    sampler = _Sampler(timeline, random.Random(seed), beyond)
+    paths = len(sampler.paths)
+    if (everything := _enumerate(timeline, budget, sampler.points, beyond)) is not None:
+        return Selection(everything, True, paths, paths)
+    states = _distinct(timeline, sampler.draw(), budget, patience=_FRUITLESS_DRAWS)
+    return Selection(states, False, paths, len(sampler.covered))
+
+
+def _enumerate(
+    timeline: Timeline, budget: int, points: Iterable[int], beyond: Timeline | None
+) -> list[State] | None:
+    _, sizes = timeline.census
+    points = list(points)
+    if sum(10 ** min(sizes[point], 18) for point in points) > _ENUMERATION_SLACK * budget:
+        return None
+    states = (
+        State(step, tuple(sorted(chain.from_iterable(losses))))
+        for step in (timeline.crash_points[point] for point in points)
+        for losses in product(*map(timeline.losses, timeline.unsafe_lines(step).values()))
+    )
+    new = (state for state in states if not (beyond and beyond.allows(state)))
+    found = _distinct(timeline, new, budget + 1)
+    return found if len(found) <= budget else None
+
+
+def _distinct(
+    timeline: Timeline, states: Iterable[State], limit: int, patience: int | None = None
+) -> list[State]:
+    found: dict[Hashable, State] = {}
+    repeats = 0
+    for state in states:
+        known = len(found)
+        found.setdefault(timeline.recording.fingerprint(*state), state)
+        repeats = repeats + 1 if len(found) == known else 0
+        if len(found) == limit or repeats == patience:
+            break
+    return list(found.values())
+
+
+class _Sampler:
+    """Draws states about one write at a time, going round the kinds of write.
+
+    A kind is a call path, the call path that makes the write durable, and whether output comes
+    first. So a rare miss, such as an entry that straddles two lines, is a kind of its own.
+    """
+
+    def __init__(self, timeline: Timeline, rng: random.Random, beyond: Timeline | None) -> None:
+        self._timeline, self._rng = timeline, rng
+        recording = timeline.recording
+        self._windows: dict[int, range] = {}
+        self._kinds: dict[tuple[int, int, bool], list[int]] = defaultdict(list)
+        for index, write in enumerate(recording.writes):
+            start = beyond.last_unsafe[index] if beyond else write.step
+            end = timeline.last_unsafe[index]
+            if window := timeline.points_between(start, end):
+                self._windows[index] = window
+                acknowledged = recording.output_before(end) > recording.output_before(write.step)
+                self._kinds[write.site, timeline.persisted_by[index], acknowledged].append(index)
+        self.paths = {site for kind in self._kinds for site in kind[:2] if site}
+        self.covered: set[int] = set()
+        self.points: Iterable[int] = range(len(timeline.crash_points))
+        self._moves: list[Callable[[int], State]] = [self._lose_it_late, self._lose_all]
+        if beyond:
+            self.points = _union(self._windows.values())
+            self._moves += [self._lose_it, self._keep_one_other, self._lose_at_random]
+        else:
+            self._moves.insert(1, self._keep_only_it)
+            self._moves += [self._keep_all, self._lose_it, self._lose_at_random]
+
+    def draw(self) -> Iterator[State]:
+        kinds = self._new_code_first()
+        while kinds:
+            for move in self._moves:
+                for kind in kinds:
+                    self.covered.update(filter(None, kind[:2]))
+                    yield move(self._rng.choice(self._kinds[kind]))
+
+    def _new_code_first(self) -> list[tuple[int, int, bool]]:
+        """Kinds with an instruction not met before, then those with a new path, then the rest."""
+        instruction = self._timeline.recording.instruction
+        kinds = list(self._kinds)
+        self._rng.shuffle(kinds)
+        seen: set[Hashable] = set()
+        ranks = {}
+        for kind in kinds:
+            instructions, paths = set(map(instruction, kind[:2])), set(kind[:2])
+            ranks[kind] = instructions <= seen, paths <= seen
+            seen |= instructions | paths
+        return sorted(kinds, key=ranks.__getitem__)
+
+    def _step(self, write: int, which: int | None = None) -> int:
+        window = self._windows[write]
+        if which is None:
+            # The harm of a lost write shows soonest, and later stores may well mend it.
+            near = min(int(self._rng.expovariate(0.4)), len(window) - 1)
+            which = self._rng.choice([near, self._rng.randrange(len(window))])
+        return self._timeline.crash_points[window[which]]
+
+    def _losing(self, step: int, write: int, others: Callable[[list[int]], Iterable[int]]) -> State:
+        lost: list[int] = []
+        for line in self._timeline.unsafe_lines(step).values():
+            seeds = set(others(line))
+            if _holds(line, write):
+                seeds.add(write)
+            if seeds:
+                lost += self._timeline.with_dependents(line, seeds)
+        return State(step, tuple(sorted(lost)))
+
+    def _lose_it_late(self, write: int) -> State:
+        return self._losing(self._step(write, -1), write, lambda line: ())
+
+    def _lose_it(self, write: int) -> State:
+        return self._losing(self._step(write), write, lambda line: ())
+
+    def _lose_all(self, write: int) -> State:
+        return self._losing(self._step(write), write, lambda line: line)
+
+    def _keep_all(self, write: int) -> State:
+        return State(self._timeline.recording.writes[write].step + 1)
+
+    def _lose_at_random(self, write: int) -> State:
+        rng, share = self._rng, self._rng.random()
+
+        def some(line: list[int]) -> list[int]:
+            return rng.choices(line, k=rng.randint(1, 3)) if rng.random() < share else []
+
+        return self._losing(self._step(write), write, some)
+
+    def _keep_only_it(self, write: int) -> State:
+        step = self._step(write, 0)
+        lost: list[int] = []
+        for line in self._timeline.unsafe_lines(step).values():
+            lost += set(line).difference(self._timeline.with_predecessors(line, {write}))
+        return State(step, tuple(sorted(lost)))
+
+    def _keep_one_other(self, write: int) -> State:
+        step = self._step(write)
+        kept = self._rng.choice(list(self._timeline.unsafe_lines(step).values()))
+        return self._losing(step, write, lambda line: () if line == kept else line)
+
+
+def _holds(line: list[int], write: int) -> bool:
+    at = bisect_left(line, write)
+    return line[at : at + 1] == [write]
+
+
+def _union(windows: Iterable[range]) -> list[int]:
+    points: list[int] = []
+    for window in sorted(windows, key=lambda window: window.start):
+        points += range(max(window.start, points[-1] + 1 if points else 0), window.stop)
+    return points
