@@ -1,10 +1,8 @@
 """Reading YCSB's workload property files."""
 
-import codecs
 import difflib
 import math
 import re
-import unicodedata
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -12,8 +10,8 @@ from typing import Any
 import javaproperties
 
 from bento import BentoError
+from bento.support.userfiles import read_user_text
 
-_LARGEST_FILE = 1 << 20
 LARGEST_COUNT = 1 << 32
 _LONGEST_SCAN = 1 << 16
 
@@ -89,33 +87,15 @@ def read_workload(path: Path) -> Workload:
             raise ValueError("every proportion is 0")
         if workload.minscanlength > workload.maxscanlength:
             raise ValueError("minscanlength is above maxscanlength")
-    except OSError as error:
-        raise BentoError(f"cannot read {path}: {error.strerror}") from error
     except ValueError as error:
         raise BentoError(f"{path}: {error}") from error
     return workload
 
 
 def _properties(path: Path) -> list[tuple[str, str]]:
-    with path.open("rb") as file:
-        data = file.read(_LARGEST_FILE + 1)
-    if len(data) > _LARGEST_FILE:
-        raise ValueError("it is over 1 MB, too large for a workload file")
-    # NFKC turns the no-break spaces of pasted text into spaces; the rest are invisible marks.
-    text = re.sub("[\ufeff\u200b\x1a]", "", unicodedata.normalize("NFKC", _decode(data)))
+    text = read_user_text(path).replace("\u200b", "")
     pairs: list[tuple[str, str]] = javaproperties.loads(text, object_pairs_hook=list)
     return [(key.lower(), value) for key, value in pairs]
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
-    if b"\0" in data[:2]:
-        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le")
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return data.decode("latin-1")
 
 
 def _reject_if_meant(key: str) -> None:
