@@ -9,7 +9,10 @@ from bento.support.version import __version__
 # Loaded on first use, so that one command does not pay for the imports of all the others.
 _HOMES = {
     "trace": "bento.commands.trace",
+    "scan": "bento.commands.scan",
     "patch": "bento.commands.patch",
+    "explain": "bento.commands.explain",
+    "doctor": "bento.commands.doctor",
     "crashtest": "bento.commands.crashtest",
     "report": "bento.commands.report",
     "verify": "bento.commands.verify",

@@ -126,13 +126,17 @@ def imports(image: Image) -> dict[int, str]:
     """The name that the dynamic linker resolves for each slot of the global offset table."""
     entries = relocations(image)
     entries = entries[np.isin(entries["type"], _GOT_RELOCATIONS)]
-    table = image.dynamic_value(abi.DT_SYMTAB)
-    return {
-        slot: image.dynamic_string(
-            int.from_bytes(image.read(table + index * abi.SYMBOL.size, 4), "little")
-        )
-        for slot, _, index, _ in entries.tolist()
-    }
+    return {slot: _dynamic_name(image, index) for slot, _, index, _ in entries.tolist()}
+
+
+def imported_names(image: Image) -> list[str]:
+    """Every symbol that a relocation of any kind names."""
+    return [_dynamic_name(image, n) for n in np.unique(relocations(image)["symbol"]).tolist() if n]
+
+
+def _dynamic_name(image: Image, index: int) -> str:
+    entry = image.dynamic_value(abi.DT_SYMTAB) + index * abi.SYMBOL.size
+    return image.dynamic_string(int.from_bytes(image.read(entry, 4), "little"))
 
 
 @cache

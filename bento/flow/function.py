@@ -14,6 +14,7 @@ from bento.flow.instructions import (
     Flow,
     Instruction,
     decode_one,
+    decoder_at,
     full_register,
     sweep,
     writes_register,
@@ -39,6 +40,8 @@ class Function:
     entries: set[int] = field(default_factory=set)
     # Where control may resume after a trap, or after a call that is thought never to return.
     resumes: set[int] = field(default_factory=set)
+    # Instructions that something outside knows by their address, besides calls.
+    anchored: set[int] = field(default_factory=set)
     dead_ends: set[int] = field(default_factory=set)
     tables: dict[int, list[int]] = field(default_factory=dict)
     landing_pads: set[int] = field(default_factory=set)
@@ -67,6 +70,9 @@ class Function:
             [instruction.end, instruction.target] if flow is Flow.BRANCH else [instruction.target]
         )
 
+    def can_move(self, instruction: Instruction) -> bool:
+        return instruction.flow is not Flow.CALL and instruction.address not in self.anchored
+
     def predecessors(self) -> dict[int, list[Instruction]]:
         before = defaultdict(list)
         for instruction in self.instructions.values():
@@ -82,7 +88,7 @@ class FunctionDecoder:
         self._layout = layout
         self._bounds = bounds
         self._data = layout.image.read(bounds.start, bounds.end - bounds.start)
-        self._decoder = iced.Decoder(64, self._data, ip=bounds.start)
+        self._decoder = decoder_at(self._data, bounds.start)
         self._computed_jumps: list[Instruction] = []
         self._table_spans: dict[int, Span] = {}
         self._has_pointer_jump = False
@@ -142,7 +148,7 @@ class FunctionDecoder:
             address = waiting.pop()
             if address in instructions or not start <= address < start + len(self._data):
                 continue
-            decoder.position, decoder.ip = address - start, address
+            decoder.position, decoder.ip = address - start, address % (1 << 64)
             decoded = decoder.decode()
             if decoded.code == Code.INVALID:
                 function.invalid.append(address)
@@ -269,11 +275,17 @@ class FunctionDecoder:
     def _finish(self) -> None:
         function = self.function
         function.instructions = dict(sorted(function.instructions.items()))
-        function.unreached, position = [], function.start
-        for instruction in function.instructions.values():
-            if instruction.address > position:
-                function.unreached.append(Span(position, instruction.address))
-            position = max(position, instruction.end)
+        function.unreached, position, previous = [], function.start, function.start
+        fixed = self._layout.fixed_bytes(function.start, function.end)
+        for address, instruction in function.instructions.items():
+            if address > position:
+                function.unreached.append(Span(position, address))
+            elif address < position:  # two instructions share bytes
+                function.anchored |= {previous, address}
+            if instruction.is_anchored or (fixed and fixed & {*range(address, instruction.end)}):
+                function.anchored.add(address)
+            if instruction.end > position:
+                position, previous = instruction.end, address
         if position < function.end:
             function.unreached.append(Span(position, function.end))
         maybe = self._taken_addresses()

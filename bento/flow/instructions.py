@@ -60,13 +60,19 @@ _FLOWS_BY_MNEMONIC = {
 }
 
 
+_ANCHORED = frozenset(
+    getattr(Mnemonic, name) for name in "ENDBR64 SYSCALL INT INT1 INT3 UD0 UD1 UD2 XBEGIN".split()
+)
+ENDBR64 = b"\xf3\x0f\x1e\xfa"
+
+
 class Instruction:
     __slots__ = ("address", "data", "decoded", "end", "flow", "kind", "target")
 
     def __init__(self, decoded: iced.Instruction, data: bytes) -> None:
         self.decoded = decoded
         self.data = data
-        self.address: int = decoded.ip
+        self.address: int = signed(decoded.ip)
         self.end: int = self.address + len(data)
         mnemonic = decoded.mnemonic
         self.kind = SITE_KINDS.get(mnemonic)
@@ -79,8 +85,9 @@ class Instruction:
         return f"{self.address:#x}: {self.decoded}"
 
     @property
-    def is_padding(self) -> bool:
-        return self.decoded.mnemonic in (Mnemonic.NOP, Mnemonic.INT3)
+    def is_anchored(self) -> bool:
+        """Whether the processor, the kernel or a signal handler cares where it is."""
+        return self.decoded.mnemonic in _ANCHORED or self.decoded.memory_base == Register.EIP
 
     @property
     def rip_target(self) -> int | None:
@@ -90,8 +97,13 @@ class Instruction:
         return signed(self.decoded.memory_displacement)
 
 
+def decoder_at(data: bytes, address: int) -> iced.Decoder:
+    """Addresses are signed, since e9patch puts code below a program's base."""
+    return iced.Decoder(64, data, ip=address % (1 << 64))
+
+
 def decode_one(data: bytes, address: int) -> Instruction:
-    decoded = iced.Decoder(64, data, ip=address % (1 << 64)).decode()
+    decoded = decoder_at(data, address).decode()
     return Instruction(decoded, data[: decoded.len])
 
 
@@ -122,9 +134,9 @@ class Sweep(NamedTuple):
 
 def sweep(data: bytes, start: int) -> Sweep:
     boundaries, branches, sites = [], [], []
-    is_valid = True
-    for decoded in iced.Decoder(64, data, ip=start):
-        address = decoded.ip
+    is_valid, wrap = True, (start < 0) << 64
+    for decoded in decoder_at(data, start):
+        address = decoded.ip - wrap
         boundaries.append(address)
         if target := decoded.near_branch_target:
             branches.append((address, signed(target)))

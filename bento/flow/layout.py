@@ -1,14 +1,15 @@
 """Where functions start and end, and which references to them are real."""
 
 import re
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from functools import cache, cached_property
 from typing import NamedTuple
 
 from iced_x86 import Code, Register
 
 from bento.elf import Image, Span, Symbols, abi, read_record
-from bento.elf.symbols import imports
+from bento.elf.notes import probe_points
+from bento.elf.symbols import imports, relocations
 from bento.elf.unwind import FrameEntry, UnwindTable
 from bento.flow.instructions import Flow, Sweep, decode_one, sweep
 from bento.flow.references import CALL, JUMP, LEA, Reference, References
@@ -45,6 +46,18 @@ class Layout:
     @cached_property
     def imports(self) -> dict[int, str]:
         return imports(self.image)
+
+    def fixed_bytes(self, start: int, end: int) -> set[int]:
+        """The code bytes in a range that the dynamic linker or a debugger's probe may write."""
+        places = self._fixed_bytes
+        return set(places[bisect_left(places, start) : bisect_left(places, end)])
+
+    @cached_property
+    def _fixed_bytes(self) -> list[int]:
+        places, found = relocations(self.image)["at"], probe_points(self.image)
+        for span in self.image.code:
+            found.update(places[(places >= span.start) & (places < span.end)].tolist())
+        return sorted(found)
 
     def bounds_at(self, address: int) -> Bounds | None:
         """The function around an address; None outside code."""
@@ -92,6 +105,14 @@ class Layout:
                 if start <= target < end and self.is_real(Reference(target, source, JUMP)):
                     found.setdefault(target, []).append(source)
         return found
+
+    def is_referenced(self, start: int, end: int) -> bool:
+        return bool(
+            self.symbols.exported(start, end)
+            or self.references.from_data(start, end)
+            or self.short_jumps_into(start, end)
+            or any(self.is_real(r) is not False for r in self.references.from_code(start, end))
+        )
 
     def never_returns(self, callee: int) -> bool:
         return self.callee_name(callee) in _NEVER_RETURN

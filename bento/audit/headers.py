@@ -1,0 +1,30 @@
+"""Checks the output's program headers, as pyelftools reads them."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from elftools.elf.elffile import ELFFile
+
+from bento.elf import Image, Span
+
+
+def header_problems(original: Image, path: Path, added: Span) -> Iterator[str]:
+    with path.open("rb") as file:
+        elf = ELFFile(file)
+        table = elf.header.e_phoff
+        file.seek(table)
+        headers = [elf.structs.Elf_Phdr.parse_stream(file) for _ in range(elf.header.e_phnum)]
+    loads = [
+        (h.p_vaddr, h.p_offset, h.p_filesz, h.p_memsz, h.p_flags)
+        for h in headers
+        if h.p_type == "PT_LOAD"
+    ]
+    kept = [(s.address, s.offset, s.file_size, s.memory_size, s.flags) for s in original.loads]
+    if loads[: len(kept)] != kept:
+        yield "an original segment has changed"
+    if added.start < added.end:
+        address, _, size, _, _ = loads[-1]
+        if not address <= added.start < added.end <= address + size:
+            yield "the added code is not in the last segment"
+        if address < max(start + memory for start, _, _, memory, _ in kept):
+            yield "the added segment overlaps an original one"

@@ -1,0 +1,1 @@
+"""Two writers of one edit plan: `native` and `e9patch`."""

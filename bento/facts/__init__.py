@@ -1,0 +1,1 @@
+"""What each instruction does to memory and to persistence, in its calling context."""

@@ -1,0 +1,387 @@
+"""Value numbering over a graph: addresses, the private stack, and each node's real effect.
+
+Only rsp and rbp may hold a stack address. Any other copy counts as an escape, after which the
+function's own slots are treated like any other memory.
+"""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from iced_x86 import Mnemonic
+
+from bento.elf import Image
+from bento.facts import semantics as s
+from bento.facts.graph import Graph, Node, reverse_postorder
+from bento.facts.semantics import RBP, RSP, Access, Constant, Effect, Memory, Move, Semantics
+from bento.facts.values import LINE, ZERO, Unknown, Value
+from bento.flow import Flow
+
+_CALL_CLOBBERS = (0, 1, 2, 6, 7, 8, 9, 10, 11)
+_CANARY = Memory(s.THREAD, s.NO_REGISTER, 1, 0x28)
+_MAX_SLOTS = 64
+_ESCAPED = "escaped"
+_FOREIGN_STACK = "foreign stack"
+_PASSES_BEFORE_GIVING_UP = 12
+
+
+class _State(NamedTuple):
+    registers: list[Value]
+    slots: dict[Value, Value]  # 8-byte private slots, by address; never changed once shared
+    escaped: bool
+
+
+def number_values(graph: Graph, image: Image, starts_as_function: bool) -> None:
+    _Numbering(graph, image, starts_as_function).run()
+
+
+class _Numbering:
+    def __init__(self, graph: Graph, image: Image, starts_as_function: bool) -> None:
+        self._graph = graph
+        self._image = image
+        self._starts_as_function = starts_as_function
+        self._unknowns: dict[Hashable, Unknown] = {}
+        self._load_base = self._fixed("image", LINE) if image.is_position_independent else ZERO
+        self._thread = self._fixed("thread")
+        self._entry_stack = self._fixed("stack", is_stack=True)
+        # For each loop head, the registers and slots that a round of the loop changes.
+        self._varying: dict[Node, set[Hashable]] = {}
+        self._states_in: dict[Node, _State] = {}
+        self._states_out: dict[Node, _State] = {}
+
+    def run(self) -> None:
+        """Assume that loops change nothing, and withdraw that until every back edge agrees."""
+        order = reverse_postorder(self._graph)
+        position = {node: index for index, node in enumerate(order)}
+        back_edges = [
+            (node, head)
+            for node in order
+            for head in node.successors
+            if position[head] <= position[node]
+        ]
+        self._varying = {head: set() for _, head in back_edges}
+        passes = 0
+        while True:
+            self._pass(order)
+            if not sum(self._widen(tail, head) for tail, head in back_edges):
+                return
+            if (passes := passes + 1) == _PASSES_BEFORE_GIVING_UP:
+                for varying in self._varying.values():
+                    varying.update(set(range(16)) - {RSP}, [_ESCAPED])
+
+    def _pass(self, order: list[Node]) -> None:
+        graph, states = self._graph, self._states_out
+        states.clear()
+        graph.stack_bytes, graph.has_escapes, graph.is_balanced = set(), False, True
+        for node in order:
+            before = node.predecessors
+            if not before:
+                states[node] = self._at_entry(node)
+                continue
+            state = states[before[0]] if len(before) == 1 else self._join(node)
+            stack, call = state.registers[RSP], node.context.call
+            node.stack = stack if stack.is_stack else None
+            node.frame_floor = call.frame_floor if call else node.stack
+            if node.instruction is None:
+                graph.is_balanced &= stack == self._entry_stack
+            else:
+                state = self._step(node, state)
+            graph.has_escapes |= state.escaped
+            states[node] = state
+
+    def _unknown(self, key: Hashable, sources: frozenset[int], alignment: int = 1) -> Unknown:
+        unknown = self._unknowns.get(key)
+        if unknown is None:
+            unknown = self._unknowns[key] = Unknown(len(self._unknowns), sources, alignment)
+        return unknown
+
+    def _fixed(self, name: str, alignment: int = 1, *, is_stack: bool = False) -> Value:
+        unknown = self._unknown(name, frozenset(), alignment)
+        unknown.is_stack = is_stack
+        return unknown.value
+
+    def _fresh(self, node: Node, what: Hashable, *, is_stack: bool = False) -> Value:
+        key = (node.number, what, is_stack)
+        unknown = self._unknowns.get(key) or self._unknown(key, frozenset([node.number]))
+        unknown.is_stack = is_stack
+        return unknown.value
+
+    def _at_entry(self, node: Node) -> _State:
+        registers = [self._fresh(node, number) for number in range(16)]
+        function, first = self._graph.function, node.successors[0].instruction
+        is_start = first is not None and first.address == function.start
+        is_call = is_start and self._starts_as_function and not function.opaque
+        registers[RSP] = self._entry_stack if is_call else self._fresh(node, RSP, is_stack=True)
+        return _State(registers, {}, escaped=not is_call)
+
+    def _join(self, node: Node) -> _State:
+        states = [self._states_out[n] for n in node.predecessors if n in self._states_out]
+        varying, first = self._varying.get(node, set()), states[0]
+        escaped = _ESCAPED in varying or any(state.escaped for state in states)
+        registers = first.registers.copy()
+        differing = {n for st in states[1:] for n in range(16) if st.registers[n] != registers[n]}
+        for number in differing.union(n for n in varying if isinstance(n, int)):
+            on_stack = [state.registers[number].is_stack for state in states]
+            escaped |= any(on_stack)
+            is_stack = number == RSP and all(on_stack) and _FOREIGN_STACK not in varying
+            registers[number] = self._fresh(node, ("join", number), is_stack=is_stack)
+        slots = {}
+        for place in {place for state in states for place in state.slots}:
+            values = [state.slots.get(place) for state in states]
+            if values[0] is not None and place not in varying and len(set(values)) == 1:
+                slots[place] = values[0]
+            elif any(value and value.is_stack for value in values):
+                escaped = True
+            elif None not in values:
+                slots[place] = self._fresh(node, ("join", place))
+        state = self._states_in[node] = _State(registers, slots, escaped)
+        return state
+
+    def _widen(self, tail: Node, head: Node) -> bool:
+        assumed, found = self._states_in[head], self._states_out[tail]
+        varying = self._varying[head]
+        known = len(varying)
+        pairs: list[tuple[Hashable, Value, Value | None]] = [
+            *((n, assumed.registers[n], found.registers[n]) for n in range(16)),
+            *((place, value, found.slots.get(place)) for place, value in assumed.slots.items()),
+        ]
+        for what, old, new in pairs:
+            if what in varying and old.base is not None:
+                old.base.steps = {new.offset if new and new.terms == old.terms else None}
+            if new != old:
+                varying.add(what)
+                if new is not None and new.is_stack:
+                    varying.add(_ESCAPED)
+        if found.escaped:
+            varying.add(_ESCAPED)
+        if not found.registers[RSP].is_stack:
+            varying.add(_FOREIGN_STACK)
+        return len(varying) > known
+
+    def _address(self, node: Node, place: Memory, registers: list[Value]) -> Value:
+        base, index, scale, displacement = place
+        value: Value | None = ZERO
+        if base >= 0:
+            value = registers[base]
+        elif base == s.RIP:
+            assert node.instruction is not None
+            value = self._load_base.plus(node.instruction.address)
+        elif base != s.NO_REGISTER:
+            value = self._thread if base == s.THREAD else None
+        if value is not None and index >= 0:
+            value = value.add(registers[index], scale)
+        return self._fresh(node, "address") if value is None else value.plus(displacement)
+
+    def _is_private(self, node: Node, address: Value, size: int, escaped: bool) -> bool:
+        if not size or not address.is_stack:
+            return False
+        end, floor = address.offset + size, node.frame_floor
+        if floor is not None and floor.terms == address.terms and end <= floor.offset:
+            # Below the outermost frame lies a helper's, which is known not to escape.
+            if node.context.call is not None:
+                return True
+        return not escaped and end <= 0
+
+    def _step(self, node: Node, state: _State) -> _State:
+        instruction = node.instruction
+        assert instruction is not None
+        meaning = s.semantics_of(instruction.data)
+        node.effect, node.loads_shared = meaning.effect, meaning.effect is Effect.UNKNOWN
+        if instruction.flow is not Flow.NEXT and (after := self._transfer(node, meaning, state)):
+            return after
+        if not (meaning.accesses or meaning.written or meaning.read_frame_registers):
+            return state
+        registers, slots, escaped = state
+        changes, stored = self._evaluate(node, meaning, state)
+        escaped |= self._leaks(node, meaning, registers, changes, stored)
+        if meaning.accesses:
+            slots, escaped = self._access(node, meaning, _State(registers, slots, escaped), stored)
+        if meaning.written:
+            registers = registers.copy()
+            for number in meaning.written:
+                registers[number] = changes.get(number) or self._fresh(node, number)
+        if node.effect is Effect.UNKNOWN:
+            slots = {}
+            if instruction.decoded.mnemonic in (Mnemonic.SYSCALL, Mnemonic.INT):
+                registers = [self._fresh(node, 0), *registers[1:]]
+        return _State(registers, slots, escaped)
+
+    def _transfer(self, node: Node, meaning: Semantics, state: _State) -> _State | None:
+        """Calls and returns; other control flow is evaluated like any instruction."""
+        assert node.instruction is not None
+        flow, (registers, slots, escaped) = node.instruction.flow, state
+        stack = registers[RSP]
+        if node.is_call:
+            registers = registers.copy()
+            for number in _CALL_CLOBBERS:
+                registers[number] = self._fresh(node, number)
+            return _State(registers, {}, escaped)
+        if not node.successors and flow in (Flow.RETURN, Flow.COMPUTED_JUMP):
+            node.effect, node.loads_shared = Effect.UNKNOWN, True
+            self._graph.is_balanced &= stack == self._entry_stack
+            return state
+        if flow not in (Flow.CALL, Flow.RETURN):
+            return None
+        node.effect, node.loads_shared = Effect.QUIET, False
+        registers = registers.copy()
+        registers[RSP] = stack = stack.plus(meaning.stack_change)
+        slots = {
+            place: value
+            for place, value in slots.items()
+            if place.terms != stack.terms or place.offset >= stack.offset + 8 * (flow is Flow.CALL)
+        }
+        return _State(registers, slots, escaped)
+
+    def _read(self, node: Node, operand: s.Operand, state: _State) -> Value | None:
+        if isinstance(operand, int):
+            return state.registers[operand]
+        if isinstance(operand, Constant):
+            return ZERO.plus(operand.value)
+        assert operand is not None
+        return self._slot(node, self._address(node, operand, state.registers), state)
+
+    def _slot(self, node: Node, address: Value, state: _State) -> Value | None:
+        is_private = self._is_private(node, address, 8, state.escaped)
+        return state.slots.get(address) if is_private else None
+
+    def _evaluate(
+        self, node: Node, meaning: Semantics, state: _State
+    ) -> tuple[dict[int, Value | None], Value | None]:
+        """The new values of registers, and the value stored to memory, as far as they are known."""
+        move, (first, second), registers = meaning.move, meaning.operands, state.registers
+        stack = registers[RSP]
+        if move is Move.LEAVE:
+            return {RSP: registers[RBP].plus(8), RBP: self._slot(node, registers[RBP], state)}, None
+        if move in (Move.OTHER, Move.PUSH, Move.POP):
+            changes: dict[int, Value | None] = {}
+            if meaning.stack_change and RSP not in meaning.read_frame_registers:
+                assert node.instruction is not None
+                if node.instruction.data != b"\x5c":  # pop rsp
+                    changes[RSP] = stack.plus(meaning.stack_change)
+            if isinstance(first, int) and move is Move.POP:
+                changes[first] = self._slot(node, stack, state)
+            return changes, registers[first] if isinstance(
+                first, int
+            ) and move is Move.PUSH else None
+        if move is Move.LEA:
+            assert isinstance(second, Memory)
+            result: Value | None = self._address(node, second, registers)
+        elif move is Move.COPY:
+            result = self._read(node, second, state)
+        else:
+            left, right = self._read(node, first, state), self._read(node, second, state)
+            result = self._combine(node, move, left, right) if left and right else None
+            if first == RSP and stack.is_stack and not (result and result.is_stack):
+                if move in (Move.AND, Move.SUBTRACT):  # realignment and alloca
+                    result = self._fresh(node, RSP, is_stack=True)
+        return ({first: result}, None) if isinstance(first, int) else ({}, result)
+
+    def _combine(self, node: Node, move: Move, left: Value, right: Value) -> Value | None:
+        if move in (Move.ADD, Move.SUBTRACT):
+            return left.add(right, 1 if move is Move.ADD else -1)
+        if move is Move.SHIFT:
+            return ZERO.add(left, 1 << (right.offset & 63))
+        mask = right.offset
+        if not left.terms or not mask:
+            return ZERO.plus(left.offset & mask)
+        lowest = mask & -mask
+        if mask == -lowest and left.alignment >= lowest:
+            return Value(left.terms, left.offset & mask)
+        unknown = self._unknown((left, mask), left.sources, min(lowest, LINE))
+        unknown.rounds = left if mask | LINE - 1 == -1 else None
+        unknown.steps = {None} if left.stride != 0 else set()
+        return unknown.value
+
+    def _leaks(
+        self,
+        node: Node,
+        meaning: Semantics,
+        registers: list[Value],
+        changes: dict[int, Value | None],
+        stored: Value | None,
+    ) -> bool:
+        """Whether a stack address goes anywhere but rsp, rbp or a helper's saved rbp."""
+        if meaning.move is Move.PUSH and node.context.call is not None:
+            return False
+        if stored is not None and stored.is_stack:
+            return True
+        followed = False
+        for number, value in changes.items():
+            if value is not None and value.is_stack:
+                if number not in (RSP, RBP):
+                    return True
+                followed = True
+        if RSP in meaning.written and not ((stack := changes.get(RSP)) and stack.is_stack):
+            return True
+        if followed and meaning.move is not Move.OTHER:
+            return False
+        return any(registers[number].is_stack for number in meaning.read_frame_registers)
+
+    def _access(
+        self, node: Node, meaning: Semantics, state: _State, stored: Value | None
+    ) -> tuple[dict[Value, Value], bool]:
+        registers, slots, escaped = state
+        is_visible = False
+        node.address, node.is_dram_store = None, True
+        for access in meaning.accesses:
+            address = self._address(node, access.place, registers)
+            if meaning.effect is Effect.FLUSH:
+                node.address, node.size = address, 1
+                continue
+            if address.is_stack and access.size:
+                self._note_stack_bytes(address, access.size)
+            elif any(unknown.is_stack for unknown, _ in address.terms) or (
+                access.place.base >= 0 and registers[access.place.base].is_stack
+            ):
+                escaped = True
+            is_push = access.place[:2] == (RSP, s.NO_REGISTER) and meaning.move in _STACK_MOVES
+            is_private = self._is_private(node, address, access.size, escaped)
+            if access.writes and address.is_stack:
+                slots = _without(slots, address, access.size)
+                if is_private and stored is not None and len(slots) < _MAX_SLOTS:
+                    slots[address] = stored
+                elif stored is not None and stored.is_stack:
+                    escaped = True
+            if is_private or (is_push and address.is_stack):
+                continue
+            node.loads_shared |= access.reads and not self._is_constant(access, address)
+            if access.writes:
+                is_visible = True
+                node.is_dram_store &= self._is_dram(address)
+                if access.always_writes and access.size:
+                    node.address, node.size = address, access.size
+        node.is_dram_store &= is_visible
+        if meaning.effect in (Effect.LOAD, Effect.STORE) and not is_visible:
+            node.effect = Effect.LOAD if node.loads_shared else Effect.QUIET
+        return slots, escaped
+
+    def _note_stack_bytes(self, address: Value, size: int) -> None:
+        base = address.terms[0][0].number
+        for offset in range(address.offset // 8 * 8, address.offset + size, 8):
+            self._graph.stack_bytes.add((base, offset))
+
+    def _image_address(self, address: Value) -> int | None:
+        return address.offset if address.terms == self._load_base.terms else None
+
+    def _is_constant(self, access: Access, address: Value) -> bool:
+        inside = self._image_address(address)
+        return access.place == _CANARY or (inside is not None and self._image.is_read_only(inside))
+
+    def _is_dram(self, address: Value) -> bool:
+        inside = self._image_address(address)
+        if inside is None:
+            return address.is_stack or address.terms == self._thread.terms
+        return any(0 <= inside - load.address < load.memory_size for load in self._image.loads)
+
+
+_STACK_MOVES = (Move.PUSH, Move.POP)
+
+
+def _without(slots: dict[Value, Value], address: Value, size: int) -> dict[Value, Value]:
+    """The slots that a store cannot have touched."""
+    return {
+        place: value
+        for place, value in slots.items()
+        if size
+        and place.terms == address.terms
+        and not place.offset - size < address.offset < place.offset + 8
+    }

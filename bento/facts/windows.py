@@ -1,0 +1,93 @@
+"""Walks over a graph, and the placing of the fewest fences around a window."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from bento.facts.graph import Edge, Node
+from bento.facts.semantics import Effect
+
+Test = Callable[[Node], bool]
+FORWARD, BACKWARD = True, False
+
+QUIET_EFFECTS = (Effect.QUIET, Effect.LOAD, Effect.FLUSH)
+# The fences that both vendors document as ordering clwb.
+NAMED_FENCES = (Effect.SFENCE, Effect.MFENCE)
+FENCES = (*NAMED_FENCES, Effect.LOCKED)
+FULL_FENCES = (Effect.MFENCE, Effect.LOCKED)
+# A walk from one site stops here and proves nothing, which keeps the work linear in the sites.
+_WALK_LIMIT = 1500
+
+
+def among(*effects: Effect) -> Test:
+    return lambda node: node.effect in effects
+
+
+is_quiet = among(*QUIET_EFFECTS)
+
+
+def _next(node: Node, forward: bool) -> list[Node]:
+    return node.successors if forward else node.predecessors
+
+
+def spread(starts: Iterable[Node], forward: bool, passes: Test) -> set[Node]:
+    """The nodes one step or more from `starts`, up to and including those that stop the walk."""
+    reached: set[Node] = set()
+    waiting = list(starts)
+    while waiting:
+        for node in _next(waiting.pop(), forward):
+            if node not in reached:
+                reached.add(node)
+                if passes(node):
+                    waiting.append(node)
+    return reached
+
+
+class Window(NamedTuple):
+    inside: list[Node]
+    ends: list[Node]
+
+    def ends_only_in(self, test: Test) -> bool:
+        return bool(self.ends) and all(map(test, self.ends))
+
+
+def window(start: Node, forward: bool, passes: Test) -> Window:
+    """What every path from `start` crosses, and where each stops. No ends means no proof."""
+    inside, ends, seen, waiting = [], [], set(), [start]
+    while waiting:
+        for node in _next(waiting.pop(), forward):
+            if node not in seen:
+                seen.add(node)
+                if passes(node):
+                    inside.append(node)
+                    waiting.append(node)
+                else:
+                    ends.append(node)
+        if len(inside) > _WALK_LIMIT:
+            return Window(inside, [])
+    return Window(inside, ends)
+
+
+def fence_edges(
+    needy: list[Node], forward: bool, passes: Test, satisfies: Test, anchors: Iterable[Node] = ()
+) -> Iterator[Edge]:
+    """Where to put fences, so that every path from `needy` meets one while it still `passes`.
+
+    A path is followed for as long as it could yet reach a fence, an anchor or another needy node,
+    and is fenced on the first edge after which it cannot. So no path crosses two of the new
+    fences in one window, and none that ends in an existing fence crosses any.
+    """
+    reached = spread(needy, forward, lambda node: passes(node) and not satisfies(node))
+    goals = {*needy, *anchors, *filter(satisfies, reached)} & (reached | set(needy))
+    hopeful = goals | set(
+        filter(passes, spread(goals, not forward, lambda n: n in reached and passes(n)))
+    )
+    seen, waiting, edges = set(needy), list(needy), []
+    while waiting:
+        node = waiting.pop()
+        for other in _next(node, forward):
+            if other not in hopeful:
+                edges.append(Edge(node, other) if forward else Edge(other, node))
+            elif other not in seen and not satisfies(other):
+                seen.add(other)
+                waiting.append(other)
+    return iter(edges)
