@@ -53,6 +53,8 @@ def original_line(instruction: Instruction) -> Line:
 
 def stack_slot(offset: int) -> str:
     size = abs(offset)
+    if not size:
+        return "[rsp]"
     return f"[rsp {'-' if offset < 0 else '+'} {size if size < 10 else hex(size)}]"
 
 
