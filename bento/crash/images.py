@@ -2,20 +2,18 @@
 
 import os
 import shutil
-from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bento.crash.pools import OUTPUT_NAME, WORD, Pool
+from bento.crash.image_file import ImageFile
+from bento.crash.pools import OUTPUT_NAME, WORD
 from bento.crash.recording import Recording
-from bento.crash.tampering import WriteWatch
 from bento.crash.timeline import State
-from bento.support.sparse import PAGE, copy_data, data_ranges, write_at
+from bento.support.sparse import PAGE
 
 _PAGE_WORDS = PAGE // WORD
-_CHUNK = 64 * PAGE
 
 
 class _Contents:
@@ -59,66 +57,13 @@ class _Contents:
         self._words[slots] = values[writes[first]]
 
 
-class _ImageFile:
-    def __init__(self, pool: Pool, path: Path, pages: dict[int, NDArray[np.uint64]]) -> None:
-        """`pages` are views of the contents, by file offset. All others are the initial ones."""
-        self._pool, self._path, self._pages = pool, path, pages
-        self._chunks: dict[int, list[int]] = {}
-        for offset in pages:
-            self._chunks.setdefault(offset // _CHUNK, []).append(offset)
-        self._initial = os.open(pool.initial, os.O_RDONLY)
-        self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o644)
-        self._watch = WriteWatch(path, self._file)
-        copy_data(self._initial, self._file)
-        self._initial_chunks = _chunks_with_data(self._initial)
-        self._identity = _identity(os.fstat(self._file))
-        self.update(pages)
-
-    def close(self) -> None:
-        self._watch.close()
-        os.close(self._file)
-        os.close(self._initial)
-
-    def update(self, offsets: Iterable[int]) -> None:
-        for offset in offsets:
-            write_at(self._file, offset, self._page(offset))
-        self._watch.written()
-
-    def repair(self) -> bool:
-        """Undo what a checker wrote. False if the file is beyond that, and must be made anew."""
-        try:
-            if _identity(self._path.lstat()) != self._identity or self._watch.open_elsewhere():
-                return False
-        except OSError:
-            return False
-        if self._watch.written():
-            for chunk in _chunks_with_data(self._file).union(self._initial_chunks, self._chunks):
-                self._repair_chunk(chunk)
-        return True
-
-    def _repair_chunk(self, chunk: int) -> None:
-        start = chunk * _CHUNK
-        found = os.pread(self._file, _CHUNK, start)
-        wanted = bytearray(len(found))
-        os.preadv(self._initial, [wanted], start)
-        for offset in self._chunks.get(chunk, ()):
-            wanted[offset - start : offset - start + PAGE] = self._page(offset)
-        if wanted != found:
-            for at in range(0, len(found), PAGE):
-                if wanted[at : at + PAGE] != found[at : at + PAGE]:
-                    write_at(self._file, start + at, bytes(wanted[at : at + PAGE]))
-
-    def _page(self, offset: int) -> bytes:
-        return self._pages[offset].tobytes()[: self._pool.size - offset]
-
-
 class ImageFolder:
     """Holds each pool's image under the pool's own name, and the output up to the crash."""
 
     def __init__(self, recording: Recording, folder: Path) -> None:
         self._recording, self.folder = recording, folder
         self._contents = _Contents(recording)
-        self._files: dict[str, _ImageFile] = {}
+        self._files: dict[str, ImageFile] = {}
         self._places = [
             (pool := recording.pools.containing(page * PAGE), page * PAGE - pool.start)
             for page in recording.pages.tolist()
@@ -159,7 +104,7 @@ class ImageFolder:
                 for row, (owner, offset) in enumerate(self._places)
                 if owner is pool
             }
-            self._files[pool.name] = _ImageFile(pool, self.folder / pool.name, pages)
+            self._files[pool.name] = ImageFile(pool, self.folder / pool.name, pages)
 
 
 def save_image(recording: Recording, state: State, folder: Path) -> tuple[Path, Path]:
@@ -170,15 +115,3 @@ def save_image(recording: Recording, state: State, folder: Path) -> tuple[Path, 
     finally:
         images.close()
     return images.image, images.output
-
-
-def _identity(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_ino, status.st_size, status.st_mode, status.st_nlink
-
-
-def _chunks_with_data(descriptor: int) -> set[int]:
-    return {
-        chunk
-        for span in data_ranges(descriptor)
-        for chunk in range(span.start // _CHUNK, -(-span.stop // _CHUNK))
-    }

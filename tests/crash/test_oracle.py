@@ -1,6 +1,6 @@
-import os
 import random
 import shlex
+import sys
 import time
 from contextlib import closing
 from pathlib import Path
@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from bento import BentoError
-from bento.crash import images
+from bento.crash import image_file
 from bento.crash.checker import Checker
 from bento.crash.images import ImageFolder, save_image
 from bento.crash.oracle import Oracle
@@ -20,6 +20,10 @@ from tests.tools import run
 
 PROGRAM = "a=1; b=2; WB a; SF; out=1; c=3; a=4"
 SIZE = (1 << 20) + 100
+THROUGH_A_MAPPING = (
+    "import mmap, os, sys; m = mmap.mmap(os.open(sys.argv[1], os.O_RDWR), 0); "
+    "m[9] ^= 1; m[13000] ^= 1; m[500000] ^= 1"
+)
 
 
 def script(text, timeout=10):
@@ -39,6 +43,7 @@ def verdict(checker, tmp_path):
         f'printf x | dd of="$1" bs=1 seek={SIZE - 1} conv=notrunc',
         'fallocate --punch-hole --length 1M "$1"',
         f': > "$1"; truncate -s {SIZE} "$1"',
+        f'{shlex.quote(sys.executable)} -S -c "{THROUGH_A_MAPPING}" "$1"',
         'echo more >> "$1"',
         'rm "$1"',
         'chmod 0 "$1"',
@@ -78,8 +83,10 @@ def test_only_the_pages_that_differ_are_written_and_none_is_read(tmp_path, monke
         folder.show(State(1))
         assert Checker(["head", "-c1", "{}"], 10).check(folder.image, folder.output) is None
         written = []
-        monkeypatch.setattr(images, "write_at", lambda _, at, data: written.append((at, len(data))))
-        monkeypatch.delattr(os, "pread")
+        monkeypatch.setattr(
+            image_file, "write_at", lambda _, at, data: written.append((at, len(data)))
+        )
+        monkeypatch.delattr(image_file.ImageFile, "_changed_pages")
         folder.show(State(6, (1,)))
         assert written == [(8192, 4096)]
         assert folder.image.stat().st_blocks * 512 < 2 << 20
