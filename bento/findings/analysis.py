@@ -1,6 +1,5 @@
 """Everything that a report shows about one trace."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,7 +7,7 @@ from typing import Any
 
 from bento.events import Detail, Trace
 from bento.findings import catalog, locality
-from bento.findings.counts import FLUSHES, Counts, every_metric
+from bento.findings.counts import FLUSHES, every_metric
 from bento.findings.remedies import Remedies
 from bento.findings.sites import SiteRow, counts_by_function, site_rows
 from bento.findings.tally import Tally
@@ -59,7 +58,7 @@ class Analysis:
         self._rows, self.places = site_rows(trace, self.tally)
         self.sites = [row for row in self._rows if row.count]
         self.functions = counts_by_function(self.sites)
-        self.totals: Counts = sum(self.functions.values(), Counter())
+        self.totals = self.tally.totals
 
     @property
     def has_stores(self) -> bool:

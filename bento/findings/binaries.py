@@ -79,13 +79,17 @@ class Binary:
         symbol = self._symbols.containing(address) if self.image.is_code(address) else None
         if symbol is None or symbol.size > _LARGEST_HELPER:
             return None
-        code, effects = self._decode(symbol.address, symbol.size), InstructionInfoFactory()
-        stores = any(
-            used.access in _WRITES and used.base not in (Register.RSP, Register.RBP)
-            for instruction in code
-            for used in effects.info(instruction).used_memory()
-        )
-        return Body(stores, any(instruction.flow_control in _CALLS for instruction in code))
+        code = self._decode(symbol.address, symbol.size)
+        calls = any(instruction.flow_control in _CALLS for instruction in code)
+        return Body(any(map(stores_off_the_stack, code)), calls)
+
+
+def stores_off_the_stack(instruction: Instruction) -> bool:
+    """A guess from the base register, which is good enough to describe code but not to edit it."""
+    return any(
+        used.access in _WRITES and used.base not in (Register.RSP, Register.RBP)
+        for used in InstructionInfoFactory().info(instruction).used_memory()
+    )
 
 
 def open_binary(path: str, sha256: str, addresses: Iterable[int]) -> Binary:

@@ -1,10 +1,10 @@
 """One pass over a trace's events, as arrays, in memory that does not grow with their number."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import numpy as np
 
-from bento.events import LINE, Batch, Detail, Flag, Kind, Trace
+from bento.events import FENCES, FLUSHES, LINE, Batch, Detail, Flag, Kind, Trace
 from bento.findings.arrays import (
     Ints,
     Mask,
@@ -15,6 +15,7 @@ from bento.findings.arrays import (
     run_ends,
     run_starts,
 )
+from bento.findings.counts import Counts, site_counts
 from bento.findings.histogram import Histogram
 from bento.findings.locality import PartialBlocks, RepeatedLines
 from bento.findings.unpersisted import UnpersistedStores
@@ -60,6 +61,19 @@ class Tally:
             store_slots = left.site * SLOTS_PER_SITE + Kind.STORE.value
             np.add.at(self.unpersisted_lines, store_slots, 1)
             self.unpersisted_example[store_slots[::-1]] = left.line[::-1]
+
+    @property
+    def totals(self) -> Counts:
+        totals: Counts = Counter()
+        for kind in (*FLUSHES, *FENCES):
+            columns = self.executed, self.redundant, self.outside_pm
+            sums = (int(column[kind::SLOTS_PER_SITE].sum()) for column in columns)
+            totals += site_counts(kind.name.lower(), *sums)
+        return totals
+
+    @property
+    def executed_sites(self) -> set[int]:
+        return set((np.flatnonzero(self.executed) // SLOTS_PER_SITE).tolist())
 
     def _add(self, batch: Batch) -> None:
         self.events += len(batch)

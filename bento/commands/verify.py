@@ -1,0 +1,186 @@
+"""`bento verify`: does a patched file do what the original did, and persist it as early?"""
+
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from bento.elf import Image, Record, load_image, read_record
+from bento.events import FLUSHES, Kind, Trace
+from bento.findings.catalog import KINDS
+from bento.findings.counts import every_metric
+from bento.support.errors import BentoError
+from bento.support.files import StrPath
+from bento.verification.comparison import Comparison, compare
+from bento.verification.replay import Assumptions
+from bento.verification.runs import Observation, Workload, is_library
+from bento.verification.violations import Violation
+
+SCHEMA = 1
+ASSUMPTIONS = ("single-threaded", "line-order")
+
+
+@dataclass
+class VerifyResult:
+    before: dict[str, int]
+    after: dict[str, int]
+    assume: list[str]
+    violations: list[Violation] = field(default_factory=list)
+    cause: str | None = None
+    """Why the runs prove nothing, if that is so."""
+    points: int = 0
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def verdict(self) -> str:
+        return "violation" if self.violations else "inconclusive" if self.cause else "verified"
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict == "verified"
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "schema": SCHEMA,
+            "verdict": self.verdict,
+            "cause": self.cause,
+            "assume": self.assume,
+            "points": self.points,
+            "before": self.before,
+            "after": self.after,
+            "violations": [violation.to_json() for violation in self.violations],
+            "warnings": self.warnings,
+        }
+
+
+def verify(
+    original: StrPath,
+    patched: StrPath,
+    arguments: Sequence[StrPath] = (),
+    *,
+    pm: Sequence[str] = (),
+    assume: Sequence[str] = (),
+    stdin: StrPath | None = None,
+    ignore_output: bool = False,
+    timeout: float | None = None,
+) -> VerifyResult:
+    """`arguments` are the program's, or the whole command if the two files are libraries."""
+    old_image, new_image = load_image(original), load_image(patched)
+    _check_pair(old_image, new_image)
+    record = read_record(new_image)
+    assumed = _assumptions(assume, record)
+    calls = _redirected_calls(record)
+    with tempfile.TemporaryDirectory(prefix="bento-verify-") as folder:
+        words = [os.fspath(word) for word in arguments]
+        source = Path(stdin or os.devnull)
+        workload = Workload(old_image, words, tuple(pm), source, timeout, Path(folder))
+        old = workload.observe(old_image.path, "original", calls)
+        new = workload.observe(new_image.path, "patched", calls)
+        result = VerifyResult(
+            every_metric(old.tally.totals), every_metric(new.tally.totals), assumed
+        )
+        result.warnings = _warnings(old, new)
+        if "single-threaded" in assumed and _threads_share_pm(new.trace):
+            result.assume = []
+            result.warnings.append("several threads used PM, so one thread was not assumed")
+        result.cause = _nothing_to_compare(old, new, is_library(old_image))
+        if result.cause:
+            return result
+
+        model = Assumptions(*(name in result.assume for name in ASSUMPTIONS))
+        found = compare(old, new, model, not ignore_output)
+        result.points = found.points
+        if found.differences or found.weakenings:
+            again = workload.observe(old_image.path, "again", calls)
+            _blame(result, found, compare(old, again, model, not ignore_output))
+        elif not found.stores:
+            result.cause = "the original flushed, but stored nothing to PM"
+        elif unseen := _unseen(old) or _unseen(new):
+            result.cause = f"part of the run was not observed: {unseen}"
+        return result
+
+
+def _blame(result: VerifyResult, found: Comparison, control: Comparison) -> None:
+    """The patch is to blame only for what a second run of the original does not show too."""
+    noise = [*control.differences, *control.weakenings]
+    if not noise:
+        result.violations = [*found.weakenings, *found.differences]
+    elif found.weakenings and all(each.kind == "different-output" for each in noise):
+        result.violations = found.weakenings
+    else:
+        only_output = all(each.kind == "different-output" for each in noise)
+        hint = "; --ignore-output compares all the rest" if only_output else ""
+        result.cause = f"the original's run is not repeatable: {noise[0].message}{hint}"
+
+
+def _check_pair(original: Image, patched: Image) -> None:
+    if is_library(original) != is_library(patched):
+        raise BentoError(f"of {original.path} and {patched.path}, only one is a library")
+    for image in (original, patched):
+        if not is_library(image) and not os.access(image.path, os.X_OK):
+            raise BentoError(f"{image.path}: it is not executable")
+
+
+def _assumptions(asked: Sequence[str], record: Record | None) -> list[str]:
+    for name in asked:
+        if name not in ASSUMPTIONS:
+            raise BentoError(f"unknown assumption {name!r}; choose from {', '.join(ASSUMPTIONS)}")
+    given = {*asked, *(record.assume if record else ())}
+    if "line-order" in asked and "single-threaded" not in given:
+        raise BentoError("--assume line-order needs --assume single-threaded as well")
+    return [name for name in ASSUMPTIONS if name in given and "single-threaded" in given]
+
+
+def _redirected_calls(record: Record | None) -> list[int]:
+    try:
+        return (
+            [int(call["address"]) for call in record.extra.get("redirects", [])] if record else []
+        )
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise BentoError("the patched file's list of redirected calls is damaged") from error
+
+
+def _threads_share_pm(trace: Trace) -> bool:
+    if len(trace.threads) < 2:
+        return False
+    users = {event.thread for event in trace.events() if event.kind in (*FLUSHES, Kind.STORE)}
+    return any(count > 1 for count in Counter(trace.threads[n].pid for n in users).values())
+
+
+def _nothing_to_compare(old: Observation, new: Observation, library: bool) -> str | None:
+    totals, outcome = old.tally.totals, old.trace.outcome
+    if not totals["flushes"]:
+        if outcome and outcome.status:
+            lines = old.streams["error"].read_bytes().decode(errors="replace").strip().splitlines()
+            said = f", saying {lines[-1][:200]!r}" if lines else ""
+            return f"no flush was seen: the original {outcome}{said}"
+        return f"no flush was seen. {KINDS['no-flush'].advice}"
+    if totals["flushes"] == totals["flushes_outside_pm"]:
+        return "no flush was of PM: check --pm, or give --pm all if PM is emulated on the heap"
+    if library and old.subject != new.subject and old.subject in _flushing_files(new):
+        return f"the command loads {old.subject} by its path, so it cannot be swapped"
+    if library and old.subject not in _flushing_files(old):
+        return f"the command ran no flush or fence of {old.subject}"
+    return None
+
+
+def _flushing_files(run: Observation) -> set[str]:
+    return set(map(run.file_of, run.tally.executed_sites))
+
+
+def _warnings(old: Observation, new: Observation) -> list[str]:
+    outcome = old.trace.outcome
+    failure = [f"the original {outcome}"] if outcome and outcome.status else []
+    return [*failure, *dict.fromkeys(gap.message for run in (old, new) for gap in run.trace.gaps)]
+
+
+def _unseen(run: Observation) -> str | None:
+    """A gap in the trace that could hide a lost guarantee."""
+    for gap in run.trace.gaps:
+        elsewhere = gap.kind == "undecoded" and not gap.message.startswith(run.subject)
+        if not elsewhere and gap.kind not in ("paths", "pm"):
+            return gap.message
+    return run.trace.damage

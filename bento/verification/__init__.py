@@ -1,0 +1,1 @@
+"""Comparing what two builds of a program make durable, and when."""

@@ -1,0 +1,88 @@
+"""Names for memory that hold in both runs, although a patched file shifts addresses."""
+
+import os
+import re
+from collections.abc import Iterator
+
+from bento.events import Area, Trace
+from bento.support.sparse import PAGE
+
+POINTER = 8
+Name = tuple[str, int]
+
+_PRINTED_POINTER = re.compile(rb"0x([0-9a-f]{5,12})\b")
+
+
+class AddressSpace:
+    def __init__(self, trace: Trace, subject: str) -> None:
+        """`subject` is the real path of the file that differs between the runs."""
+        self._mappings = trace.mappings
+        self._subject = subject
+        self.pools = [n for n, memory in enumerate(trace.mappings) if memory.pm and memory.shared]
+        self._bases: dict[str, int] = {}
+        for area in trace.areas:
+            # The stack grows down, so its end is what stays put.
+            fixed = area.end if area.path == "[stack]" else area.start
+            self._bases[area.path] = min(fixed, self._bases.get(area.path, fixed))
+        libc = (base for path, base in self._bases.items() if "/libc.so" in path)
+        self._anonymous_base = next(libc, 0)
+        self._owners = {area.end: area.path for area in trace.areas if area.path.startswith("/")}
+        self._areas = list(dict.fromkeys(trace.areas))
+
+    def locate(self, mapping: int, offset: int) -> Name:
+        """The name of the PM that an event touches. Pools go by order: a name may be random."""
+        if mapping in self.pools:
+            return f"pool {self.pools.index(mapping)}", offset
+        return next(self.names(offset), (self._mappings[mapping].path, offset))
+
+    def names(self, address: int) -> Iterator[Name]:
+        """What a pointer may mean, the surest first. An address can be mapped more than once."""
+        for area in self._areas:
+            if area.start <= address <= area.end:
+                yield from self._names_in(area, address)
+
+    def _names_in(self, area: Area, address: int) -> Iterator[Name]:
+        # Zero-filled data is an anonymous area that follows its file.
+        path = area.path or self._owners.get(area.start, "")
+        if area.mapping in self.pools:
+            yield self.locate(area.mapping, address - area.start + area.file_offset)
+        elif path:
+            label = "subject" if path == self._subject else os.path.basename(path)
+            yield label, address - self._bases[path]
+        if not area.path:
+            yield "anonymous", address - self._anonymous_base
+            yield "anonymous page", address % PAGE
+
+
+class Pointers:
+    """Compares data from two runs, taking pointers as mapping plus offset."""
+
+    def __init__(self, first: AddressSpace, second: AddressSpace) -> None:
+        self._first, self._second = first, second
+
+    def first_difference(self, old: bytes, new: bytes, within: range | None = None) -> int | None:
+        if old == new:
+            return None
+        explained = 0
+        for at, (a, b) in enumerate(zip(old, new, strict=False)):
+            if a == b or at < explained or (within and at not in within):
+                continue
+            starts = range(max(at - POINTER + 1, 0), at + 1)
+            start = next((s for s in starts if self._is_pointer_at(s, old, new)), None)
+            if start is None:
+                return at
+            explained = start + POINTER
+        return None if len(old) == len(new) else min(len(old), len(new))
+
+    def same_text(self, old: bytes, new: bytes) -> bool:
+        a, b = _PRINTED_POINTER.split(old), _PRINTED_POINTER.split(new)
+        pairs = zip(a[1::2], b[1::2], strict=False)
+        return a[::2] == b[::2] and all(self._same(int(x, 16), int(y, 16)) for x, y in pairs)
+
+    def _is_pointer_at(self, start: int, old: bytes, new: bytes) -> bool:
+        a, b = old[start : start + POINTER], new[start : start + POINTER]
+        whole = len(a) == len(b) == POINTER
+        return whole and self._same(int.from_bytes(a, "little"), int.from_bytes(b, "little"))
+
+    def _same(self, old: int, new: int) -> bool:
+        return old == new or not set(self._first.names(old)).isdisjoint(self._second.names(new))

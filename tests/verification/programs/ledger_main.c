@@ -1,0 +1,3 @@
+int ledger(int argc, char **argv);
+
+int main(int argc, char **argv) { return ledger(argc, argv); }
