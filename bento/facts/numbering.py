@@ -22,6 +22,9 @@ _MAX_SLOTS = 64
 _ESCAPED = "escaped"
 _FOREIGN_STACK = "foreign stack"
 _PASSES_BEFORE_GIVING_UP = 12
+# Looking a member up on its enum is slow, and these are tested for every instruction.
+_UNKNOWN, _LOAD, _OTHER, _NEXT = Effect.UNKNOWN, Effect.LOAD, Move.OTHER, Flow.NEXT
+_STACK_MOVES = (Move.PUSH, Move.POP)
 
 
 class _State(NamedTuple):
@@ -185,21 +188,32 @@ class _Numbering:
         instruction = node.instruction
         assert instruction is not None
         meaning = s.semantics_of(instruction.data)
-        node.effect, node.loads_shared = meaning.effect, meaning.effect is Effect.UNKNOWN
-        if instruction.flow is not Flow.NEXT and (after := self._transfer(node, meaning, state)):
+        node.effect, node.loads_shared = meaning.effect, meaning.effect is _UNKNOWN
+        if instruction.flow is not _NEXT and (after := self._transfer(node, meaning, state)):
             return after
         if not (meaning.accesses or meaning.written or meaning.read_frame_registers):
             return state
         registers, slots, escaped = state
-        changes, stored = self._evaluate(node, meaning, state)
-        escaped |= self._leaks(node, meaning, registers, changes, stored)
-        if meaning.accesses:
+        changes: dict[int, Value | None] = {}
+        stored = None
+        if meaning.uses_frame or meaning.move is not _OTHER:
+            changes, stored = self._evaluate(node, meaning, state)
+        # No other register holds a stack address that has not escaped already.
+        if meaning.uses_frame:
+            escaped |= self._leaks(node, meaning, registers, changes, stored)
+        if (
+            meaning.effect is _LOAD
+            and not meaning.uses_frame
+            and meaning.accesses[0].place.base >= 0
+        ):
+            node.loads_shared = True
+        elif meaning.accesses:
             slots, escaped = self._access(node, meaning, _State(registers, slots, escaped), stored)
         if meaning.written:
             registers = registers.copy()
             for number in meaning.written:
                 registers[number] = changes.get(number) or self._fresh(node, number)
-        if node.effect is Effect.UNKNOWN:
+        if node.effect is _UNKNOWN:
             slots = {}
             if instruction.decoded.mnemonic in (Mnemonic.SYSCALL, Mnemonic.INT):
                 registers = [self._fresh(node, 0), *registers[1:]]
@@ -371,9 +385,6 @@ class _Numbering:
         if inside is None:
             return address.is_stack or address.terms == self._thread.terms
         return any(0 <= inside - load.address < load.memory_size for load in self._image.loads)
-
-
-_STACK_MOVES = (Move.PUSH, Move.POP)
 
 
 def _without(slots: dict[Value, Value], address: Value, size: int) -> dict[Value, Value]:

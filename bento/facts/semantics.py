@@ -71,6 +71,7 @@ class Semantics(NamedTuple):
     written: tuple[int, ...]
     read_frame_registers: tuple[int, ...]  # rsp and rbp, where used as values
     stack_change: int
+    uses_frame: bool  # whether it involves rsp or rbp in any way
 
 
 def _named(*names: str) -> frozenset[int]:
@@ -202,6 +203,7 @@ def semantics_of(data: bytes) -> Semantics:
         as_values.append(decoded.memory_base)
     as_values.append(decoded.memory_index if mnemonic != Mnemonic.NOP else Register.NONE)
     move, operands = _move(decoded)
+    used = {_number(full_register(used.register)) for used in info.used_registers()}
     return Semantics(
         effect,
         move,
@@ -210,6 +212,7 @@ def semantics_of(data: bytes) -> Semantics:
         tuple(sorted(number for number in written if number >= 0)),
         tuple({RSP, RBP} & {_number(full_register(register)) for register in as_values}),
         decoded.stack_pointer_increment,
+        uses_frame=RSP in used or RBP in used,
     )
 
 

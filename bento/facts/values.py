@@ -76,7 +76,7 @@ class Value(NamedTuple):
 ZERO = Value((), 0)
 
 
-def _line_of(value: Value) -> Value:
+def line_of(value: Value) -> Value:
     """The lowest value that provably lies in the same line."""
     while True:
         value = value.plus(-(value.offset % value.alignment))
@@ -88,8 +88,8 @@ def _line_of(value: Value) -> Value:
 
 def same_line(first: Value, second: Value, between: Collection[int]) -> bool:
     """Whether two addresses share a line, when the nodes numbered `between` run in between."""
-    line = _line_of(first)
-    return line == _line_of(second) and line.sources.isdisjoint(between)
+    line = line_of(first)
+    return line == line_of(second) and line.sources.isdisjoint(between)
 
 
 def distance(first: Value, second: Value) -> int | None:

@@ -76,9 +76,10 @@ class Instruction:
         self.end: int = self.address + len(data)
         mnemonic = decoded.mnemonic
         self.kind = SITE_KINDS.get(mnemonic)
-        self.flow = _FLOWS_BY_MNEMONIC.get(mnemonic) or _FLOWS.get(decoded.flow_control, Flow.NEXT)
+        flow = _FLOWS_BY_MNEMONIC.get(mnemonic) or _FLOWS.get(decoded.flow_control)
+        self.flow = flow or Flow.NEXT
         self.target: int | None = None
-        if self.flow is not Flow.NEXT and decoded.op0_kind == OpKind.NEAR_BRANCH64:
+        if flow and decoded.op0_kind == OpKind.NEAR_BRANCH64:
             self.target = signed(decoded.near_branch_target)
 
     def __repr__(self) -> str:

@@ -9,11 +9,12 @@ every way out of the window. Putting a clwb off within a quiet window loses noth
 never skips a line because it was flushed before: a store may have come since.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 
 from bento.facts.graph import Edge, Graph, Node
 from bento.facts.semantics import THREAD, UNKNOWN_BASE, Effect, semantics_of
-from bento.facts.values import LINE, distance, same_line
+from bento.facts.values import LINE, distance, line_of, same_line
 from bento.facts.windows import BACKWARD, FORWARD, is_quiet, spread, window
 from bento.flow import Flow
 from bento.rules.draft import Draft, Insert, Remark, Replace, Step
@@ -23,7 +24,9 @@ _MAX_FLUSHES_CROSSED = 16
 
 
 def drop_proved(draft: Draft) -> Iterator[Step]:
-    for node in filter(draft.is_weak_flush, draft.flushes()):
+    lines = {n: line_of(n.address) for n in draft.flushes() if n.address and draft.is_weak_flush(n)}
+    flushes_of = Counter(lines.values())
+    for node in (node for node, line in lines.items() if flushes_of[line] > 1):
         if _meets_its_line(draft, node, FORWARD):
             yield Replace(node, None, "a later flush of the same line covers it")
         elif _meets_its_line(draft, node, BACKWARD):

@@ -1,0 +1,14 @@
+"""bento's own speed and memory."""
+
+from bench import crashing, patching
+from bench.harness import Result, Settings
+
+_PARTS = (patching.measure, crashing.measure)
+
+
+def run(settings: Settings) -> Result:
+    results = [measure(settings) for measure in _PARTS]
+    return Result(
+        {name: value for result in results for name, value in result.ratios.items()},
+        {name: value for result in results for name, value in result.details.items()},
+    )
