@@ -24,6 +24,7 @@ enum request {
     ASK_INSTRUCTION,
     ASK_BEFORE_SYSCALL,
     ASK_AFTER_SYSCALL,
+    ASK_DLOPEN,
 };
 
 enum failure { FAILED_EXEC, FAILED_PTRACE, FAILED_SYSTEM };

@@ -30,6 +30,7 @@ class Request(IntEnum):
     INSTRUCTION = 11
     BEFORE_SYSCALL = 12
     AFTER_SYSCALL = 13
+    DLOPEN = 14
 
 
 # Takes the request's body. Those from SETTINGS on are answered, with no words if it gives None.

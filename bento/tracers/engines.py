@@ -1,14 +1,16 @@
 """Running a command under an engine, to a trace file."""
 
 import os
+from importlib import import_module
 
 from bento.events import Header, Trace, TraceWriter, read_trace
 from bento.support.errors import BentoError
 from bento.support.files import StrPath, atomic_output
-from bento.tracers.ptrace import PtraceSession
 from bento.tracers.run import Run
+from bento.tracers.session import Session
 
-ENGINES = {"ptrace": PtraceSession}
+# Loaded on demand: the observer must not depend on the rewriter, which the probe engine imports.
+ENGINES = {"probe": "ProbeSession", "ptrace": "PtraceSession", "pin": "PinSession"}
 
 
 def record(run: Run, output: StrPath) -> Trace:
@@ -25,9 +27,10 @@ def record(run: Run, output: StrPath) -> Trace:
         raise BentoError(f"the trace would overwrite the program, {output}")
     command = tuple(os.fspath(word) for word in run.command)
     header = Header(run.engine, command, tuple(run.pm), run.detail, run.aslr)
+    engine = getattr(import_module(f"bento.tracers.{run.engine}"), ENGINES[run.engine])
     interruption = None
     with atomic_output(output) as draft, TraceWriter(draft, header) as writer:
-        session = ENGINES[run.engine](run, writer)
+        session: Session = engine(run, writer)
         try:
             session.trace()
         except (KeyboardInterrupt, SystemExit) as error:

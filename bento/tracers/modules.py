@@ -1,13 +1,14 @@
 """One ELF file that a traced process runs."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 
 import iced_x86 as iced
 
 from bento.elf import Image
-from bento.flow import Program
+from bento.events import Gap
+from bento.flow import Flow, Function, Instruction, Program
 from bento.flow.layout import MAX_FUNCTION_SIZE
 from bento.support.errors import BentoError
 from bento.tracers.frames import CallFrames, FrameRule
@@ -21,6 +22,19 @@ _NON_TEMPORAL = [
 ]
 
 
+def _leading_non_temporal(function: Function) -> Iterator[Instruction]:
+    """The first of each straight run without a fence."""
+    ways_in = function.entries | {i.target for i in function.instructions.values()}
+    ways_in.update(*function.tables.values())
+    is_covered = False
+    for instruction in function.instructions.values():
+        if instruction.address in ways_in or instruction.kind or instruction.flow is not Flow.NEXT:
+            is_covered = False
+        if not is_covered and is_non_temporal(instruction.decoded):
+            is_covered = True
+            yield instruction
+
+
 class Binary:
     def __init__(self, image: Image, index: int) -> None:
         self.image = image
@@ -29,40 +43,38 @@ class Binary:
         self._frames = CallFrames(image)
 
     @cached_property
-    def traced(self) -> list[iced.Instruction]:
-        """Its flushes, fences and non-temporal stores."""
-        found = {site.address: site.instruction.decoded for site in self.program.sites}
-        for decoded in self.search(_NON_TEMPORAL, is_non_temporal):
-            found[decoded.ip] = decoded
+    def traced(self) -> list[Instruction]:
+        """Its flushes and fences, and enough of its non-temporal stores to tell that one ran."""
+        found = {site.address: site.instruction for site in self.program.sites}
+        for function in filter(None, map(self.program.function_at, self._non_temporal_users())):
+            found |= {store.address: store for store in _leading_non_temporal(function)}
         return list(found.values())
 
-    def search(
-        self, patterns: list[re.Pattern[bytes]], is_wanted: Callable[[iced.Instruction], bool]
-    ) -> Iterator[iced.Instruction]:
-        """The wanted instructions of each function in which one of the patterns occurs."""
-        for start in sorted(set(self._suspects(patterns, is_wanted))):
-            if function := self.program.function_at(start):
-                decoded = (instruction.decoded for instruction in function.instructions.values())
-                yield from filter(is_wanted, decoded)
+    def gaps(self) -> list[Gap]:
+        if not (ranges := self.program.undecoded):
+            return []
+        start, end, reason = ranges[0]
+        others = f", nor in {len(ranges) - 1} more ranges" if len(ranges) > 1 else ""
+        message = f"no flush is seen in {start:#x}-{end:#x} ({reason}){others}"
+        return [Gap("undecoded", f"{self.image.path}: {message}")]
 
-    def _suspects(
-        self, patterns: list[re.Pattern[bytes]], is_wanted: Callable[[iced.Instruction], bool]
-    ) -> Iterator[int]:
+    def _non_temporal_users(self) -> Iterator[int]:
+        """The starts of functions, found without the cost of following their control flow."""
         layout, seen = self.program.layout, set()
         for span in self.image.code:
             code = self.image.read(span.start, span.end - span.start)
-            for match in (match for pattern in patterns for match in pattern.finditer(code)):
-                # Few matches are the wanted instruction, with or without a prefix before them.
+            for match in (match for pattern in _NON_TEMPORAL for match in pattern.finditer(code)):
+                # Few matches are such an instruction, with or without a prefix before them.
                 starts = range(max(match.start() - 2, 0), match.start() + 1)
                 if not any(
-                    is_wanted(iced.Decoder(64, code[at : at + 15]).decode()) for at in starts
+                    is_non_temporal(iced.Decoder(64, code[at : at + 15]).decode()) for at in starts
                 ):
                     continue
                 bounds = layout.bounds_at(span.start + match.start())
                 if bounds and bounds not in seen and bounds.end - bounds.start <= MAX_FUNCTION_SIZE:
                     seen.add(bounds)
                     body = self.image.read(bounds.start, bounds.end - bounds.start)
-                    if any(map(is_wanted, iced.Decoder(64, body))):
+                    if any(map(is_non_temporal, iced.Decoder(64, body))):
                         yield bounds.start
 
     def frame_at(self, address: int) -> tuple[FrameRule, int | None]:

@@ -88,7 +88,8 @@ class PtraceSession(Session):
                     self.add_gap(Gap("generated", f"code mapped from {region.path} was not traced"))
                 continue
             binary, bias = loaded
-            self.report_undecoded(binary)
+            for gap in binary.gaps():
+                self.add_gap(gap)
             for address, trait in self._marks(binary, tid).items():
                 if max(start, region.start) <= address + bias < min(end, region.end):
                     data = read_memory(tid, address + bias, _LONGEST_INSTRUCTION)
@@ -102,7 +103,7 @@ class PtraceSession(Session):
 
     def _marks(self, binary: Binary, tid: int) -> dict[int, int]:
         image = binary.image
-        marks = {signed(decoded.ip): 0 for decoded in binary.traced}
+        marks = {signed(instruction.address): 0 for instruction in binary.traced}
         for path, address in self.run.calls:
             if _identity(os.fspath(path)) == _identity(os.fspath(image.path)):
                 marks[address] = Trait.STARTS_CALL

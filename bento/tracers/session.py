@@ -109,13 +109,6 @@ class Session(ABC):
             known = self._binaries[path] = Binary(image, index)
         return known
 
-    def report_undecoded(self, binary: Binary) -> None:
-        if ranges := binary.program.undecoded:
-            start, end, reason = ranges[0]
-            others = f", nor in {len(ranges) - 1} more ranges" if len(ranges) > 1 else ""
-            message = f"no flush is seen in {start:#x}-{end:#x} ({reason}){others}"
-            self.add_gap(Gap("undecoded", f"{binary.image.path}: {message}"))
-
     def loaded_at(self, region: Region, regions: list[Region]) -> tuple[Binary, int] | None:
         """The file whose code a region holds, and its load bias."""
         binary = self.binary(self.original_of(region.path)) if region.is_file else None

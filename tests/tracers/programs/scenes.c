@@ -57,6 +57,26 @@ static void threads(void) {
     }
 }
 
+static int work_alone(void *unused) {
+    (void)unused;
+    update(1, 2000);
+    flag = 1;
+    return 0;
+}
+
+/* A thread that shares its parent's thread-local storage. */
+static void clones(void) {
+    static char stack[1 << 16];
+    update(2, 1);
+    int flags = CLONE_VM | CLONE_SIGHAND | CLONE_THREAD;
+    REQUIRE(clone(work_alone, stack + sizeof stack, flags, NULL) > 0);
+    update(2, 1999);
+    while (!flag)
+        sched_yield();
+}
+
+static void floods(void) { update(0, 200000); }
+
 static void *raise_flag(void *unused) {
     update(1, 1);
     flag = 1;
@@ -237,7 +257,7 @@ int main(int count, char **words) {
     } scenes[] = {SCENE(basic),     SCENE(threads), SCENE(spin),     SCENE(forks),  SCENE(signals),
                   SCENE(faults),    SCENE(dies),    SCENE(hangs),    SCENE(remaps), SCENE(execs),
                   SCENE(generates), SCENE(heap),    SCENE(operands), SCENE(stores), SCENE(window),
-                  SCENE(truncates), SCENE(opens)};
+                  SCENE(truncates), SCENE(opens),   SCENE(clones),   SCENE(floods)};
     REQUIRE(count >= 3);
     pool = map_pool(words[2]);
     arguments = words + 3;

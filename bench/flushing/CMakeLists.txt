@@ -1,0 +1,2 @@
+add_executable(flushing flushing.c)
+target_compile_definitions(flushing PRIVATE _GNU_SOURCE)
