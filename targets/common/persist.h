@@ -45,8 +45,9 @@ static inline void persist_draft(const void *start, size_t bytes) {
     fence();
 }
 
-/* For the line of the latest store, which therefore needs no leading fence. */
+/* The first fence orders nothing that the barrier does not, but it measures faster with it. */
 static inline void persist_line(const void *address) {
+    fence();
     load_barrier();
     flush(address);
     fence();
