@@ -3,6 +3,8 @@
 
 #include "../words.h"
 
+#include <unistd.h>
+
 static pmr_status check_config(const pmr_window_config *config, size_t pool_size) {
     if (!config || (unsigned)config->mode > PMR_WINDOW_STATIC)
         return PMR_ERR_ARGUMENT;
@@ -46,7 +48,14 @@ pmr_status pmr_window_create(const char *path, const char *layout, size_t size,
     if (pool)
         *pool = NULL;
     TRY(check_config(config, size));
-    return pmri_pool_create(path, layout, size, 0, &window_kind, config, pool);
+    TRY(pmri_pool_create(path, layout, size, 0, &window_kind, config, pool));
+    pmr_status status = pmri_window_prefill((*pool)->state);
+    if (status != PMR_OK) {
+        unlink(path);
+        pmr_pool_close(*pool);
+        *pool = NULL;
+    }
+    return status;
 }
 
 pmr_status pmr_window_open(const char *path, const char *layout, const pmr_window_config *config,

@@ -2,12 +2,15 @@
 #include "window.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <time.h>
 #include <unistd.h>
 
 /* How long sealed units wait for a batch to fill, and how long a failed save waits to retry. */
 enum { GATHER_MILLISECONDS = 10, RETRY_MILLISECONDS = 100 };
+
+enum { SHORTEST_DIRECT_WRITE = 256 << 10 };
 
 static int write_whole(int file, const void *data, size_t bytes, off_t offset, uint64_t *total) {
     for (size_t done = 0; done < bytes;) {
@@ -22,11 +25,42 @@ static int write_whole(int file, const void *data, size_t bytes, off_t offset, u
     return 0;
 }
 
+/* Long runs bypass the page cache where the file system allows it, which spares a copy. */
+static int write_range(struct window *window, size_t from, size_t to, uint64_t *total) {
+    int file = window->pool->fd;
+    const char *data = window->base + from;
+    size_t bytes = to - from;
+    off_t offset = POOL_HEADER_SIZE + from;
+    if (bytes >= SHORTEST_DIRECT_WRITE && fcntl(file, F_SETFL, O_DIRECT) == 0) {
+        int error = write_whole(file, data, bytes, offset, total);
+        fcntl(file, F_SETFL, 0);
+        if (error != EINVAL)
+            return error;
+    }
+    return write_whole(file, data, bytes, offset, total);
+}
+
+static pmr_status status_of(int error) {
+    if (error == ENOSPC || error == EDQUOT || error == EFBIG)
+        return PMR_ERR_NO_SPACE;
+    return error ? PMR_ERR_IO : PMR_OK;
+}
+
 static int sync_file(int file) {
     while (fdatasync(file) != 0)
         if (errno != EINTR)
             return errno;
     return 0;
+}
+
+/* The first write to a block that is only reserved costs a journal commit, which a save on backup
+ * power can do without. */
+pmr_status pmri_window_prefill(struct window *window) {
+    uint64_t written = 0;
+    pthread_mutex_lock(&window->save_lock);
+    int error = write_range(window, 0, window->pool->size, &written);
+    pthread_mutex_unlock(&window->save_lock);
+    return status_of(error ? error : sync_file(window->pool->fd));
 }
 
 static int set_mark(struct window *window, enum mark mark, uint64_t *total) {
@@ -52,17 +86,18 @@ static size_t run_length(const size_t *indexes, size_t count) {
     return length;
 }
 
-/* Sealed units go first. Open ones go oldest first, but hot ones get more laps. */
+/* Sealed units go first. Open ones go oldest first, but hot ones only if all are hot. */
 static size_t choose_batch(struct window *window, bool everything) {
     size_t count = 0, limit = everything ? window->capacity : window->batch_capacity;
     bool takes_open =
         everything || (pmri_window_is_crowded(window) && window->sealed.length < (limit + 1) / 2);
-    while (count < limit) {
+    size_t queued = window->sealed.length + window->open.length;
+    for (size_t seen = 0; count < limit && (seen != queued || count == 0); seen++) {
         struct unit *unit = TAILQ_FIRST(&window->sealed.units);
         if (!unit && !(takes_open && (unit = TAILQ_FIRST(&window->open.units))))
             break;
-        if (!everything && unit->state == UNIT_OPEN && unit->laps > 0) {
-            unit->laps--;
+        bool is_hot = unit->state == UNIT_OPEN && window->units_opened < unit->keep_until;
+        if (is_hot && !everything && seen < queued) {
             pmri_window_set_state(window, unit, UNIT_OPEN);
         } else {
             pmri_window_set_state(window, unit, UNIT_SAVING);
@@ -81,8 +116,7 @@ static int write_batch(struct window *window, size_t count, uint64_t *total) {
                to = from + length * window->unit_bytes;
         if (to > window->pool->size)
             to = window->pool->size;
-        error = write_whole(window->pool->fd, window->base + from, to - from,
-                            POOL_HEADER_SIZE + from, total);
+        error = write_range(window, from, to, total);
     }
     return error ? error : sync_file(window->pool->fd);
 }
@@ -115,9 +149,7 @@ static pmr_status save(struct window *window, bool everything) {
     if (everything && !error)
         error = set_mark(window, MARK_WHOLE, &written);
 
-    pmr_status status = !error                                                 ? PMR_OK
-                        : error == ENOSPC || error == EDQUOT || error == EFBIG ? PMR_ERR_NO_SPACE
-                                                                               : PMR_ERR_IO;
+    pmr_status status = status_of(error);
 
     pthread_mutex_lock(&window->lock);
     finish_batch(window, count, error);
@@ -146,9 +178,8 @@ static bool wait_until(struct window *window, const struct timespec *deadline) {
 
 static bool has_urgent_work(const struct window *window) {
     /* A writer that was woken still counts as waiting until it runs. */
-    bool has_room = window->reserved + 2 * window->batch_capacity <= window->capacity;
     return window->sealed.length >= window->batch_capacity ||
-           (pmri_window_is_crowded(window) && !has_room &&
+           (pmri_window_is_crowded(window) && is_short_of_room(window) &&
             window->open.length + window->sealed.length > 0);
 }
 

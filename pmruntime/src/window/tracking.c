@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-enum { HOTTEST = 15, LONGEST_RUN_BYTES = 1 << 20 };
+enum { HOTTEST = 31, LONGEST_RUN_BYTES = 1 << 20 };
 
 static struct unit_queue *queue_for(struct window *window, enum unit_state state) {
     return state == UNIT_OPEN ? &window->open : state == UNIT_SEALED ? &window->sealed : NULL;
@@ -38,8 +38,7 @@ void pmri_window_protect(struct window *window, size_t first, size_t count, bool
 /* Saving starts while writers still have room, and never when everything fits. */
 bool pmri_window_is_crowded(const struct window *window) {
     return window->waiting_writers > 0 ||
-           (window->capacity < window->unit_count &&
-            window->reserved + 2 * window->batch_capacity > window->capacity);
+           (window->capacity < window->unit_count && is_short_of_room(window));
 }
 
 static bool has_room_reserved(const struct unit *unit) {
@@ -50,8 +49,8 @@ static bool has_room_reserved(const struct unit *unit) {
 static void update_heat(struct window *window, struct unit *unit) {
     bool too_early = unit->state == UNIT_SAVING ||
                      (unit->saved_at && window->units_opened - unit->saved_at < window->capacity);
-    unit->heat = too_early ? (2 * unit->heat + 1) & HOTTEST : unit->heat / 2;
-    unit->laps = unit->heat;
+    unit->heat = too_early ? (4 * unit->heat + 3) & HOTTEST : unit->heat / 2;
+    unit->keep_until = window->units_opened + unit->heat * window->capacity;
 }
 
 void pmri_window_open_units(struct window *window, size_t first, size_t count) {
@@ -78,7 +77,7 @@ static size_t plan_run(struct window *window, size_t first) {
     while (found < STREAMS - 1 && streams[found].next != first)
         found++;
     size_t wanted = streams[found].next == first ? 2 * streams[found].length : 1, length = 1;
-    while (length < wanted && length < window->batch_capacity / 2 &&
+    while (length < wanted && length < window->batch_capacity / 4 &&
            length * window->unit_bytes < LONGEST_RUN_BYTES &&
            window->reserved + length < window->capacity && first + length < window->unit_count &&
            !has_room_reserved(&window->units[first + length]))

@@ -27,7 +27,7 @@ static void choose_geometry(struct window *window) {
     window->unit_count = (bytes + unit - 1) / unit;
     window->mapped_bytes = window->unit_count * unit;
     window->capacity = window->config.window_size >= bytes ? window->unit_count : room / unit;
-    size_t batch = min_size(window->capacity / 8, LARGEST_BATCH_BYTES / unit);
+    size_t batch = min_size(window->capacity / 4, LARGEST_BATCH_BYTES / unit);
     window->batch_capacity = batch ? batch : 1;
 }
 

@@ -21,10 +21,11 @@ enum unit_state {
 
 struct unit {
     TAILQ_ENTRY(unit) link;
-    uint64_t saved_at; /* `units_opened` when it was last saved; 0 if it never was */
+    /* Both are readings of `units_opened`, the window's clock. */
+    uint64_t saved_at;   /* 0 if it never was */
+    uint64_t keep_until; /* the saver prefers other units until then */
     uint8_t state;
     uint8_t heat; /* grows each time that it is written again soon after being saved */
-    uint8_t laps; /* how many more times the saver passes it over */
 };
 
 struct unit_queue {
@@ -78,6 +79,11 @@ static inline bool writers_are_stopped(const struct window *window) {
     return window->power_failed || window->pauses > 0;
 }
 
+/* With less room than this left, writers would fill it before a save makes more. */
+static inline bool is_short_of_room(const struct window *window) {
+    return window->reserved + window->batch_capacity * 3 / 2 > window->capacity;
+}
+
 /* window.c */
 pmr_status pmri_window_start(pmr_pool *pool, const pmr_window_config *config, enum mark mark);
 /* Discards what is unsaved. */
@@ -97,6 +103,7 @@ bool pmri_window_is_crowded(const struct window *window);
 /* saver.c */
 void *pmri_window_run_saver(void *window);
 void pmri_window_report(const struct window *window, pmr_status status);
+pmr_status pmri_window_prefill(struct window *window);
 /* The writers must be stopped. */
 pmr_status pmri_window_save_all(struct window *window);
 
