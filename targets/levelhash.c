@@ -52,30 +52,26 @@ static void commit_word(uint64_t *word, uint64_t value) {
     persist_word(word);
 }
 
-/* Fills a free slot, then sets the bucket's tokens. */
+/* Fills a free slot, then sets the bucket's tokens. A line's stores persist in order, so the
+ * flushes can all wait until the end. */
 static void write_pair(struct bucket *bucket, int slot, struct kv_pair pair, uint64_t tokens) {
     struct kv_pair *draft = &bucket->slots[slot];
-    store(&draft->key, pair.key);
 #ifdef SFF
-    persist_word(&draft->key);
-#endif
-    store(&draft->value, pair.value);
-#if defined(EXPERT)
-    flush(draft);
-    fence();
-#elif defined(OPTIMIZED)
-    /* The line's stores persist in order, so the token's flush serves all three. */
-#elif defined(SFF)
-    persist_word(&draft->value);
-#elif defined(FF)
-    persist_word(&draft->key);
-    persist_word(&draft->value);
+    commit_word(&draft->key, pair.key);
+    commit_word(&draft->value, pair.value);
 #else
+    store(&draft->key, pair.key);
+    store(&draft->value, pair.value);
+#endif
+    store(&bucket->tokens, tokens);
+#if defined(FF)
+    persist_word(&draft->key);
+    persist_word(&draft->value);
+#elif !defined(SFF) && !defined(OPTIMIZED) && !defined(EXPERT)
     flush_word(&draft->key);
     flush_word(&draft->value);
-    fence();
 #endif
-    commit_word(&bucket->tokens, tokens);
+    persist_word(&bucket->tokens);
 }
 
 static bool is_full(const struct bucket *bucket) { return bucket->tokens == ALL_SLOTS; }
