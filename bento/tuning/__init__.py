@@ -1,0 +1,1 @@
+"""Choosing the fastest of several builds of one program, for `bento tune`."""
