@@ -17,6 +17,7 @@ from bento.support.version import __version__
 COMMANDS = [
     "scan",
     "patch",
+    "tune",
     "report",
     "verify",
     "check",
@@ -24,6 +25,7 @@ COMMANDS = [
     "trace",
     "doctor",
     "crashtest",
+    "minimize",
 ]
 
 

@@ -76,6 +76,8 @@ def recorded(launch: Launch, checker: Checker, settings: Settings) -> Iterator[O
 def caveats(recording: Recording) -> list[str]:
     """What limits the worth of a pass."""
     found = [gap.message for gap in recording.trace.gaps]
+    for path, alias in recording.aliases.items():
+        found = [message.replace(path, alias) for message in found]
     if recording.output and not recording.output_before(recording.writes[-1].step):
         found.append(
             "all output came after the last PM store: if it acknowledges earlier operations, "

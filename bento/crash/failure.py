@@ -1,7 +1,7 @@
 """A rejected crash state, told in terms of the program's stores."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
@@ -107,4 +107,9 @@ def _store(recording: Recording, run: list[int], places: Places) -> Store:
     )
     offset, size = first.word * WORD - pool.start, len(run) * WORD
     place, caller = places.of(first.site)
+
+    def named(place: Place) -> Place:
+        return replace(place, module=recording.aliases.get(place.module, place.module))
+
+    place, caller = named(place), caller and named(caller)
     return Store(pool.path, offset, size, first.route.value, first.thread, old, new, place, caller)

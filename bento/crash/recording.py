@@ -60,6 +60,7 @@ class Recording:
         self.writes: list[Write] = []
         self.barriers: list[Barrier] = []
         self.steps = 0
+        self.aliases: dict[str, str] = {}  # the names to show for temporary builds
         # Flushes and fences that also serve memory which no image holds.
         self.serving_other_memory: set[Frame] = set()
         self._streaming: set[int] = set()

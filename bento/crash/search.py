@@ -52,9 +52,9 @@ class Decisions:
         """What became of a site that was tried, and why."""
         if address not in self.edits:
             weaker = f"as {_WEAKER[kind].name.lower()}" if kind in _WEAKER else "without it"
-            return "kept", f"{weaker}, this crash state is possible"
+            return "kept", f"{weaker}, the checker rejects a crash state"
         if (form := self.edits[address]) is not None:
-            return "weakened", f"{form.name.lower()} is enough; without any, this is possible"
+            return "weakened", f"{form.name.lower()} is enough, but it cannot go altogether"
         if any(coverage.states for coverage in self.evidence[address]):
             return "removed", "the checker accepted every new crash state that was tried"
         return "removed", "that adds no crash state"

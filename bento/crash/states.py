@@ -17,9 +17,13 @@ _FRUITLESS_DRAWS = 500
 @dataclass(frozen=True)
 class Selection:
     states: list[State]  # distinct images, the most telling first
-    exhaustive: bool
+    existing: int  # with equal images counted apart, unless all could be listed
     paths: int  # call paths that store to PM, flush it or fence it
     paths_covered: int
+
+    @property
+    def exhaustive(self) -> bool:
+        return len(self.states) == self.existing
 
 
 def select_states(
@@ -29,16 +33,18 @@ def select_states(
     sampler = _Sampler(timeline, random.Random(seed), beyond)
     paths = len(sampler.paths)
     if (everything := _enumerate(timeline, budget, sampler.points, beyond)) is not None:
-        return Selection(everything, True, paths, paths)
-    states = _distinct(timeline, sampler.draw(), budget, patience=_FRUITLESS_DRAWS)
-    return Selection(states, False, paths, len(sampler.covered))
+        return Selection(everything, len(everything), paths, paths)
+    existing = timeline.census[0] - (beyond.census[0] if beyond else 0)
+    states = _distinct(timeline, sampler.draw(), beyond, min(budget, existing), _FRUITLESS_DRAWS)
+    return Selection(states, existing, paths, len(sampler.covered))
 
 
 def _enumerate(
     timeline: Timeline, budget: int, points: Iterable[int], beyond: Timeline | None
 ) -> list[State] | None:
+    if not (points := list(points)):
+        return []
     _, sizes = timeline.census
-    points = list(points)
     if sum(10 ** min(sizes[point], 18) for point in points) > _ENUMERATION_SLACK * budget:
         return None
     states = (
@@ -46,21 +52,25 @@ def _enumerate(
         for step in (timeline.crash_points[point] for point in points)
         for losses in product(*map(timeline.losses, timeline.unsafe_lines(step).values()))
     )
-    new = (state for state in states if not (beyond and beyond.allows(state)))
-    found = _distinct(timeline, new, budget + 1)
+    found = _distinct(timeline, states, beyond, budget + 1)
     return found if len(found) <= budget else None
 
 
 def _distinct(
-    timeline: Timeline, states: Iterable[State], limit: int, patience: int | None = None
+    timeline: Timeline,
+    states: Iterable[State],
+    beyond: Timeline | None,
+    limit: int,
+    patience: int | None = None,
 ) -> list[State]:
     found: dict[Hashable, State] = {}
     repeats = 0
     for state in states:
         known = len(found)
-        found.setdefault(timeline.recording.fingerprint(*state), state)
+        if not (beyond and beyond.allows(state)):
+            found.setdefault(timeline.recording.fingerprint(*state), state)
         repeats = repeats + 1 if len(found) == known else 0
-        if len(found) == limit or repeats == patience:
+        if len(found) >= limit or repeats == patience:
             break
     return list(found.values())
 
@@ -80,7 +90,7 @@ class _Sampler:
         for index, write in enumerate(recording.writes):
             start = beyond.last_unsafe[index] if beyond else write.step
             end = timeline.last_unsafe[index]
-            if window := timeline.points_between(start, end):
+            if start < end and (window := timeline.points_between(start, end)):
                 self._windows[index] = window
                 acknowledged = recording.output_before(end) > recording.output_before(write.step)
                 self._kinds[write.site, timeline.persisted_by[index], acknowledged].append(index)

@@ -50,14 +50,12 @@ def try_states(
     ]
     index = oracle.first_rejected(states, progress)
     tried = states if index is None else states[: index + 1]
-    count = len(states)
-    if not selection.exhaustive:
-        count = max(count, timeline.census[0] - (beyond.census[0] if beyond else 0))
+    count = selection.existing
     coverage = Coverage(
         min(count, MAX_COUNT),
         round(math.log10(max(count, 1)), 2),
         len(tried),
-        selection.exhaustive and len(tried) == count,
+        len(tried) == count,
         selection.paths,
         selection.paths_covered,
     )

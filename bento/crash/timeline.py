@@ -15,8 +15,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bento.crash.pools import WORD
 from bento.crash.recording import Barrier, Recording, Route
-from bento.events import FLUSHES, Frame, Kind
+from bento.events import FLUSHES, LINE, Frame, Kind
 from bento.model import Reading
 
 # What stands in place of a flush or fence instruction. None removes it.
@@ -37,7 +38,7 @@ class Timeline:
         self.recording = recording
         self.reading = reading
         self._writes = recording.writes
-        self._lines = [write.line for write in self._writes]
+        self._lines: list[int] = (recording.words * WORD // LINE).tolist()
         self._in_order = [reading == "px86" and w.route is Route.CACHED for w in self._writes]
         # The last step at which each write can be lost, and the site that ends that.
         self.last_unsafe = [recording.steps] * len(self._writes)
@@ -162,10 +163,14 @@ class Timeline:
     def _replay(self, edits: Edits) -> None:
         unsafe: dict[int, list[int]] = defaultdict(list)
         awaiting_fence: dict[int, dict[int, set[int]]] = defaultdict(lambda: defaultdict(set))
+        sites = range(len(self.recording.trace.sites))
+        edited = {n: edits[at] for n in sites if (at := self.recording.instruction(n)) in edits}
         executed = 0
 
         def persist(line: int, chosen: Collection[int], barrier: Barrier) -> None:
-            durable = set(self.with_predecessors(unsafe[line], chosen))
+            durable = set(unsafe[line])
+            if not durable.issubset(chosen):
+                durable = set(self.with_predecessors(unsafe[line], chosen))
             for index in durable:
                 self.last_unsafe[index], self.persisted_by[index] = barrier.step, barrier.site
             unsafe[line] = [index for index in unsafe[line] if index not in durable]
@@ -179,7 +184,7 @@ class Timeline:
                 if self._writes[index].route is Route.NON_TEMPORAL:
                     awaiting_fence[self._writes[index].thread][self._lines[index]].add(index)
             executed = fresh.stop
-            kind = edits.get(self.recording.instruction(barrier.site), barrier.kind)
+            kind = edited.get(barrier.site, barrier.kind)
             if kind in (Kind.CLFLUSH, Kind.MSYNC):
                 few, many = sorted((barrier.lines, unsafe), key=len)
                 for line in [line for line in few if line in many]:

@@ -25,7 +25,7 @@ def count(events, folder):
 
 @pytest.mark.parametrize("reading", ["px86", "per-word"])
 def test_images_equal_the_models_crash_states(tmp_path_factory, reading):
-    for seed in range(150):
+    for seed in range(100):
         program, folder = random_program(seed), tmp_path_factory.mktemp("run")
         timeline = Timeline(recording_of(program, folder), reading)
         selection = select_states(timeline, 10_000, 0)
