@@ -29,3 +29,5 @@ install(TARGETS bento-observer bento-collector bento-probe
   DESTINATION ${home} COMPONENT wheel EXCLUDE_FROM_ALL)
 # The Pin tool is built on the user's machine, against the user's kit.
 install(DIRECTORY pin probe recorder DESTINATION ${home} COMPONENT wheel EXCLUDE_FROM_ALL)
+
+add_subdirectory(device)

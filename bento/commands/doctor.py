@@ -2,15 +2,25 @@
 
 import os
 import shutil
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from bento.backends.e9patch import find_e9patch
+from bento.device.measurement import Measurement, load, store
+from bento.device.payoffs import measure_payoffs
+from bento.device.stopwatch import stopwatch
 from bento.elf.source import find_symbolizer
 from bento.rules.cpu import cpu_named, read_host
+from bento.support.errors import BentoError
+from bento.support.files import StrPath
 from bento.support.version import __version__
 
 SCHEMA = 1
+# Larger than a cache, and about three seconds in all.
+_REGION_BYTES = 512 << 20
+_RUN_MILLISECONDS = 4
 
 
 @dataclass(frozen=True)
@@ -20,14 +30,38 @@ class Diagnosis:
     profile: str
     instructions: dict[str, bool]
     tools: dict[str, str | None]
+    measurement: Measurement | None
+    warnings: list[str]
 
     def to_json(self) -> dict[str, Any]:
-        return {"schema": SCHEMA, **asdict(self)}
+        measurement = self.measurement and self.measurement.to_json()
+        return {"schema": SCHEMA, **asdict(self), "measurement": measurement}
 
 
-def doctor() -> Diagnosis:
-    """The CPU's flush instructions, and where the optional tools are."""
-    host = read_host()
+def doctor(
+    measure: bool = False,
+    pool: StrPath | None = None,
+    *,
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Diagnosis:
+    """The CPU's flush instructions, and where the optional tools are.
+
+    `measure` times each rewrite, on DRAM or in the folder `pool`, and stores the result for
+    `cpu="host"`.
+    """
+    if pool is not None and not measure:
+        raise BentoError("--pool needs --measure")
+    host, warnings = read_host(), []
+    if measure:
+        folder = None if pool is None else Path(pool).absolute()
+        with stopwatch(_REGION_BYTES, folder, _RUN_MILLISECONDS) as watch:
+            payoffs = measure_payoffs(watch, on_progress)
+        store(Measurement(host.identity, str(folder) if folder else None, payoffs))
+    try:
+        measurement = load(host.identity)
+    except BentoError as error:
+        measurement = None
+        warnings.append(f"{error}, so it is ignored; `bento doctor --measure` replaces it")
     return Diagnosis(
         __version__,
         host.model,
@@ -38,4 +72,6 @@ def doctor() -> Diagnosis:
             "e9patch": find_e9patch(),
             "pin": shutil.which("pin", path=os.environ.get("PIN_ROOT", "")),
         },
+        measurement,
+        warnings,
     )

@@ -1,0 +1,1 @@
+"""Measuring what flushes, fences and memory accesses cost on this machine."""
