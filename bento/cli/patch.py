@@ -6,6 +6,7 @@ from bento.cli.output import SUCCESS, paint, print_json, warn
 from bento.cli.sites import describe_record, planning_options, print_sites, print_undecoded, summary
 from bento.commands.patch import BACKENDS, patch
 from bento.plan.selection import NOT_NAMED, SKIPPED
+from bento.redirect import PRIMITIVES
 from bento.rewriter.results import Change, PatchResult
 from bento.support.text import printable
 
@@ -17,6 +18,12 @@ from bento.support.text import printable
 @click.option("--emit-e9", metavar="FILE", help="Save the messages that e9patch was sent.")
 @click.option("--dry-run", is_flag=True, help="Say what would change, and write nothing.")
 @click.option("--diff", is_flag=True, help="Show each change as before and after listings.")
+@click.option(
+    "--redirect",
+    metavar="SYMBOL=PRIMITIVE",
+    multiple=True,
+    help=f"Assert that a helper means one of {', '.join(PRIMITIVES)}, and use pmruntime's.",
+)
 @planning_options
 def command(binary: str, output: str | None, as_json: bool, **options: Any) -> int:
     """Write a drop-in replacement for BINARY that persists faster."""
@@ -31,6 +38,10 @@ def command(binary: str, output: str | None, as_json: bool, **options: Any) -> i
     skipped = [site for site in result.sites if site.action == "skipped"]
     print_sites([site for site in skipped if site.reason not in (SKIPPED, NOT_NAMED)])
     print_undecoded(result)
+    for redirect in result.redirects:
+        click.echo(
+            printable("redirected {symbol} at {address:#x} to {primitive}".format(**redirect))
+        )
     click.echo(f"{printable(binary)}: {summary(result)}")
     click.echo(printable(_conclusion(result)))
     return SUCCESS

@@ -12,6 +12,7 @@ from bento.backends.writer import copy_file, write_record
 from bento.elf import Image, Record, load_image
 from bento.flow import Program
 from bento.plan.request import Request
+from bento.redirect import Redirect, RedirectingPlanner, WithoutHelpers, find_redirects
 from bento.rewriter import Written, new_record, write_checked
 from bento.rewriter.driver import Backend
 from bento.rewriter.results import ALREADY_PATCHED, PatchResult, changes_of, site_reports
@@ -37,6 +38,7 @@ def patch(
     dry_run: bool = False,
     diff: bool = False,
     emit_e9: StrPath | None = None,
+    redirect: Iterable[str] = (),
 ) -> PatchResult:
     """Write a faster drop-in replacement for `binary`, by default to `BINARY.bento`."""
     if backend not in BACKENDS:
@@ -51,13 +53,18 @@ def patch(
     result = PatchResult(image.path, None if dry_run else output, request, backend)
     with collector_paused(), _draft_of(output, dry_run) as draft:
         program = Program(image)
-        writer = E9patchBackend(program) if backend == "e9patch" else NativeBackend(program)
+        redirects = find_redirects(program, redirect)
+        rest = WithoutHelpers(program, redirects)
+        writer = E9patchBackend(rest) if backend == "e9patch" else NativeBackend(rest)
         result.record = program.layout.record
+        result.redirects = [each.to_json() for each in redirects]
         if result.record is not None:
+            if any(r not in result.record.extra.get("redirects", ()) for r in result.redirects):
+                raise BentoError(f"{image.path}: {ALREADY_PATCHED}; redirect in the original")
             result.sites = site_reports(program, ALREADY_PATCHED)
             copy_file(image, draft)
         else:
-            _rewrite(program, writer, draft, result, diff)
+            _rewrite(program, writer, draft, result, redirects, diff)
         result.undecoded = program.undecoded
         draft.chmod(image.mode if _has_same_owner(image, draft) else image.mode & 0o1777)
         if emit_e9 is not None and isinstance(writer, E9patchBackend) and not dry_run:
@@ -66,17 +73,23 @@ def patch(
 
 
 def _rewrite(
-    program: Program, writer: Backend, draft: Path, result: PatchResult, diff: bool
+    program: Program,
+    writer: Backend,
+    draft: Path,
+    result: PatchResult,
+    redirects: list[Redirect],
+    diff: bool,
 ) -> None:
     request = result.request
     if reason := request.refusal(program):
         raise BentoError(f"{program.image.path}: {reason}")
-    planner = request.planner(program)
+    planner = RedirectingPlanner(program, request, redirects)
     written = write_checked(program.image, writer, planner, draft)
     result.sites = site_reports(program, planner)
     result.is_changed = bool(written.placed)
     result.requires = ["clwb"] if written.uses_clwb else []
     result.warnings = request.warnings(planner, written.uses_clwb) + written.warnings
+    result.warnings += planner.warnings
     result.changes = changes_of(written) if diff else []
     if result.is_changed:
         write_record(draft, _record(result, written))
@@ -90,6 +103,8 @@ def _record(result: PatchResult, written: Written) -> Record:
         {"address": s.address, "kind": s.kind, "action": s.action} for s in result.sites
     ]
     record.moved = written.moved
+    if result.redirects:
+        record.extra["redirects"] = result.redirects
     return record
 
 

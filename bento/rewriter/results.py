@@ -76,6 +76,7 @@ class PatchResult(SiteList):
     requires: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
+    redirects: list[dict[str, Any]] = field(default_factory=list)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -89,6 +90,7 @@ class PatchResult(SiteList):
             "changed": self.is_changed,
             "requires": self.requires,
             **self._sites_json(),
+            "redirects": self.redirects,
             "warnings": self.warnings,
             "changes": [change._asdict() for change in self.changes],
         }
