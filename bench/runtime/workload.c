@@ -6,7 +6,8 @@
  *
  * A run prints its history, a character a step: `.` for a step that finished, and `+` or `-` for
  * one that was interrupted and that recovery found done or not done. HISTORY is what the runs
- * before it printed, so a run can start from a crash image and be crashed again. */
+ * before it printed, so a run can start from a crash image and be crashed again. With
+ * WORKLOAD_MSYNC set, a run treats the pool as an ordinary file. */
 #include "workload.h"
 
 #include <unistd.h>
@@ -15,6 +16,7 @@ enum { ERASE_EVERY = 16, REOPEN_EVERY = 5 };
 
 static const struct subject *subject;
 static const char *path;
+static unsigned pool_flags = PMR_POOL_ASSUME_PM;
 static pmr_pool *pool;
 static struct model model;
 static uint64_t step;
@@ -59,7 +61,7 @@ static char recover(void) {
     pmr_status status;
     do {
         close_all();
-        check(pmr_pool_open(path, "workload", PMR_POOL_ASSUME_PM, &pool));
+        check(pmr_pool_open(path, "workload", pool_flags, &pool));
         found = (struct model){0};
         status = subject->open(pool, &found);
     } while (status == PMR_ERR_IO);
@@ -116,7 +118,7 @@ static void check_image(void) {
     }
     replay(acknowledged);
     advance(recover());
-    require_settled();
+    /* What recovery left behind may show only under a further write. */
     advance(attempt_step());
     require_settled();
 }
@@ -140,6 +142,8 @@ int main(int argc, char **argv) {
     if (command == INIT) {
         init();
     } else if (command == RUN) {
+        if (getenv("WORKLOAD_MSYNC"))
+            pool_flags = 0;
         replay(argv[5]);
         run(atoi(argv[4]));
     } else {

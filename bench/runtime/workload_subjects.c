@@ -18,14 +18,16 @@ static pmr_status log_create(pmr_pool *pool, struct model *model) {
 }
 
 static pmr_status log_operate(pmr_pool *pool, struct model *model, uint64_t step) {
-    static const size_t lengths[] = {20, 70, 0, 13, 57, 8, 24};
-    if (step % 6 == 5 || model->size > 200) {
+    /* A long entry follows the truncation of a short log, and a short one follows that. */
+    enum { ALL_ZEROS = 24, TRUNCATE = 1000 };
+    static const size_t lengths[] = {20, 70, 0, ALL_ZEROS, 57, TRUNCATE, 8, TRUNCATE, 70, 13, 0};
+    size_t length = lengths[step % (sizeof lengths / sizeof *lengths)];
+    if (length == TRUNCATE || model->size > 250) {
         model->size = 0;
         return pool ? pmr_log_truncate(log_handle) : PMR_OK;
     }
     char payload[128] = {0};
-    size_t length = lengths[step % 7];
-    if (length != 24)
+    if (length != ALL_ZEROS)
         fill_random(payload, length, &step);
     add_entry(model, payload, length);
     return pool ? pmr_log_append(log_handle, payload, length) : PMR_OK;

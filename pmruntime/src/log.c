@@ -72,7 +72,8 @@ static pmr_status empty(pmr_log *log, size_t used) {
 
     stream_lone_word(log->state, state_word(used, true));
     TRY(barrier(log->pool, STREAMED, log->state, WORD));
-    log->tail = log->count = 0;
+    log->count = 0;
+    atomic_store_explicit(&log->tail, 0, memory_order_relaxed);
     pmri_wipe(stale, stale_length);
     TRY(barrier(log->pool, FLUSHED, stale, stale_length));
     stream_lone_word(log->state, 0);
@@ -96,7 +97,7 @@ static void find_whole_entries(pmr_log *log, size_t end) {
         log->count++;
         tail += span;
     }
-    log->tail = tail;
+    atomic_store_explicit(&log->tail, tail, memory_order_relaxed);
 }
 
 static pmr_status find_end_by_size_fields(pmr_log *log) {

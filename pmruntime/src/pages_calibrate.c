@@ -17,7 +17,9 @@ size_t pmr_pages_threshold(const pmr_pages *pages) {
     return atomic_load_explicit(&pages->threshold, memory_order_relaxed);
 }
 
-void pmr_pages_set_threshold(pmr_pages *pages, size_t lines) { pages->threshold = lines; }
+void pmr_pages_set_threshold(pmr_pages *pages, size_t lines) {
+    atomic_store_explicit(&pages->threshold, lines, memory_order_relaxed);
+}
 
 /* Writes a page's own contents back to it. */
 static pmr_status time_write(struct experiment *experiment, bool logged, uint64_t *ticks) {

@@ -39,7 +39,7 @@ def test_a_process_may_die_at_any_barrier(sanitized, tmp_path, subject):
 @pytest.mark.parametrize("subject", SUBJECTS)
 def test_a_damaged_file_opens_or_is_refused_unchanged(sanitized, tmp_path, subject):
     pool = new_pool(tmp_path, subject)
-    run(sanitized.workload(), "run", subject, pool, 9)
+    run(sanitized.workload(), "run", subject, pool, 10)
     output = run(sanitized.link(PROGRAMS / "damage_fuzzer.c"), pool, SUBJECTS.index(subject)).stdout
     opened, refused = map(int, output.split())
     assert opened > 50 and refused > 50
@@ -47,10 +47,10 @@ def test_a_damaged_file_opens_or_is_refused_unchanged(sanitized, tmp_path, subje
 
 @pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.name)
 def test_pools_of_every_format_version_still_open(sanitized, tmp_path, sample):
-    """Each pool in a sample is what `pmr_workload run SUBJECT POOL 9` left."""
+    """Each pool in a sample is what `pmr_workload run SUBJECT POOL 10` left."""
     shutil.unpack_archive(sample, tmp_path)
     for subject in SUBJECTS:
-        run(sanitized.workload(), "check", subject, tmp_path / f"{subject}.pool", "-" + 9 * ".")
+        run(sanitized.workload(), "check", subject, tmp_path / f"{subject}.pool", "-" + 10 * ".")
 
 
 @pytest.mark.parametrize("setting", ["PMR_FLUSH=clwbb", "PMR_SIMD=avx", "PMR_STREAM=yes"])

@@ -1,0 +1,108 @@
+"""How close the legacy flavour comes to the tuned one, once bento has patched it."""
+
+import shlex
+import sys
+from functools import partial
+from pathlib import Path
+
+import bento
+from bench.harness import (
+    Estimate,
+    Result,
+    Settings,
+    built,
+    interleave,
+    paired_ratio,
+    print_table,
+    run_program,
+)
+from bench.harness.charts import bars, chart
+from bench.runtime import AS_PM, measure
+from bench.suites.runtime.common import mean_ratio, rounds
+from bench.suites.runtime.logs import APPENDS, KINDS
+
+# Each primitive's name in pmr_workload, and the command whose first figure times it.
+PRIMITIVES: dict[str, tuple[str, list[object]]] = {
+    **{f"log-{kind}-padded": ("append", [kind, 120, APPENDS]) for kind in KINDS},
+    "pages-cow": ("pages", [2048, 2048, 4000, "whole:4:1"]),
+    "pages-microlog": ("pages", [2048, 2048, 4000, "microlog:4:1"]),
+    **{
+        f"cells-{kind}-16": ("cells", [kind, 16, 100_000, 20_000]) for kind in ("cow", "log", "fam")
+    },
+}
+# Non-temporal stores leave few flushes to patch, so both builds are also run without them.
+MODES = {
+    "patched_over_tuned": ("non-temporal stores", {"PMR_STREAM": "1"}),
+    "patched_over_tuned_cached": ("every line flushed", {"PMR_STREAM": "0"}),
+}
+CHECKED_STEPS = 6
+
+
+def _patch(settings: Settings, name: str) -> tuple[Path, Path]:
+    original, patched = built(f"bench/runtime/{name}"), settings.pool / f"{name}.bento"
+    bento.patch(original, patched)
+    return original, patched
+
+
+def _check_patched(settings: Settings) -> list[str]:
+    """Verify and crash-test the patched library, with a workload that is repeatable."""
+    original, patched = _patch(settings, "pmr_workload_legacy")
+    subjects = list(PRIMITIVES)[::3] if settings.quick else list(PRIMITIVES)
+    command = [sys.executable, "-m", "bento"]
+    _, cached = MODES["patched_over_tuned_cached"]
+    for subject in subjects:
+        pool = settings.pool / f"{subject}.pool"
+        run_program(original, "init", subject, pool)
+        arguments = ["run", subject, pool, CHECKED_STEPS]
+        checker = shlex.join([str(original), "check", subject, "{}"])
+        run_program(*command, "verify", original, patched, "--", *arguments, env=cached)
+        crashtest = ["crashtest", "--checker", checker, "--budget", 300]
+        run_program(*command, *crashtest, "--", patched, *arguments, env=cached)
+    print(f"\nThe patched legacy build passed verify and crashtest on {len(subjects)} primitives")
+    return subjects
+
+
+def _over_tuned(
+    settings: Settings, programs: dict[str, Path], env: dict[str, str]
+) -> dict[str, list[Estimate]]:
+    def nanoseconds(program: Path, primitive: str) -> float:
+        command, arguments = PRIMITIVES[primitive]
+        return measure(program, settings.pool, command, *arguments, env={**AS_PM, **env})[0]
+
+    times = [
+        interleave(
+            {build: partial(nanoseconds, path, primitive) for build, path in programs.items()},
+            rounds(settings),
+        )
+        for primitive in PRIMITIVES
+    ]
+    return {
+        build: [paired_ratio(each["tuned"], each[build]) for each in times]
+        for build in ("legacy", "patched")
+    }
+
+
+def run(settings: Settings) -> Result:
+    checked = _check_patched(settings)
+    legacy, patched = _patch(settings, "pmr_measure_legacy")
+    programs = {"tuned": built("bench/runtime/pmr_measure"), "legacy": legacy, "patched": patched}
+    speeds = {name: _over_tuned(settings, programs, env) for name, (_, env) in MODES.items()}
+
+    with chart(settings, "runtime-legacy", "The legacy flavour, patched", panels=2) as panels:
+        for panel, (name, (title, _)) in zip(panels, MODES.items(), strict=True):
+            print_table(
+                f"Speed over the tuned build's, {title}",
+                ["primitive", *speeds[name]],
+                [
+                    *zip(PRIMITIVES, *speeds[name].values(), strict=True),
+                    ["geometric mean", *map(mean_ratio, speeds[name].values())],
+                ],
+            )
+            bars(panel, [each.removesuffix("-padded") for each in PRIMITIVES], speeds[name])
+            panel.set(title=title, ylabel="speed over the tuned build's")
+            panel.tick_params(axis="x", labelrotation=90)
+
+    return Result(
+        {name: mean_ratio(speeds[name]["patched"]) for name in MODES},
+        {"legacy": {"primitives": list(PRIMITIVES), "checked": checked, "over_tuned": speeds}},
+    )
