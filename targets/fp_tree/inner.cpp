@@ -1,7 +1,29 @@
 #include "inner.hpp"
 
+#include <memory_resource>
+#include <sys/mman.h>
+#include <vector>
+
 namespace fptree {
 namespace {
+
+class huge_pages : public std::pmr::memory_resource {
+    static constexpr std::align_val_t page{2 << 20};
+
+    void *do_allocate(size_t bytes, size_t) override {
+        void *memory = ::operator new(bytes, page);
+        madvise(memory, bytes, MADV_HUGEPAGE);
+        return memory;
+    }
+    void do_deallocate(void *memory, size_t, size_t) override { ::operator delete(memory, page); }
+    bool do_is_equal(const memory_resource &other) const noexcept override {
+        return this == &other;
+    }
+} pages;
+
+// Shared by all trees, which must all be on one thread, and never returned to the system.
+std::pmr::monotonic_buffer_resource fresh_nodes(&pages);
+std::vector<void *> freed_nodes;
 
 inner_node *child_at(const inner_node *node, unsigned position) {
     return static_cast<inner_node *>(node->children[position]);
@@ -56,6 +78,16 @@ void destroy(inner_node *node, unsigned level) {
 }
 
 } // namespace
+
+void *inner_node::operator new(size_t size) {
+    if (freed_nodes.empty())
+        return fresh_nodes.allocate(size, alignof(inner_node));
+    void *node = freed_nodes.back();
+    freed_nodes.pop_back();
+    return node;
+}
+
+void inner_node::operator delete(void *node) { freed_nodes.push_back(node); }
 
 inner_nodes::~inner_nodes() { destroy(root, height); }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
 
 namespace fptree {
@@ -17,13 +18,23 @@ struct alignas(64) inner_node {
 
     inner_node() { std::fill_n(lows, fanout, UINT64_MAX); }
 
-    // No branch depends on the key, since none could be predicted.
+    // Nodes come from huge pages, so that a descent does not also wait for page walks.
+    static void *operator new(size_t size);
+    static void operator delete(void *node);
+
+    // First the line, then the key in it. No comparison waits for another, and none is a branch.
     unsigned position_of(uint64_t key) const {
-        unsigned position = 0;
-#pragma GCC unroll 5
-        for (unsigned step = fanout / 2; step; step /= 2)
-            position += step & -unsigned(lows[position + step] <= key);
-        return std::min(position, count - 1);
+        if (key == UINT64_MAX) [[unlikely]]
+            return count - 1;
+        unsigned line = 0, position = 0;
+#pragma GCC unroll 3
+        for (unsigned i = 8; i < fanout; i += 8)
+            line += lows[i] <= key;
+        const uint64_t *near = lows + 8 * line;
+#pragma GCC unroll 7
+        for (unsigned i = 1; i < 8; i++)
+            position += near[i] <= key;
+        return 8 * line + position;
     }
 
     void *child_for(uint64_t key) const { return children[position_of(key)]; }

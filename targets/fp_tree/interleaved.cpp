@@ -18,7 +18,7 @@ using pmruntime::operation;
 using pmruntime::prefetch;
 
 // The levels that are small enough to stay in the cache.
-constexpr unsigned cached_levels = 3;
+constexpr unsigned cached_levels = 2;
 
 // Keys or leaves that share an entry of a table only wait or retry when they need not.
 constexpr unsigned table_bits = 10;
@@ -50,7 +50,9 @@ class descent {
     }
 
     bool has_arrived() const { return levels_left_ == 0; }
-    auto prefetch_node() const { return prefetch(node_, has_arrived() ? 1 : sizeof(inner_node)); }
+    auto prefetch_node() const {
+        return prefetch(node_, has_arrived() ? 1 : offsetof(inner_node, count));
+    }
     leaf &found() const { return *static_cast<leaf *>(node_); }
 
     void step() {
