@@ -3,6 +3,8 @@
 import os
 import shlex
 import subprocess
+import sys
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -22,6 +24,19 @@ def run_program(*command: object, env: Mapping[str, str] | None = None) -> str:
         last_line = (done.stderr.strip() or done.stdout.strip()).rpartition("\n")[2]
         raise BentoError(f"{shlex.join(words)} ended with status {done.returncode}: {last_line}")
     return done.stdout
+
+
+def time_bento(*arguments: object) -> tuple[float, float]:
+    """The seconds and the peak megabytes of a whole bento command, which must succeed."""
+    words = [str(word) for word in arguments]
+    quiet = subprocess.DEVNULL
+    started = time.perf_counter()
+    child = subprocess.Popen([sys.executable, "-m", "bento", *words], stdout=quiet, stderr=quiet)
+    _, status, usage = os.wait4(child.pid, 0)
+    child.returncode = os.waitstatus_to_exitcode(status)
+    if child.returncode:
+        raise BentoError(f"bento {shlex.join(words)} ended with status {child.returncode}")
+    return time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e6
 
 
 def built(name: str) -> Path:

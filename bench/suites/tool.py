@@ -1,9 +1,9 @@
 """bento's own speed and memory."""
 
-from bench import crashing, patching
+from bench import crashing, patching, reporting
 from bench.harness import Result, Settings
 
-_PARTS = (patching.measure, crashing.measure)
+_PARTS = (patching.measure, crashing.measure, reporting.measure)
 
 
 def run(settings: Settings) -> Result:

@@ -14,6 +14,7 @@ from bento.reporting.pmemcheck import store_log
 from bento.reporting.sarif import as_sarif
 from bento.reporting.table import as_csv
 from bento.reporting.text import Emphasis, as_text
+from bento.support.documents import unknown_name
 from bento.support.errors import BentoError
 from bento.support.files import StrPath, atomic_output
 from bento.support.userfiles import refuse_to_overwrite
@@ -90,7 +91,7 @@ class ReportResult:
             case "pmemcheck":
                 yield from store_log(analysis.trace)
             case _:
-                raise BentoError(f"unknown format {format!r}; choose from {', '.join(FORMATS)}")
+                raise BentoError(unknown_name("format", format, FORMATS))
 
 
 def report(trace: StrPath, against: StrPath | None = None) -> ReportResult:

@@ -12,6 +12,8 @@ from bento.elf import Image, Record, load_image, read_record
 from bento.events import FLUSHES, Kind, Trace
 from bento.findings.catalog import KINDS
 from bento.findings.counts import every_metric
+from bento.findings.silence import no_flush_seen
+from bento.support.documents import unknown_name
 from bento.support.errors import BentoError
 from bento.support.files import StrPath
 from bento.verification.comparison import Comparison, compare
@@ -21,6 +23,8 @@ from bento.verification.violations import Violation
 
 SCHEMA = 1
 ASSUMPTIONS = ("single-threaded", "line-order")
+# These only warn. A range that was not decoded is nearly always data among the code.
+_MINOR_GAPS = ("undecoded", "paths", "pm")
 
 
 @dataclass
@@ -127,7 +131,7 @@ def _check_pair(original: Image, patched: Image) -> None:
 def _assumptions(asked: Sequence[str], record: Record | None) -> list[str]:
     for name in asked:
         if name not in ASSUMPTIONS:
-            raise BentoError(f"unknown assumption {name!r}; choose from {', '.join(ASSUMPTIONS)}")
+            raise BentoError(unknown_name("assumption", name, ASSUMPTIONS))
     given = {*asked, *(record.assume if record else ())}
     if "line-order" in asked and "single-threaded" not in given:
         raise BentoError("--assume line-order needs --assume single-threaded as well")
@@ -152,12 +156,12 @@ def _threads_share_pm(trace: Trace) -> bool:
 
 def _nothing_to_compare(old: Observation, new: Observation, library: bool) -> str | None:
     totals, outcome = old.tally.totals, old.trace.outcome
-    if not totals["flushes"]:
+    if silence := no_flush_seen(old.trace, old.tally):
         if outcome and outcome.status:
             lines = old.streams["error"].read_bytes().decode(errors="replace").strip().splitlines()
             said = f", saying {lines[-1][:200]!r}" if lines else ""
-            return f"no flush was seen: the original {outcome}{said}"
-        return f"no flush was seen. {KINDS['no-flush'].advice}"
+            return f"{silence}: the original {outcome}{said}"
+        return f"{silence}. {KINDS['no-flush'].advice}"
     if totals["flushes"] == totals["flushes_outside_pm"]:
         return "no flush was of PM: check --pm, or give --pm all if PM is emulated on the heap"
     if library and old.subject != new.subject and old.subject in _flushing_files(new):
@@ -168,7 +172,7 @@ def _nothing_to_compare(old: Observation, new: Observation, library: bool) -> st
 
 
 def _flushing_files(run: Observation) -> set[str]:
-    return set(map(run.file_of, run.tally.executed_sites))
+    return set(map(run.file_of, run.tally.executed_sites()))
 
 
 def _warnings(old: Observation, new: Observation) -> list[str]:
@@ -179,8 +183,5 @@ def _warnings(old: Observation, new: Observation) -> list[str]:
 
 def _unseen(run: Observation) -> str | None:
     """A gap in the trace that could hide a lost guarantee."""
-    for gap in run.trace.gaps:
-        elsewhere = gap.kind == "undecoded" and not gap.message.startswith(run.subject)
-        if not elsewhere and gap.kind not in ("paths", "pm"):
-            return gap.message
-    return run.trace.damage
+    serious = (gap.message for gap in run.trace.gaps if gap.kind not in _MINOR_GAPS)
+    return next(serious, run.trace.damage)

@@ -7,8 +7,9 @@ from typing import Any
 
 from bento.events import Detail, Trace
 from bento.findings import catalog, locality
-from bento.findings.counts import FLUSHES, every_metric
+from bento.findings.counts import FENCES, FLUSHES, every_metric
 from bento.findings.remedies import Remedies
+from bento.findings.silence import no_flush_seen
 from bento.findings.sites import SiteRow, counts_by_function, site_rows
 from bento.findings.tally import Tally
 from bento.support.text import counted
@@ -18,6 +19,10 @@ _FEWEST_PARTIAL_BLOCKS = 16
 NOT_A_SAFETY_CHECK = (
     "A report shows what persisting costs, not whether the program survives a crash: "
     "`bento crashtest` tests that."
+)
+_LEADING = (
+    "Of the redundant fences, {:,} were placed by `bento patch` to keep the original's ordering. "
+    "They are counted, but are no findings."
 )
 _NO_STORES = (
     "Stores were not recorded, so data that is never flushed does not show. "
@@ -74,20 +79,23 @@ class Analysis:
 
     @property
     def notes(self) -> list[str]:
-        return [NOT_A_SAFETY_CHECK] if self.has_stores else [_NO_STORES, NOT_A_SAFETY_CHECK]
+        leading = sum(row.redundant for row in self.sites if self._is_leading_fence(row))
+        placed = [_LEADING.format(leading)] if leading else []
+        return [*placed, *([] if self.has_stores else [_NO_STORES]), NOT_A_SAFETY_CHECK]
 
     @cached_property
     def findings(self) -> list[Finding]:
         """Those that put data at risk first, then the costliest."""
         remedies = Remedies(self.places.binaries)
         found = [
-            Finding(kind, message, count, cost, row, remedies.fix(kind, row))
+            Finding(kind, message, count, cost, row, remedies.fix(kind, row, count))
             for row in self._rows
             for kind, count, cost, message in _symptoms(row)
+            if not (kind == "redundant-fence" and self._is_leading_fence(row))
         ]
         found.sort(key=lambda f: (catalog.KINDS[f.kind].level != "error", -f.cost_ns, -f.count))
-        if not self.totals["flushes"]:
-            found.insert(0, Finding("no-flush", self._no_flush_message(), 0, 0, None, "run"))
+        if silence := no_flush_seen(self.trace, self.tally):
+            found.insert(0, Finding("no-flush", f"In this run {silence}.", 0, 0, None, "run"))
         return found
 
     def summary_json(self) -> dict[str, Any]:
@@ -105,10 +113,9 @@ class Analysis:
             "totals": every_metric(self.totals),
         }
 
-    def _no_flush_message(self) -> str:
-        syncs = counted(self.tally.syncs, "call")
-        instead = f", only {syncs} of msync or fsync" if self.tally.syncs else ""
-        return f"In this run no flush was seen{instead}."
+    def _is_leading_fence(self, row: SiteRow) -> bool:
+        binary = self.places.binaries.get(row.place.module)
+        return bool(row.kind in FENCES and binary and binary.was_placed_by_bento(row.place.address))
 
 
 def _symptoms(row: SiteRow) -> Iterator[tuple[str, int, int, str]]:

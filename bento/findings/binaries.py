@@ -2,9 +2,20 @@
 
 import hashlib
 from collections.abc import Iterable
+from functools import cached_property
 from typing import NamedTuple
 
-from iced_x86 import Decoder, FlowControl, Instruction, InstructionInfoFactory, OpAccess, Register
+from iced_x86 import (
+    Decoder,
+    FlowControl,
+    Formatter,
+    FormatterSyntax,
+    Instruction,
+    InstructionInfoFactory,
+    Mnemonic,
+    OpAccess,
+    Register,
+)
 
 from bento.elf import Frame, Image, Symbols, demangle, load_image, read_record, source_frames
 from bento.support.errors import BentoError
@@ -52,18 +63,39 @@ class Binary:
         """(address, text, whether it holds `address`) for the instructions around it."""
         if not self.image.is_code(address):
             return []
-        moved = self.record.moved_at(address) if self.record else None
         symbol = self._symbols.containing(address)
-        start = moved.start if moved else symbol.address if symbol else address
+        start = self._start_of_new_code(address) or (symbol.address if symbol else address)
         if address - start > _LARGEST_LISTED:
             start = address
-        size = address - start + (context + 1) * _LONGEST_INSTRUCTION
-        code = self._decode(start, min(size, symbol.size) if symbol and not moved else size)
+        code = self._decode(start, address - start + (context + 1) * _LONGEST_INSTRUCTION)
         index = sum(instruction.next_ip <= address for instruction in code)
+        if index == len(code) or code[index].mnemonic == Mnemonic.INT3:
+            return [(address, "(bento patch has replaced this instruction)", True)]
+        formatter = Formatter(FormatterSyntax.INTEL)
+        formatter.hex_prefix, formatter.hex_suffix, formatter.uppercase_hex = "0x", "", False
+        formatter.space_after_operand_separator, formatter.branch_leading_zeros = True, False
         return [
-            (instruction.ip, f"{instruction:fsG}", instruction.ip <= address < instruction.next_ip)
+            (instruction.ip, formatter.format(instruction), instruction.ip == code[index].ip)
             for instruction in code[max(index - context, 0) : index + context + 1]
         ]
+
+    def was_placed_by_bento(self, address: int) -> bool:
+        return self.record is not None and self._origin(address) not in self._untouched_sites
+
+    @cached_property
+    def _untouched_sites(self) -> list[object]:
+        sites = self.record.sites if self.record and isinstance(self.record.sites, list) else []
+        entries = (site for site in sites if isinstance(site, dict))
+        return [s.get("address") for s in entries if s.get("action") in ("kept", "skipped")]
+
+    def _start_of_new_code(self, address: int) -> int | None:
+        """An instruction boundary a little before an address in code that bento wrote."""
+        start = None
+        while self.record and (run := self.record.moved_at(start - 1 if start else address)):
+            start = run.start
+            if not 0 < start > address - _LARGEST_HELPER:
+                break
+        return start
 
     def _origin(self, address: int) -> int:
         return self.record.origin_of(address) if self.record else address
@@ -80,6 +112,9 @@ class Binary:
         if symbol is None or symbol.size > _LARGEST_HELPER:
             return None
         code = self._decode(symbol.address, symbol.size)
+        for run in self.record.moved if self.record else ():
+            if not run.caller and 0 <= run.origin - symbol.address < symbol.size:
+                code += self._decode(run.start, run.size)
         calls = any(instruction.flow_control in _CALLS for instruction in code)
         return Body(any(map(stores_off_the_stack, code)), calls)
 

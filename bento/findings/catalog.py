@@ -65,6 +65,7 @@ KINDS = {
 
 FIXES = {
     "patch": "bento patch removes this",
+    "partly": "bento patch removes some; the rest needs a source change",
     "source": "needs a source change",
     "run": "needs another run",
     "unknown": "fix unknown: the traced file could not be analysed",

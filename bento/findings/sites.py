@@ -1,7 +1,7 @@
 """A tally's slots, merged into the rows that users see: one for each instruction and caller."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,8 @@ class SiteRow:
     caller: Place | None
     count: int = 0
     redundant: int = 0
+    back_to_back: int = 0
+    repeats: "SiteRow | None" = field(default=None, repr=False)
     outside_pm: int = 0
     redundant_outside_pm: int = 0
     repeated: int = 0
@@ -65,10 +67,14 @@ def site_rows(trace: Trace, tally: Tally) -> tuple[list[SiteRow], Places]:
     slots = np.flatnonzero(tally.executed + tally.unpersisted_lines + tally.partial.visits).tolist()
     places = Places(trace, {slot // SLOTS_PER_SITE for slot in slots})
     rows: dict[tuple[str, Place, Place | None], SiteRow] = {}
+    by_slot = {}
     for slot in slots:
         site, kind = divmod(slot, SLOTS_PER_SITE)
         key = (Kind(kind).name.lower(), *places.of(site))
-        _absorb(rows.setdefault(key, SiteRow(*key)), slot, tally, trace)
+        by_slot[slot] = rows.setdefault(key, SiteRow(*key))
+        _absorb(by_slot[slot], slot, tally, trace)
+    for slot in np.flatnonzero(tally.back_to_back).tolist():
+        by_slot[slot].repeats = by_slot[int(tally.repeats[slot])]
     ranked = sorted(rows.values(), key=lambda r: (-r.cost_ns, r.place.address, r.origin.address))
     return ranked, places
 
@@ -83,6 +89,7 @@ def counts_by_function(rows: list[SiteRow]) -> dict[str, Counts]:
 def _absorb(row: SiteRow, slot: int, tally: Tally, trace: Trace) -> None:
     row.count += int(tally.executed[slot])
     row.redundant += int(tally.redundant[slot])
+    row.back_to_back += int(tally.back_to_back[slot])
     row.outside_pm += int(tally.outside_pm[slot])
     row.redundant_outside_pm += int(tally.redundant_outside_pm[slot])
     row.repeated += int(tally.repeated.flushes[slot])

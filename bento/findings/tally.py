@@ -1,6 +1,7 @@
 """One pass over a trace's events, as arrays, in memory that does not grow with their number."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -24,6 +25,7 @@ SLOTS_PER_SITE = Kind.STORE + 1
 TIMELINE_SERIES = ("flushes", "redundant flushes", "fences", "redundant fences")
 _TIMELINE_CELLS = 200
 _HEAT_CELLS = 1024
+_NO_LINE = _NO_SLOT = -1
 
 
 class Tally:
@@ -35,6 +37,10 @@ class Tally:
         self.syncs = 0
         self.executed = np.zeros(slots, np.int64)
         self.redundant = np.zeros(slots, np.int64)
+        self.back_to_back = np.zeros(slots, np.int64)
+        """The redundant ones that came straight after a flush of their line, or after a fence."""
+        self.repeats = np.zeros(slots, np.int64)
+        """The slot that one of those came after."""
         self.outside_pm = np.zeros(slots, np.int64)
         self.redundant_outside_pm = np.zeros(slots, np.int64)
         self.outside_mapping = np.zeros(slots, np.int64)
@@ -47,7 +53,7 @@ class Tally:
         """Each PM mapping's useful and redundant flushes, by offset."""
 
         self._is_pm = np.array([mapping.pm for mapping in trace.mappings])
-        self._has_flushed = np.zeros(len(trace.threads), np.bool_)
+        self._latest = np.repeat([[_NO_LINE], [_NO_SLOT]], len(trace.threads), axis=1)
         self._clock = 0
         has_stores = trace.header.detail >= Detail.STORES
         stores = UnpersistedStores(len(trace.threads)) if has_stores else None
@@ -71,9 +77,9 @@ class Tally:
             totals += site_counts(kind.name.lower(), *sums)
         return totals
 
-    @property
-    def executed_sites(self) -> set[int]:
-        return set((np.flatnonzero(self.executed) // SLOTS_PER_SITE).tolist())
+    def executed_sites(self, kinds: Sequence[Kind] = (*FLUSHES, *FENCES)) -> list[int]:
+        by_site = self.executed.reshape(-1, SLOTS_PER_SITE)[:, list(kinds)].sum(axis=1)
+        return list(np.flatnonzero(by_site).tolist())
 
     def _add(self, batch: Batch) -> None:
         self.events += len(batch)
@@ -84,8 +90,15 @@ class Tally:
         bypassing = has_flag(batch, Flag.NON_TEMPORAL)
 
         redundant = flushes & has_flag(batch, Flag.UNCHANGED)
-        after_flush = self._follows_flush(batch.thread[counted].astype(np.int64), flushes[counted])
-        redundant[counted] |= fences[counted] & ~after_flush & ~bypassing[counted]
+        lines = line_key(batch.mapping, batch.offset)
+        targets = np.where(flushes, lines, _NO_LINE)[counted]
+        threads = batch.thread[counted].astype(np.int64)
+        previous_targets, previous_slots = self._previous(threads, targets, slots[counted])
+        redundant[counted] |= fences[counted] & (previous_targets == _NO_LINE) & ~bypassing[counted]
+        twice = redundant[counted] & (targets == previous_targets) & (previous_slots != _NO_SLOT)
+        np.add.at(self.back_to_back, slots[counted[twice]], 1)
+        self.repeats[slots[counted[twice]]] = previous_slots[twice]
+
         outside = np.flatnonzero(flushes & ~in_pm)
         np.add.at(self.executed, slots[counted], 1)
         np.add.at(self.redundant, slots[redundant], 1)
@@ -93,7 +106,6 @@ class Tally:
         np.add.at(self.redundant_outside_pm, slots[outside[redundant[outside]]], 1)
         self.outside_mapping[slots[outside]] = batch.mapping[outside]
 
-        lines = line_key(batch.mapping, batch.offset)
         useful = flushes & in_pm & ~redundant
         self.repeated.add(lines[useful], slots[useful])
         written = useful | (bypassing & (batch.kind == Kind.STORE.value))
@@ -104,17 +116,17 @@ class Tally:
         self._clock += len(counted)
         self._add_heat(batch, np.flatnonzero(flushes & in_pm), redundant)
 
-    def _follows_flush(self, threads: Ints, flushes: Mask) -> Mask:
-        """For each flush or fence, whether the thread's previous one was a flush."""
+    def _previous(self, threads: Ints, *columns: Ints) -> Ints:
+        """For each flush or fence, the columns' values at its thread's previous one."""
         order = np.argsort(threads, kind="stable")
-        threads, flushes = threads[order], flushes[order]
+        threads, values = threads[order], np.stack([column[order] for column in columns])
         first, last = run_starts(threads), run_ends(threads)
-        previous = np.roll(flushes, 1)
-        previous[first] = self._has_flushed[threads[first]]
-        self._has_flushed[threads[last]] = flushes[last]
-        follows = np.empty_like(previous)
-        follows[order] = previous
-        return follows
+        shifted = np.roll(values, 1, axis=1)
+        shifted[:, first] = self._latest[:, threads[first]]
+        self._latest[:, threads[last]] = values[:, last]
+        previous = np.empty_like(shifted)
+        previous[:, order] = shifted
+        return previous
 
     def _add_heat(self, batch: Batch, flushes: Ints, redundant: Mask) -> None:
         mappings = batch.mapping[flushes]

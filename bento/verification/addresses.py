@@ -8,6 +8,7 @@ from bento.events import Area, Trace
 from bento.support.sparse import PAGE
 
 POINTER = 8
+_THREAD_ID = 4
 Name = tuple[str, int]
 
 _PRINTED_POINTER = re.compile(rb"0x([0-9a-f]{5,12})\b")
@@ -19,6 +20,7 @@ class AddressSpace:
         self._mappings = trace.mappings
         self._subject = subject
         self.pools = [n for n, memory in enumerate(trace.mappings) if memory.pm and memory.shared]
+        self.thread_ids = [thread.tid for thread in trace.threads]
         self._bases: dict[str, int] = {}
         for area in trace.areas:
             # The stack grows down, so its end is what stays put.
@@ -55,7 +57,10 @@ class AddressSpace:
 
 
 class Pointers:
-    """Compares data from two runs, taking pointers as mapping plus offset."""
+    """Compares data from two runs, taking pointers as mapping plus offset.
+
+    A mutex in a pool holds its owner's id, so ids are taken as the thread's place in the run.
+    """
 
     def __init__(self, first: AddressSpace, second: AddressSpace) -> None:
         self._first, self._second = first, second
@@ -67,11 +72,10 @@ class Pointers:
         for at, (a, b) in enumerate(zip(old, new, strict=False)):
             if a == b or at < explained or (within and at not in within):
                 continue
-            starts = range(max(at - POINTER + 1, 0), at + 1)
-            start = next((s for s in starts if self._is_pointer_at(s, old, new)), None)
-            if start is None:
+            end = next(self._ends_of_equal_fields(old, new, at), None)
+            if end is None:
                 return at
-            explained = start + POINTER
+            explained = end
         return None if len(old) == len(new) else min(len(old), len(new))
 
     def same_text(self, old: bytes, new: bytes) -> bool:
@@ -79,10 +83,15 @@ class Pointers:
         pairs = zip(a[1::2], b[1::2], strict=False)
         return a[::2] == b[::2] and all(self._same(int(x, 16), int(y, 16)) for x, y in pairs)
 
-    def _is_pointer_at(self, start: int, old: bytes, new: bytes) -> bool:
-        a, b = old[start : start + POINTER], new[start : start + POINTER]
-        whole = len(a) == len(b) == POINTER
-        return whole and self._same(int.from_bytes(a, "little"), int.from_bytes(b, "little"))
+    def _ends_of_equal_fields(self, old: bytes, new: bytes, at: int) -> Iterator[int]:
+        """The pointers and thread ids that cover the byte `at`, and that mean the same."""
+        for size, same in ((POINTER, self._same), (_THREAD_ID, self._same_thread)):
+            for end in range(max(at + 1, size), min(at + size, len(old), len(new)) + 1):
+                if same(*(int.from_bytes(data[end - size : end], "little") for data in (old, new))):
+                    yield end
+
+    def _same_thread(self, old: int, new: int) -> bool:
+        return (old, new) in zip(self._first.thread_ids, self._second.thread_ids, strict=False)
 
     def _same(self, old: int, new: int) -> bool:
         return old == new or not set(self._first.names(old)).isdisjoint(self._second.names(new))

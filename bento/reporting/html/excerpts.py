@@ -1,5 +1,6 @@
 """The source lines and the instructions around a site."""
 
+import textwrap
 from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
@@ -36,7 +37,10 @@ class Excerpts:
         if not 0 < line <= len(lines):
             return _absent(f"{file}:{line} is not on this machine.")
         numbers = range(max(line - _CONTEXT, 1), min(line + _CONTEXT, len(lines)) + 1)
-        return _listing("source", ((str(n), lines[n - 1], n == line) for n in numbers))
+        texts = textwrap.dedent("\n".join(lines[n - 1] for n in numbers)).split("\n")
+        return _listing(
+            "source", ((str(n), t, n == line) for n, t in zip(numbers, texts, strict=True))
+        )
 
     def _disassembly(self, place: Place) -> Element:
         binary = self._binaries.get(place.module)

@@ -1,0 +1,1 @@
+"""The CI gate: a run's counts against a baseline and against limits."""
