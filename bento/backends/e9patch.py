@@ -44,8 +44,6 @@ def find_e9patch() -> str | None:
 
 
 class E9patchBackend:
-    name = "e9patch"
-
     def __init__(self, program: Program) -> None:
         self._image = program.image
         found = find_e9patch()
@@ -57,6 +55,7 @@ class E9patchBackend:
         self._command = found
         self._version = (self._run("--version").split() or [""])[-1]
         self.added = AddedCode(self._image)
+        self.bystanders: list[FunctionPlan] = []
         self._known: dict[int, Instruction] = {}
         self._patches: dict[int, dict[str, Any]] = {}
 

@@ -19,15 +19,6 @@ _COMPARE_LINES = (
     b"\x48\x8d\x4c\x91\x01"  # lea rcx, [rcx+rdx*4+1]
     b"\xb1\x00"  # mov cl, 0
 )
-_NOPS = [
-    bytes.fromhex(text)
-    for text in "90 6690 0f1f00 0f1f4000 0f1f440000 660f1f440000 0f1f8000000000".split()
-]
-
-
-def nops(size: int) -> bytes:
-    whole, rest = divmod(size, len(_NOPS))
-    return _NOPS[-1] * whole + (_NOPS[rest - 1] if rest else b"")
 
 
 def relocatable(data: bytes, rip_target: int | None) -> Raw:

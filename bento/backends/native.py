@@ -1,6 +1,7 @@
 """The native back end: edits in place where the code fits, and one added segment for the rest."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 from bento.backends.assembler import (
     Jump,
@@ -10,12 +11,12 @@ from bento.backends.assembler import (
     short_jump,
 )
 from bento.backends.emitter import emit, entry_label
-from bento.backends.encoding import nops
-from bento.backends.regions import Region, Springboards
+from bento.backends.regions import REACH, Region, Springboards
 from bento.backends.writer import AddedCode, write_output
 from bento.elf import Span
 from bento.flow import Flow, Function, Instruction, Program
 from bento.flow.function import padding_length
+from bento.flow.instructions import nops
 from bento.plan import Edit, FunctionPlan, Unfit
 
 NO_ROOM = "there is no room for a jump, even to a nearby island"
@@ -26,48 +27,90 @@ _MAX_SLIDE = 8
 _ENDS_FLOW = (Flow.JUMP, Flow.RETURN, Flow.COMPUTED_JUMP)
 
 
-class NativeBackend:
-    name = "native"
+class _Placement(NamedTuple):
+    region: Region
+    boards: Springboards
 
+
+class NativeBackend:
     def __init__(self, program: Program, blob: bytes = b"") -> None:
         self._program = program
         self._blob = blob
         self.added = AddedCode(program.image, blob)
+        # Functions with no edits, from which something moved to make room for an island.
+        self.bystanders: list[FunctionPlan] = []
         self._writes: dict[int, int] = {}
+        # None for a function that has grown into its padding.
+        self._placements: dict[Function, _Placement | None] = {}
 
     def prepare(self, plans: list[FunctionPlan]) -> list[Unfit]:
-        self.added, self._writes = AddedCode(self._program.image, self._blob), {}
-        failures = []
+        self.added = AddedCode(self._program.image, self._blob)
+        self.bystanders, self._writes, self._placements = [], {}, {}
+        by_function = {plan.function: plan for plan in plans}
         for plan in plans:
+            self._edit_in_place(plan)
+        failures = []
+        for region, boards in list(filter(None, self._placements.values())):
+            homeless = [e for e in boards.homeless if not self._lodge(e, boards, by_function)]
+            culprits = sorted(set(map(region.plan.nearest_edit, homeless)))
+            failures += [Unfit(region.plan, address, NO_ROOM) for address in culprits]
+        placements = [] if failures else list(filter(None, self._placements.values()))
+        islands = {entry: at for _, boards in placements for entry, at in boards.islands.items()}
+        jumps = []
+        for region, _ in placements:
             try:
-                homeless = self._place(plan)
+                jumps += self._move(region, islands)
             except OutOfReachError:
-                far = [a for a, edit in plan.edits.items() if self._in_place(plan, edit) is None]
-                failures += [Unfit(plan, address, OUT_OF_REACH) for address in far]
-                continue
-            culprits = set(map(plan.nearest_edit, homeless))
-            failures += [Unfit(plan, address, NO_ROOM) for address in sorted(culprits)]
+                far = sorted(region.moved & region.plan.edits.keys())
+                failures += [Unfit(region.plan, address, OUT_OF_REACH) for address in far]
+        for address, code in jumps:
+            self._put(address, code)
         return failures
 
     def write(self, path: Path) -> list[str]:
         return write_output(self._program.image, path, self._writes, self.added)
 
-    def _place(self, plan: FunctionPlan) -> list[int]:
-        """Returns the entries that have no room for a jump; then nothing is placed."""
-        in_place = {address: self._in_place(plan, edit) for address, edit in plan.edits.items()}
-        seeds = [address for address, code in in_place.items() if code is None]
-        pieces = [(address, code) for address, code in in_place.items() if code is not None]
+    def _put(self, address: int, code: bytes) -> None:
+        self._writes.update(enumerate(code, address))
+
+    def _edit_in_place(self, plan: FunctionPlan) -> None:
+        """Make the edits that fit, and find a place for the rest."""
+        seeds = []
+        for address, edit in plan.edits.items():
+            code = self._in_place(plan, edit)
+            if code is None:
+                seeds.append(address)
+            else:
+                self._put(address, code)
         if seeds:
-            region, padding = Region(plan, seeds), _padding(self._program, plan.function)
-            slid = self._slide(region, padding)
+            self._place(plan, seeds)
+
+    def _place(self, plan: FunctionPlan, seeds: list[int]) -> None:
+        region, padding = Region(plan, seeds), _padding(self._program, plan.function)
+        if self._slide(region, padding):
+            self._placements[plan.function] = None
+        else:
             boards = Springboards(region, padding)
             boards.place()
-            if boards.homeless:
-                return boards.homeless
-            pieces += slid + self._move(region, boards.islands)
-        for address, code in pieces:
-            self._writes.update(enumerate(code, address))
-        return []
+            self._placements[plan.function] = _Placement(region, boards)
+
+    def _lodge(self, entry: int, boards: Springboards, plans: dict[Function, FunctionPlan]) -> bool:
+        """Find an island in a neighbouring function, or in the padding after it."""
+        if not boards.holds_short_jump(entry):
+            return False
+        nearby = sorted(range(entry - REACH, entry + REACH, 4), key=lambda near: abs(near - entry))
+        for function in dict.fromkeys(filter(None, map(self._program.function_at, nearby))):
+            if entry in function:
+                continue
+            if function not in self._placements:
+                if function not in plans:
+                    self.bystanders.append(FunctionPlan(function))
+                self._place(plans.get(function) or self.bystanders[-1], [])
+            placement = self._placements[function]
+            if placement is not None and placement.boards.host(entry):
+                boards.hosted_elsewhere.add(entry)
+                return True
+        return False
 
     def _in_place(self, plan: FunctionPlan, edit: Edit) -> bytes | None:
         instruction = edit.instruction
@@ -80,17 +123,20 @@ class NativeBackend:
         start, end = run[0].address, run[-1].end
         items = emit(plan, [instruction.address for instruction in run])
         falls_out = items[-1] == Jump(end)
-        code = assemble(items[:-1] if falls_out else items, start, self.added.address).code
+        try:
+            code = assemble(items[:-1] if falls_out else items, start, self.added.address).code
+        except OutOfReachError:
+            return None
         if len(code) > (end if falls_out else limit) - start:
             return None
         filler = max(end - start - len(code), 0)
         return code + (nops(filler) if falls_out else bytes([_TRAP]) * filler)
 
-    def _slide(self, region: Region, padding: set[int]) -> list[tuple[int, bytes]]:
+    def _slide(self, region: Region, padding: set[int]) -> bool:
         """A function whose one moved run ends near padding can grow into it, and move nothing."""
         runs = region.runs()
         if len(runs) != 1 or region.function.opaque:
-            return []
+            return False
         (run,) = runs
         for _ in range(_MAX_SLIDE):
             following = region.instructions.get(run[-1].end)
@@ -103,24 +149,23 @@ class NativeBackend:
         for instruction in run[1:]:
             sources = {source.address for source in region.predecessors[instruction.address]}
             if instruction.address in region.pinned or not sources <= addresses:
-                return []
+                return False
         edits = region.plan.edits
         if any(edits[address].inline for address in addresses & edits.keys()):
-            return []
+            return False
         code = self._fitted(region.plan, run, limit)
-        if code is None:
-            return []
-        region.moved.clear()
-        return [(run[0].address, code)]
+        if code is not None:
+            self._put(run[0].address, code)
+        return code is not None
 
     def _move(self, region: Region, islands: dict[int, int]) -> list[tuple[int, bytes]]:
+        """Returns the jumps into the moved code, which may lie in bytes that another move frees."""
         if not region.moved:
             return []
         labels = self.added.append(region.function, emit(region.plan, region.moved))
-        pieces = [
-            (address, bytes([_TRAP]) * len(region.instructions[address].data))
-            for address in region.moved
-        ]
+        for address in region.moved:
+            self._put(address, bytes([_TRAP]) * len(region.instructions[address].data))
+        pieces = []
         for entry in region.entries:
             source = islands.get(entry, entry)
             pieces.append((source, jump(source, labels[entry_label(entry)])))

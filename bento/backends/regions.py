@@ -10,7 +10,7 @@ from bento.plan import FunctionPlan
 
 _MAX_LOOP = 160
 _MAX_BRIDGE = 10
-_REACH = 120
+REACH = 120
 
 
 class Region:
@@ -101,6 +101,9 @@ class Springboards:
         self._padding = padding
         self.islands: dict[int, int] = {}
         self.homeless: list[int] = []
+        # Short jumps of neighbouring functions whose islands lie here, and the other way round.
+        self.guests: list[int] = []
+        self.hosted_elsewhere: set[int] = set()
 
     def place(self) -> None:
         region = self._region
@@ -109,7 +112,8 @@ class Springboards:
             self.islands, self.homeless = {}, []
             entries = region.entries
             cramped = [entry for entry in entries if self._room(entry)[0] < JUMP_SIZE]
-            if not cramped:
+            waiting = [entry for entry in cramped if entry not in self.hosted_elsewhere]
+            if not waiting and not self.guests:
                 return
             free = set(self._padding)
             for address in region.moved:
@@ -117,10 +121,27 @@ class Springboards:
             for entry in entries:
                 size = SHORT_JUMP_SIZE if entry in cramped else JUMP_SIZE
                 free.difference_update(range(entry, entry + size))
-            needy = [entry for entry in cramped if not self._find_island(entry, free)]
-            self.homeless = [entry for entry in needy if not self._evict_near(entry)]
-            if len(self.homeless) == len(needy):
+            hopeless = [entry for entry in waiting if not self.holds_short_jump(entry)]
+            waiting = [entry for entry in self.guests + waiting if entry not in hopeless]
+            needy = [entry for entry in waiting if not self._find_island(entry, free)]
+            if not any(map(self._evict_near, needy)):
+                self.homeless = hopeless + needy
                 return
+
+    def holds_short_jump(self, entry: int) -> bool:
+        return self._room(entry)[0] >= SHORT_JUMP_SIZE
+
+    def host(self, guest: int) -> bool:
+        """Try to find an island here for a neighbour's short jump."""
+        moved, homeless = set(self._region.moved), self.homeless
+        self.guests.append(guest)
+        self.place()
+        if set(self.homeless) <= set(homeless):
+            return True
+        self.guests.pop()
+        self._region.moved = moved
+        self.place()
+        return False
 
     def _room(self, entry: int) -> tuple[int, int]:
         """How many bytes a jump at `entry` may use, and the address that stops it."""
@@ -167,20 +188,17 @@ class Springboards:
         return len(source.data) >= SHORT_JUMP_SIZE or source.end not in self._region.pinned
 
     def _find_island(self, entry: int, free: set[int]) -> bool:
-        if self._room(entry)[0] >= SHORT_JUMP_SIZE:
-            for start in range(entry + SHORT_JUMP_SIZE - 128, entry + SHORT_JUMP_SIZE + 128):
-                if start in free and free.issuperset(range(start, start + JUMP_SIZE)):
-                    free.difference_update(range(start, start + JUMP_SIZE))
-                    self.islands[entry] = start
-                    return True
+        for start in range(entry + SHORT_JUMP_SIZE - 128, entry + SHORT_JUMP_SIZE + 128):
+            if start in free and free.issuperset(range(start, start + JUMP_SIZE)):
+                free.difference_update(range(start, start + JUMP_SIZE))
+                self.islands[entry] = start
+                return True
         return False
 
     def _evict_near(self, entry: int) -> bool:
         """Move a nearby straight run that is long enough for its own jump and an island."""
         region = self._region
-        if self._room(entry)[0] < SHORT_JUMP_SIZE:
-            return False
-        nearby = region.between(entry - _REACH, entry + _REACH - 2 * JUMP_SIZE)
+        nearby = region.between(entry - REACH, entry + REACH - 2 * JUMP_SIZE)
         for start in sorted(nearby, key=lambda address: abs(address - entry)):
             run: list[int] = []
             address = start

@@ -3,6 +3,7 @@
 from functools import cache
 from typing import NamedTuple
 
+from bento.facts.constants import Decisions, decided_branches, specialised
 from bento.facts.graph import Graph, Node, reachable_from_start
 from bento.facts.numbering import number_values
 from bento.facts.semantics import Effect, semantics_of
@@ -31,8 +32,22 @@ class Analyser:
         self._summary_at = cache(self._summarise)
 
     def graph(self, function: Function, *, across_calls: bool) -> Graph:
-        graph = Graph(function, self.helper_at if across_calls else lambda _: None)
-        number_values(graph, self._program.image, self._program.layout.is_called(function.start))
+        decisions: Decisions = {}
+
+        def helper_for(address: int, calls: tuple[int, ...]) -> Function | None:
+            helper = self.helper_at(address) if across_calls else None
+            return (
+                specialised(helper, decisions[calls]) if helper and calls in decisions else helper
+            )
+
+        is_called = self._program.layout.is_called(function.start)
+        for _ in range(_MAX_DEPTH):
+            graph = Graph(function, helper_for)
+            found = decided_branches(graph, number_values(graph, self._program.image, is_called))
+            if not found:
+                break
+            for calls, branches in found.items():
+                decisions.setdefault(calls, {}).update(branches)
         if across_calls and not function.opaque:
             self._apply_summaries(graph, graph.having(Effect.FLUSH))
         return graph
@@ -49,6 +64,9 @@ class Analyser:
                         found[caller.start] = caller
                         waiting.append(caller)
         return [found[start] for start in sorted(found)]
+
+    def _any_helper(self, address: int, _calls: tuple[int, ...]) -> Function | None:
+        return self.helper_at(address)
 
     def _callee(self, address: int, max_bytes: int) -> Function | None:
         bounds = self._program.layout.bounds_at(address)
@@ -82,7 +100,7 @@ class Analyser:
             alone.instructions = {
                 a: function.instructions[a] for a in reachable_from_start(function)
             }
-            graph = Graph(alone, self.helper_at)
+            graph = Graph(alone, self._any_helper)
         finally:
             self._in_progress.pop()
         exits = [node for node in graph.nodes if node.instruction is None and node.predecessors]
@@ -116,7 +134,7 @@ class Analyser:
             return _Summary()
         self._in_progress.append(address)
         try:
-            graph = Graph(function, self.helper_at)
+            graph = Graph(function, self._any_helper)
             number_values(graph, self._program.image, starts_as_function=True)
             returns = [n for n in graph.nodes if not n.successors and not n.is_call]
             self._apply_summaries(graph, graph.entries + returns)

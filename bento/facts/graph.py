@@ -26,6 +26,12 @@ class Context:
         """The functions from the outermost to this one."""
         return [*(self.call.context.chain if self.call else []), self.function]
 
+    @property
+    def calls(self) -> tuple[int, ...]:
+        """The addresses of the calls that lead here."""
+        call = self.call
+        return (*call.context.calls, call.instruction.address) if call and call.instruction else ()
+
 
 class Node:
     """An instruction in a context; or, with none, an entry, an exit or something a rule added."""
@@ -69,8 +75,12 @@ class Edge(NamedTuple):
     target: Node
 
 
+# Given an address and the calls that lead to it, the helper to expand there.
+HelperFinder = Callable[[int, tuple[int, ...]], Function | None]
+
+
 class Graph:
-    def __init__(self, function: Function, helper_at: Callable[[int], Function | None]) -> None:
+    def __init__(self, function: Function, helper_at: HelperFinder) -> None:
         self.function = function
         self.nodes: list[Node] = []
         self.root = Context(function)
@@ -85,6 +95,7 @@ class Graph:
         self.stack_bytes: set[tuple[int, int]] = set()
         self.has_escapes = False
         self.is_balanced = True
+        self.points_below_stack = False  # whether the red zone has uses beyond `stack_bytes`
 
     def split(self, edge: Edge, effect: Effect) -> Node:
         """Put a new node on an edge."""
@@ -132,7 +143,7 @@ class Graph:
             resume = context.nodes.get(instruction.end)
             if resume is None:
                 return False
-        helper = self._helper_at(target)
+        helper = self._helper_at(target, (*context.calls, instruction.address))
         if helper is None:
             return False
         node.callee = Context(helper, node, returns_outside=resume is None)

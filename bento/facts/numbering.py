@@ -4,7 +4,7 @@ Only rsp and rbp may hold a stack address. Any other copy counts as an escape, a
 function's own slots are treated like any other memory.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from iced_x86 import Mnemonic
@@ -33,8 +33,13 @@ class _State(NamedTuple):
     escaped: bool
 
 
-def number_values(graph: Graph, image: Image, starts_as_function: bool) -> None:
-    _Numbering(graph, image, starts_as_function).run()
+def number_values(
+    graph: Graph, image: Image, starts_as_function: bool
+) -> Callable[[Node], list[Value]]:
+    """Fills in the graph's facts, and returns a way to ask for the registers after a node."""
+    numbering = _Numbering(graph, image, starts_as_function)
+    numbering.run()
+    return numbering.registers_after
 
 
 class _Numbering:
@@ -70,6 +75,9 @@ class _Numbering:
             if (passes := passes + 1) == _PASSES_BEFORE_GIVING_UP:
                 for varying in self._varying.values():
                     varying.update(set(range(16)) - {RSP}, [_ESCAPED])
+
+    def registers_after(self, node: Node) -> list[Value]:
+        return self._states_out[node].registers
 
     def _pass(self, order: list[Node]) -> None:
         graph, states = self._graph, self._states_out
@@ -198,6 +206,7 @@ class _Numbering:
         stored = None
         if meaning.uses_frame or meaning.move is not _OTHER:
             changes, stored = self._evaluate(node, meaning, state)
+            self._note_pointers(registers[RSP], [v for n, v in changes.items() if n != RSP])
         # No other register holds a stack address that has not escaped already.
         if meaning.uses_frame:
             escaped |= self._leaks(node, meaning, registers, changes, stored)
@@ -276,6 +285,10 @@ class _Numbering:
             return changes, registers[first] if isinstance(
                 first, int
             ) and move is Move.PUSH else None
+        if move is Move.NARROW:
+            assert isinstance(first, int) and isinstance(second, int)
+            source = registers[second]
+            return {first: source if not source.terms and 0 <= source.offset < 256 else None}, None
         if move is Move.LEA:
             assert isinstance(second, Memory)
             result: Value | None = self._address(node, second, registers)
@@ -347,6 +360,7 @@ class _Numbering:
                 access.place.base >= 0 and registers[access.place.base].is_stack
             ):
                 escaped = True
+                self._note_pointers(registers[RSP], [address])
             is_push = access.place[:2] == (RSP, s.NO_REGISTER) and meaning.move in _STACK_MOVES
             is_private = self._is_private(node, address, access.size, escaped)
             if access.writes and address.is_stack:
@@ -367,6 +381,11 @@ class _Numbering:
         if meaning.effect in (Effect.LOAD, Effect.STORE) and not is_visible:
             node.effect = Effect.LOAD if node.loads_shared else Effect.QUIET
         return slots, escaped
+
+    def _note_pointers(self, stack: Value, pointers: list[Value | None]) -> None:
+        for pointer in pointers:
+            if pointer and pointer.offset < stack.offset and set(stack.terms) <= set(pointer.terms):
+                self._graph.points_below_stack = True
 
     def _note_stack_bytes(self, address: Value, size: int) -> None:
         base = address.terms[0][0].number

@@ -31,6 +31,7 @@ class Move(Enum):
 
     OTHER = auto()
     COPY = auto()
+    NARROW = auto()  # a copy of at least the low byte, extended with zeros
     LEA = auto()
     ADD = auto()
     SUBTRACT = auto()
@@ -222,6 +223,15 @@ def _move(decoded: iced.Instruction) -> tuple[Move, tuple[Operand, Operand]]:
     if decoded.code == iced.Code.MOV_R32_IMM32:
         register = _number(full_register(decoded.op0_register))
         return Move.COPY, (register, Constant(decoded.immediate(1)))
+    if decoded.op_count == 2 and decoded.op0_kind == decoded.op1_kind == OpKind.REGISTER:
+        target, source = decoded.op0_register, decoded.op1_register
+        if iced.RegisterExt.is_gpr32(target) and iced.RegisterExt.is_gpr(source):
+            whole = _number(full_register(target))
+            if decoded.mnemonic == Mnemonic.XOR and target == source:
+                return Move.COPY, (whole, Constant(0))
+            is_high_byte = Register.AH <= source <= Register.BH
+            if decoded.mnemonic in (Mnemonic.MOV, Mnemonic.MOVZX) and not is_high_byte:
+                return Move.NARROW, (whole, _number(full_register(source)))
     move = _MOVES.get(decoded.mnemonic)
     if move is not None:
         first, second = _operand(decoded, 0), _operand(decoded, 1)

@@ -64,6 +64,10 @@ _ANCHORED = frozenset(
     getattr(Mnemonic, name) for name in "ENDBR64 SYSCALL INT INT1 INT3 UD0 UD1 UD2 XBEGIN".split()
 )
 ENDBR64 = b"\xf3\x0f\x1e\xfa"
+_NOPS = [
+    bytes.fromhex(text)
+    for text in "90 6690 0f1f00 0f1f4000 0f1f440000 660f1f440000 0f1f8000000000".split()
+]
 
 
 class Instruction:
@@ -106,6 +110,11 @@ def decoder_at(data: bytes, address: int) -> iced.Decoder:
 def decode_one(data: bytes, address: int) -> Instruction:
     decoded = decoder_at(data, address).decode()
     return Instruction(decoded, data[: decoded.len])
+
+
+def nops(size: int) -> bytes:
+    whole, rest = divmod(size, len(_NOPS))
+    return _NOPS[-1] * whole + (_NOPS[rest - 1] if rest else b"")
 
 
 def signed(value: int) -> int:

@@ -122,9 +122,9 @@ class Planner:
                 attempt.why = "a fence is needed between two instructions that cannot move"
                 return self._plan(function)
         note = f"a stronger form is used: {attempt.why}" if attempt.form else function.opaque
-        # A helper's own copy does not count: the calls that matter have it inlined.
         attempt.unfenced_sites = len(draft.unfenced)
         if draft.unfenced and self._analyser.helper_at(function.start):
+            # The calls that matter have a helper inlined, so its own body does not count.
             attempt.unfenced_sites *= not self._program.callers(function)
         attempt.outcomes = [
             _outcome(draft, node, note)

@@ -65,7 +65,8 @@ def write_checked(image: Image, backend: Backend, source: Plans, path: Path) -> 
             return Written({}, [])
         warnings = backend.write(path)
         output = load_image(path)
-        walks = {plan: Walk(output, plan, backend.added.address) for plan in source.plans}
+        plans = source.plans + backend.bystanders
+        walks = {plan: Walk(output, plan, backend.added.address) for plan in plans}
         mismatches = [(plan, m) for plan, walk in walks.items() for m in walk.mismatches]
         if isinstance(backend, NativeBackend):
             added = Span(backend.added.address, backend.added.address + len(backend.added.code))
@@ -74,7 +75,9 @@ def write_checked(image: Image, backend: Backend, source: Plans, path: Path) -> 
                     f"{image.path}: the audit failed, so nothing was written: {problem}"
                 )
         if not mismatches:
-            placed = {plan: sorted(walk.placed.values()) for plan, walk in walks.items()}
+            placed = {
+                plan: sorted(walk.placed.values()) for plan, walk in walks.items() if walk.placed
+            }
             return Written(placed, warnings)
         # e9patch leaves a site as it was when none of its tactics applies.
         reason = "e9patch could not place a jump"

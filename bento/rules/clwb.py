@@ -116,7 +116,7 @@ def _is_leading_fence(node: Node) -> bool:
 
 
 def _follows_store_to_its_line(flush: Node) -> bool:
-    before = window(flush, BACKWARD, among(Effect.QUIET, Effect.LOAD))
+    before = window(flush, BACKWARD, is_quiet)
     between = {node.number for node in (flush, *before.inside)}
 
     def orders(store: Node) -> bool:

@@ -183,9 +183,9 @@ class _Slots:
         return [offset for offset in offsets if (self._base, offset) not in self._graph.stack_bytes]
 
     def _red_zone_is_accounted_for(self, base: int) -> bool:
-        """A function that makes calls keeps nothing there; a leaf's every use must be known."""
+        """Compilers keep nothing there in a function with calls; a leaf must show every use."""
         graph = self._graph
         if any(i.flow is Flow.CALL for i in graph.function.instructions.values()):
-            return True
+            return not graph.points_below_stack
         is_one_frame = all(used == base for used, _ in graph.stack_bytes)
         return is_one_frame and graph.is_balanced and not graph.has_escapes
