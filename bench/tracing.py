@@ -17,9 +17,9 @@ from bento.events import Detail
 from bento.tracers import Run, record
 
 
-def _seconds(*command: str) -> float:
+def _seconds(*command: str, env: dict[str, str] | None = None) -> float:
     start = time.perf_counter()
-    run_program(*command)
+    run_program(*command, env=env)
     return time.perf_counter() - start
 
 
@@ -28,10 +28,15 @@ def measure(settings: Settings) -> Result:
     load = [str(built("bench/flushing/flushing")), str(settings.pool / "flushing.pool")]
     output = settings.pool / "flushing.trace"
     trace = [sys.executable, "-m", "bento", "trace", "-o", str(output), "--"]
+    # One run first, as a user's second run finds it: bytecode compiled, and libc instrumented.
+    caches = str(settings.pool / "caches")
+    env = {"XDG_CACHE_HOME": caches, "PYTHONPYCACHEPREFIX": caches, "PYTHONDONTWRITEBYTECODE": ""}
+    traced = partial(_seconds, *trace, env=env)
+    traced(*load, "clwb", "1")
     ratios, rows = {}, []
     for flush in ("clflush", "clwb"):
         command = [*load, flush, str(updates)]
-        runs = {"native": partial(_seconds, *command), "probe": partial(_seconds, *trace, *command)}
+        runs = {"native": partial(_seconds, *command), "probe": partial(traced, *command)}
         samples = interleave(runs, rounds, warm_up=False)
         ratio = paired_ratio(samples["probe"], samples["native"])
         ratios[f"trace_probe_{flush}"] = ratio.median
@@ -40,7 +45,7 @@ def measure(settings: Settings) -> Result:
     header = ["flush", "native, s", "traced", "bytes an event"]
     print_table(f"bento trace, {updates:,} updates, start-up included", header, rows)
 
-    details = {"probe_start_up_seconds": _seconds(*trace, *load, "clwb", "1")}
+    details = {"probe_start_up_seconds": traced(*load, "clwb", "1")}
     updates //= 500
     for detail, events in ((Detail.FLUSHES, 2), (Detail.STORES, 3)):
         outcome = record(Run([*load, "clwb", str(updates)], detail=detail), output).outcome

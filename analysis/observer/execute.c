@@ -147,6 +147,7 @@ static int step_and_compare(struct task *task, struct instruction *instruction,
             keep_for_comparison(task, store, page);
         if (store->page_count == kept)
             break;
+        note_own_trap(task->process, SIGSEGV);
         set_writable(task, page, page + 1, true);
     }
     return signal;

@@ -39,6 +39,7 @@ static void handle_signal(struct task *task, int signal) {
         if (hit && hit->planted) {
             task->registers.rip--;
             task->registers_changed = true;
+            note_own_trap(task->process, SIGTRAP);
             execute(task, hit);
             return;
         }
@@ -47,6 +48,7 @@ static void handle_signal(struct task *task, int signal) {
         guard_at(task->process, (uint64_t)info.si_addr)) {
         struct instruction *store = instruction_at(task, task->registers.rip);
         if (store->is.traits & WRITES) {
+            note_own_trap(task->process, SIGSEGV);
             execute(task, store);
             return;
         }
@@ -136,6 +138,7 @@ static void take_turn(struct task *task) {
         }
         if (sequel == RUN && turn_is_over(task))
             return;
+        restore_action(task);
         if (task->stop || task->state != TASK_READY || (sequel == RUN && step(task)))
             continue;
         resume(task, PTRACE_SYSCALL);

@@ -26,6 +26,8 @@ struct process *create_process(pid_t tid, const struct process *parent) {
     if (!parent)
         return process;
     process->started = parent->started;
+    process->on_fault = parent->on_fault;
+    process->on_trap = parent->on_trap;
     process->syscall_instruction = parent->syscall_instruction;
     process->space.layout = parent->space.layout;
     process->guards = duplicate(parent->guards, parent->guard_count * sizeof *parent->guards);
@@ -81,20 +83,20 @@ void remove_guards(struct process *process, uint64_t start, uint64_t end) {
     }
 }
 
-/* Has the task call mprotect, and leaves its registers and its signals as they were. */
-static void protect(struct task *task, uint64_t start, uint64_t end, uint64_t protection) {
+void inject_syscall(struct task *task, uint64_t number, const uint64_t arguments[4]) {
     pid_t tid = task->thread.tid;
     struct user_regs_struct saved = task->registers, *registers = &task->registers;
     uint64_t mask, all_but_trap = ~(1ull << (SIGTRAP - 1));
-    if (ptrace(PTRACE_GETSIGMASK, tid, sizeof mask, &mask))
+    if (task->stop >> 16 == PTRACE_EVENT_EXEC || ptrace(PTRACE_GETSIGMASK, tid, sizeof mask, &mask))
         return;
     ptrace(PTRACE_SETSIGMASK, tid, sizeof mask, &all_but_trap);
     registers->rip = task->process->syscall_instruction;
     registers->orig_rax = -1;
-    registers->rax = SYS_mprotect;
-    registers->rdi = start;
-    registers->rsi = end - start;
-    registers->rdx = protection;
+    registers->rax = number;
+    registers->rdi = arguments[0];
+    registers->rsi = arguments[1];
+    registers->rdx = arguments[2];
+    registers->r10 = arguments[3];
     task->registers_changed = true;
 
     int postponed = 0;
@@ -133,10 +135,11 @@ void guard_pools(struct task *task) {
 void set_writable(struct task *task, uint64_t start, uint64_t end, bool writable) {
     for (size_t i = 0; i < task->process->guard_count; i++) {
         struct guard guard = task->process->guards[i];
-        uint64_t low = start > guard.start ? start : guard.start;
+        uint64_t low = (start > guard.start ? start : guard.start) & -PAGE_BYTES;
         uint64_t high = end < guard.end ? end : guard.end;
         uint64_t readable = (guard.protection | PROT_READ) & ~PROT_WRITE;
+        uint64_t arguments[4] = {low, high - low, writable ? guard.protection : readable};
         if (low < high)
-            protect(task, low & -PAGE_BYTES, high, writable ? guard.protection : readable);
+            inject_syscall(task, SYS_mprotect, arguments);
     }
 }

@@ -33,7 +33,7 @@ enum trait {
 /* Registers are numbered by their place in user_regs_struct, plus one; zero is none. */
 struct description {
     uint64_t address, length, first_byte, traits, kind;
-    uint64_t segment, base, index, scale, displacement, size, source;
+    uint64_t segment, base, index, scale, displacement, size, source, alignment;
 };
 
 struct instruction {
@@ -46,12 +46,20 @@ struct guard {
     uint64_t start, end, protection;
 };
 
+struct action {
+    struct {
+        uint64_t handler, flags, restorer, mask;
+    } installed;
+    bool may_be_lost;
+};
+
 struct process {
     struct space space;
     struct table instructions;
     struct guard *guards;
     size_t guard_count;
     uint64_t syscall_instruction;
+    struct action on_fault, on_trap;
     int memory, users;
     bool started; /* its entry point has been reached */
 };
@@ -102,6 +110,8 @@ bool read_memory(const struct task *task, uint64_t address, void *buffer, size_t
 const struct guard *guard_at(const struct process *process, uint64_t address);
 void add_guard(struct process *process, struct guard guard);
 void remove_guards(struct process *process, uint64_t start, uint64_t end);
+/* Has the task make a call that must succeed. Its registers and signals stay as they were. */
+void inject_syscall(struct task *task, uint64_t number, const uint64_t arguments[4]);
 void guard_pools(struct task *task);
 void set_writable(struct task *task, uint64_t start, uint64_t end, bool writable);
 
@@ -126,6 +136,12 @@ bool record_changes(struct task *task, struct event event, uint64_t start, const
 /* execute.c */
 bool must_step(const struct task *task);
 void execute(struct task *task, struct instruction *instruction);
+
+/* signals.c */
+void note_action(struct task *task, uint64_t signal, uint64_t address);
+void note_own_trap(struct process *process, int signal);
+/* For the signal that the task is about to receive. */
+void restore_action(struct task *task);
 
 /* syscalls.c */
 /* Returns whether other tasks have to wait until the call is over. */

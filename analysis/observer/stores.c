@@ -1,7 +1,11 @@
 /* Recording the bytes that an instruction or a system call stored to PM. */
+#include <cpuid.h>
+#include <elf.h>
 #include <fcntl.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/ptrace.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include "observer.h"
@@ -17,21 +21,48 @@ static int pool_file(const struct range *range) {
     return *file;
 }
 
+enum state_part { YMM_UPPER = 2, ZMM_UPPER = 6, ZMM_16_TO_31 = 7 };
+
+static size_t state_offset(enum state_part part) {
+    static unsigned offsets[ZMM_16_TO_31 + 1];
+    unsigned unused;
+    if (!offsets[part])
+        __cpuid_count(0xd, part, unused, offsets[part], unused, unused);
+    return offsets[part];
+}
+
+/* A vector register lies in up to three parts of the xsave area. */
+static bool read_vector(const struct task *task, size_t number, size_t size, uint8_t *value) {
+    uint8_t state[PAGE_BYTES];
+    struct iovec area = {state, sizeof state};
+    if (ptrace(PTRACE_GETREGSET, task->thread.tid, NT_X86_XSTATE, &area))
+        return false;
+    if (number >= 16) {
+        memcpy(value, state + state_offset(ZMM_16_TO_31) + (number - 16) * 64, size);
+        return true;
+    }
+    memcpy(value, state + offsetof(struct user_fpregs_struct, xmm_space) + number * 16, 16);
+    if (size > 16)
+        memcpy(value + 16, state + state_offset(YMM_UPPER) + number * 16, 16);
+    if (size > 32)
+        memcpy(value + 32, state + state_offset(ZMM_UPPER) + number * 32, 32);
+    return true;
+}
+
 /* A plain move is written to the pool's file, which saves three of four stops. */
 bool emulate_store(struct task *task, const struct description *is, uint64_t address) {
     const struct guard *guard = guard_at(task->process, address);
     if (!guard || address + is->size > guard->end)
         return false;
-    struct user_fpregs_struct vectors;
+    uint8_t vector[64];
     uint64_t word = is->source;
     const void *value = &word;
     if (is->traits & COPIES_REGISTER) {
         word = register_value(&task->registers, is->source);
     } else if (is->traits & COPIES_VECTOR) {
-        /* A misaligned one may have to fault. */
-        if (address % is->size || ptrace(PTRACE_GETFPREGS, task->thread.tid, 0, &vectors))
+        if (address % is->alignment || !read_vector(task, is->source, is->size, vector))
             return false;
-        value = &vectors.xmm_space[is->source * 4];
+        value = vector;
     } else if (!(is->traits & COPIES_CONSTANT)) {
         return false;
     }

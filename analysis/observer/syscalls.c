@@ -64,8 +64,10 @@ bool enter_syscall(struct task *task) {
     for (size_t i = 0; i < sizeof call / sizeof *call; i++)
         task->syscall[i] = call[i];
     at.rip -= SYSCALL_LENGTH;
-    if (changes_memory(number))
+    if (changes_memory(number) || number == SYS_rt_sigaction)
         task->process->syscall_instruction = at.rip;
+    if (number == SYS_rt_sigaction)
+        note_action(task, call[1], call[2]);
     if (task->retrying)
         return true;
     if (settings.detail >= DETAIL_STORES) {

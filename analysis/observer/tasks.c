@@ -158,6 +158,8 @@ void replace_process(struct task *task) {
     if (find_task(former) && find_task(former) != task)
         find_task(former)->state = TASK_GONE;
 
+    load_registers(task);
+    task->signal = 0;
     join(task, create_process(task->thread.tid, NULL));
     task->stack_top = task->registers.rsp;
     task->unfenced = task->seeking_store = task->thread.non_temporal = false;
@@ -200,6 +202,7 @@ bool await_stop(struct task *task, bool preemptible) {
 }
 
 int run_to_trap(struct task *task, int request) {
+    note_own_trap(task->process, SIGTRAP);
     for (;;) {
         resume(task, request);
         if (!await_stop(task, false) || task->stop >> 16 == PTRACE_EVENT_EXEC)

@@ -126,7 +126,7 @@ static __attribute__((noinline)) struct ring *find_ring(uint64_t stack) {
     hold(ring, true);
     if (!ring->pid || !cache->is_introduced) {
         ring->pid = kernel(__NR_getpid, 0, 0, 0, 0);
-        request(ring, NEED_REFRESH);
+        request(ring, cache->is_introduced ? NEED_ROOM : NEED_REFRESH);
         cache->is_introduced = true;
     }
     ring->non_temporal = false;

@@ -59,6 +59,7 @@ struct path {
     uint32_t base; /* with frame_size, where the caller's stack begins */
     int32_t frame_size;
     int32_t saved_bp; /* relative to the caller's stack; zero if rbp still has its value */
+    uint64_t caller;  /* where the call was inlined, and so pushed no return address */
 };
 
 struct frame {
@@ -84,7 +85,7 @@ static inline bool unwind(const struct path *path, struct frame *frame,
         return false;
     if (path->saved_bp)
         frame->bp = read_word(top + path->saved_bp);
-    frame->pc = read_word(top - 8);
+    frame->pc = path->caller ? path->caller : read_word(top - 8);
     frame->sp = top;
     return frame->pc != 0;
 }

@@ -99,7 +99,8 @@ uint32_t obtain_path(struct path *paths, struct thread *thread, uint32_t parent,
                                 .site = found[0],
                                 .base = crowded ? FRAME_UNKNOWN : found[1],
                                 .frame_size = found[2],
-                                .saved_bp = found[3]};
+                                .saved_bp = found[3],
+                                .caller = found[4]};
     __atomic_store_n(&paths[slot].pc, pc, __ATOMIC_RELEASE);
     used++;
     return slot;

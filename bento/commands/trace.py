@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-import numpy as np
-
 from bento.events import FENCES, FLUSHES, Detail, Gap, Kind, Outcome
 from bento.support.files import StrPath
 from bento.tracers import Run, record
@@ -58,17 +56,13 @@ def trace(
     )
     recorded = record(run, output)
     kinds = [*FLUSHES, *FENCES, *([Kind.STORE] if stores else [])]
-    counts = dict.fromkeys(kinds, 0)
-    for batch in recorded.batches():
-        for kind in kinds:
-            counts[kind] += int(np.count_nonzero(batch.kind == kind.value))
     outcome = recorded.outcome or Outcome(0)
     return TraceResult(
         Path(output),
         run.engine,
         outcome.status,
         outcome.seconds,
-        {kind.name.lower(): count for kind, count in counts.items()},
+        {kind.name.lower(): recorded.totals[kind] for kind in kinds},
         len(recorded.threads),
         [mapping.path for mapping in recorded.mappings if mapping.pm and mapping.shared],
         recorded.gaps,

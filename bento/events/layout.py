@@ -1,6 +1,7 @@
 """The bytes of a trace file: a signature, then checksummed and compressed chunks."""
 
 import struct
+from collections import Counter
 from dataclasses import astuple, fields
 from enum import IntEnum
 from typing import Any, get_args, get_origin, get_type_hints
@@ -28,6 +29,7 @@ COLUMNS = {
     "kind": "u1",
     "flags": "u1",
 }
+_BYTES_BEFORE_KIND = 24
 
 Entry = (
     records.Header
@@ -81,6 +83,12 @@ def _typed(value: Any, wanted: Any) -> Any:
 def encode_batch(batch: Batch) -> bytes:
     columns = (np.asarray(getattr(batch, name), form).tobytes() for name, form in COLUMNS.items())
     return b"".join([COUNT.pack(len(batch)), *columns, batch.data])
+
+
+def count_kinds(plain: bytes) -> Counter[Kind]:
+    (count,) = COUNT.unpack_from(plain)
+    kinds = np.frombuffer(plain, np.uint8, count, COUNT.size + count * _BYTES_BEFORE_KIND)
+    return Counter({kind: int(np.count_nonzero(kinds == kind.value)) for kind in Kind})
 
 
 def decode_batch(plain: bytes) -> Batch:

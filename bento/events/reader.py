@@ -3,7 +3,9 @@
 import json
 import os
 import zlib
+from collections import Counter
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
@@ -65,6 +67,10 @@ class Trace:
                 self._damaged(position, str(error))
             else:
                 yield batch
+
+    @cached_property
+    def totals(self) -> Counter[Kind]:
+        return sum((layout.count_kinds(layout.encode_batch(b)) for b in self.batches()), Counter())
 
     def events(self) -> Iterator[Event]:
         """One by one, which is far slower than `batches`."""

@@ -29,6 +29,7 @@ class TraceWriter:
         self._entries: list[Entry] = []
         self._events: list[Event] = []
         self._data_bytes = 0
+        self.totals: Counter[Kind] = Counter()
         self._file.write(layout.SIGNATURE.pack(layout.MAGIC, layout.VERSION))
         self.define(header or Header())
         self.flush()
@@ -89,6 +90,8 @@ class TraceWriter:
             self._write(Chunk.EVENTS, layout.encode_batch(Batch.of(events)))
 
     def _write(self, chunk: Chunk, plain: bytes) -> None:
+        if chunk == Chunk.EVENTS:
+            self.totals += layout.count_kinds(plain)
         stored = self._compressor.compress(plain)
         checksum = zlib.crc32(stored, chunk)
         self._file.write(layout.CHUNK.pack(chunk, len(stored), len(plain), checksum) + stored)

@@ -1,8 +1,9 @@
-"""Keeps the instrumented form of system libraries, which every run would otherwise redo."""
+"""Keeps what an engine made of each system library, which every run would otherwise redo."""
 
 import hashlib
 import json
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -17,20 +18,20 @@ _SYSTEM_FOLDERS = ("/lib/", "/lib64/", "/usr/lib/", "/usr/lib64/")
 _DIGEST_BYTES = 32
 
 
-class Instrumented(NamedTuple):
-    content: bytes  # empty if the file needs no copy
+class Prepared(NamedTuple):
+    content: bytes
     gaps: list[Gap]
 
 
 class CacheEntry:
-    """One file for each library's path, so the cache does not grow with upgrades."""
+    """One file for each engine and library path, so the cache does not grow with upgrades."""
 
-    def __init__(self, image: Image, probe: bytes) -> None:
+    def __init__(self, image: Image, engine: str, tool: bytes = b"") -> None:
         library = os.path.realpath(image.path)
         home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         is_kept = library.startswith(_SYSTEM_FOLDERS) and os.path.isabs(home)
-        self._path = Path(home, "bento", library.replace("/", "%")) if is_kept else None
-        self._inputs = hashlib.sha256(__version__.encode() + probe)
+        self._path = Path(home, "bento", engine + library.replace("/", "%")) if is_kept else None
+        self._inputs = hashlib.sha256(__version__.encode() + tool)
         if is_kept:
             self._inputs.update(image.data)
 
@@ -40,7 +41,13 @@ class CacheEntry:
         digest.update(body)
         return digest.digest()
 
-    def load(self) -> Instrumented | None:
+    def obtain(self, prepare: Callable[[], Prepared]) -> Prepared:
+        result = self._load()
+        if result is None:
+            self._save(result := prepare())
+        return result
+
+    def _load(self) -> Prepared | None:
         try:
             # Its code will run, so another user's entry is not used.
             if self._path is None or self._path.stat().st_uid != os.geteuid():
@@ -52,9 +59,9 @@ class CacheEntry:
         if stored[:_DIGEST_BYTES] != self._digest(body):
             return None
         gaps, _, content = body.partition(b"\n")
-        return Instrumented(content, [Gap(*gap) for gap in json.loads(gaps)])
+        return Prepared(content, [Gap(*gap) for gap in json.loads(gaps)])
 
-    def save(self, result: Instrumented) -> None:
+    def _save(self, result: Prepared) -> None:
         if self._path is None:
             return
         gaps = json.dumps([(gap.kind, gap.message) for gap in result.gaps])

@@ -11,7 +11,7 @@ from bento.events import Gap
 from bento.rewriter import apply_edits
 from bento.support.files import shipped
 from bento.support.text import counted
-from bento.tracers.cache import CacheEntry, Instrumented
+from bento.tracers.cache import CacheEntry, Prepared
 from bento.tracers.modules import Binary
 from bento.tracers.stubs import hooking_edits, recording_edits, shift_edits
 
@@ -25,10 +25,8 @@ def write_copy(binary: Binary, copy: Path, arena: int) -> list[Gap]:
     """Writes nothing if the file can run as it is."""
     blob = load_image(shipped("analysis/bento-probe"))
     probe = blob.read(blob.header.entry, blob.loads[0].file_size)
-    entry = CacheEntry(binary.image, probe)
-    result = entry.load()
-    if result is None:
-        entry.save(result := _instrument(binary, copy.parent, probe))
+    entry = CacheEntry(binary.image, "probe", probe)
+    result = entry.obtain(lambda: _instrument(binary, copy.parent, probe))
     copy.unlink(missing_ok=True)
     if result.content:
         addressed = probe.replace(_ARENA_MARK, struct.pack("<q", arena))
@@ -37,12 +35,12 @@ def write_copy(binary: Binary, copy: Path, arena: int) -> list[Gap]:
     return result.gaps
 
 
-def _instrument(binary: Binary, folder: Path, probe: bytes) -> Instrumented:
+def _instrument(binary: Binary, folder: Path, probe: bytes) -> Prepared:
     image, gaps = binary.image, binary.gaps()
     edits = [*recording_edits(binary), *hooking_edits(binary)]
     if not edits:
         changes = _honour_search_path(image) if _bypasses_search_path(image) else {}
-        return Instrumented(_changed(image, changes) if changes else b"", gaps)
+        return Prepared(_changed(image, changes) if changes else b"", gaps)
     draft = folder / ".bento-draft"
     applied = apply_edits(binary.program, edits, draft, blob=probe)
     if (shifted := shift_edits(binary, edits, applied.failed)) != edits:
@@ -57,7 +55,7 @@ def _instrument(binary: Binary, folder: Path, probe: bytes) -> Instrumented:
         missed = f"{counted(len(applied.failed), 'instruction')} got no probe"
         message = f"{image.path}: {missed} ({address:#x}: {reason}); use --engine ptrace"
         gaps.append(Gap("unprobed", message))
-    return Instrumented(_changed(written, changes), gaps)
+    return Prepared(_changed(written, changes), gaps)
 
 
 def _changed(image: Image, changes: dict[int, bytes]) -> bytes:

@@ -40,4 +40,6 @@ def record(run: Run, output: StrPath) -> Trace:
         session.conclude()
     if interruption:
         raise interruption
-    return read_trace(output)
+    trace = read_trace(output)
+    trace.totals = writer.totals  # counted during the run, which spares a pass over the file
+    return trace

@@ -18,6 +18,9 @@ class FrameRule(NamedTuple):
     saved_rbp: int = 0
 
 
+AT_ENTRY = FrameRule(_BASES[_RSP], 8)
+
+
 class _Row(NamedTuple):
     register: int = -1
     offset: int = 0

@@ -41,6 +41,7 @@ class Description(NamedTuple):
     displacement: int = 0
     size: int = 0
     source: int = 0
+    alignment: int = 1
 
     def having(self, trait: int) -> "Description":
         return self._replace(traits=self.traits | trait)
@@ -53,11 +54,8 @@ def _mnemonics(*prefixes: str) -> frozenset[int]:
 KINDS = {getattr(Mnemonic, kind.name): kind for kind in Kind if kind <= Kind.MFENCE}
 _NON_TEMPORAL = _mnemonics("MOVNT", "VMOVNT", "MASKMOV", "VMASKMOVDQU", "MOVDIR")
 _PARTIAL = _mnemonics("MASKMOV", "VMASKMOV", "VPMASKMOV", "VCOMPRESS", "VPCOMPRESS", "FXSAVE")
-_VECTOR_MOVES = {
-    getattr(Mnemonic, prefix + name)
-    for prefix in ("", "V")
-    for name in "MOVUPS MOVAPS MOVUPD MOVAPD MOVDQU MOVDQA MOVNTDQ MOVNTPS MOVQ MOVD MOVSD".split()
-}
+_ALIGNED_MOVES = _mnemonics("MOVAP", "VMOVAP", "MOVDQA", "VMOVDQA", "MOVNT", "VMOVNT")
+_VECTOR_MOVES = _ALIGNED_MOVES | _mnemonics("MOVUP", "VMOVUP", "MOVDQU", "VMOVDQU", "MOVQ", "VMOVQ")
 _HIGH_BYTES = (Register.AH, Register.BH, Register.CH, Register.DH)
 _LARGEST_STORE = 4096
 
@@ -142,6 +140,7 @@ def _describe_store(
         displacement=memory.displacement,
         size=size or _LARGEST_STORE,
         source=source,
+        alignment=size if decoded.mnemonic in _ALIGNED_MOVES else 1,
     )
 
 
@@ -155,7 +154,6 @@ def _copied_value(decoded: iced.Instruction) -> tuple[int, int]:
             return Trait.COPIES_CONSTANT, decoded.immediate(1)
         if iced.RegisterExt.is_gpr(register) and register not in _HIGH_BYTES:
             return Trait.COPIES_REGISTER, _number(register)
-    is_vector = iced.RegisterExt.is_xmm(register) and iced.RegisterExt.number(register) < 16
-    if decoded.mnemonic in _VECTOR_MOVES and is_vector:
+    if decoded.mnemonic in _VECTOR_MOVES and iced.RegisterExt.is_vector_register(register):
         return Trait.COPIES_VECTOR, iced.RegisterExt.number(register)
     return 0, 0

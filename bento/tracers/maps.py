@@ -4,6 +4,7 @@ import mmap
 import os
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,17 +40,18 @@ def read_regions(tid: int) -> list[Region]:
         text = os.fsdecode(Path(f"/proc/{tid}/maps").read_bytes())
     except OSError:
         return []
-    regions = []
-    for line in text.split("\n")[:-1]:
-        span, rights, offset, device, inode, *name = line.split(maxsplit=5)
-        start, end = (int(address, 16) for address in span.split("-"))
-        protection = sum(_PROTECTIONS.get(right, 0) for right in rights)
-        path = name[0].removesuffix(_DELETED).replace("\\012", "\n") if name else ""
-        identity = device, int(inode)
-        regions.append(
-            Region(start, end, protection, "s" in rights, int(offset, 16), identity, path)
-        )
-    return regions
+    return [_parse(line) for line in text.split("\n")[:-1]]
+
+
+@lru_cache(maxsize=4096)
+def _parse(line: str) -> Region:
+    span, rights, offset, device, inode, *name = line.split(maxsplit=5)
+    start, end = (int(address, 16) for address in span.split("-"))
+    protection = sum(_PROTECTIONS.get(right, 0) for right in rights)
+    path = name[0].removesuffix(_DELETED).replace("\\012", "\n") if name else ""
+    return Region(
+        start, end, protection, "s" in rights, int(offset, 16), (device, int(inode)), path
+    )
 
 
 def read_memory(tid: int, address: int, size: int) -> bytes:

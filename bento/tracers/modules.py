@@ -1,6 +1,7 @@
 """One ELF file that a traced process runs."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterator
 from functools import cached_property
 
@@ -11,10 +12,11 @@ from bento.events import Gap
 from bento.flow import Flow, Function, Instruction, Program
 from bento.flow.layout import MAX_FUNCTION_SIZE
 from bento.support.errors import BentoError
-from bento.tracers.frames import CallFrames, FrameRule
+from bento.tracers.frames import AT_ENTRY, CallFrames, FrameRule
 from bento.tracers.instructions import is_non_temporal
 
 _CALL_LENGTH = 5
+_INLINED_CALL = bytes.fromhex("488d6424f8")  # lea rsp, [rsp-8]
 # The opcodes of the non-temporal stores, after each kind of prefix that can introduce them.
 _NON_TEMPORAL = [
     re.compile(prefix + rb"[\x2b\xc3\xe7][\x00-\xbf]", re.DOTALL)
@@ -77,17 +79,40 @@ class Binary:
                     if any(map(is_non_temporal, iced.Decoder(64, body))):
                         yield bounds.start
 
-    def frame_at(self, address: int) -> tuple[FrameRule, int | None]:
-        """The rule at an instruction, and the return address of a call inlined there by bento."""
+    def frame_rule(self, address: int) -> FrameRule:
+        """Moved code keeps the stack as the original had it, even inside an inlined helper."""
         record = self.program.layout.record
-        moved = record.moved_at(address) if record else None
         try:
-            rule = self._frames.rule_at(address)
-            if record is None or moved is None:
-                return rule, None
-            origin = moved.caller or record.origin_of(address)
-            if not rule.base:
-                rule = self._frames.rule_at(origin)
-            return rule, moved.caller + _CALL_LENGTH if moved.caller else None
+            return self._frames.rule_at(record.origin_of(address) if record else address)
         except BentoError:
-            return FrameRule(), None
+            return FrameRule()
+
+    def innermost_frame(self, address: int) -> tuple[FrameRule, list[int]]:
+        """The rule, and the return addresses that calls inlined by bento no longer push."""
+        layout, rule = self.program.layout, self.frame_rule(address)
+        moved = layout.record.moved_at(address) if layout.record else None
+        if not (layout.record and moved):
+            return rule, []
+        # The record names only the outermost call. Copies of helpers nest as their calls did.
+        runs = layout.record.moved
+        first = last = bisect_left(runs, moved)
+        while first and (
+            0 < runs[first].caller == moved.caller or runs[first].origin == moved.origin
+        ):
+            first -= 1
+        functions, returns, pushed = list[object](), list[int](), 0
+        for run in runs[first : last + 1]:
+            if (function := layout.bounds_at(run.origin)) in functions:
+                depth = functions.index(function) + 1
+                del functions[depth:], returns[depth:]
+            else:
+                functions.append(function)
+                returns.append(pushed)
+                pushed = 0
+            code = self.image.read(run.start, min(run.size, address - run.start))
+            if _INLINED_CALL in code:
+                pushed = run.origin + code.rfind(_INLINED_CALL) + _CALL_LENGTH
+        if pushed == moved.origin + _CALL_LENGTH:  # added on the way into a helper
+            rule = AT_ENTRY
+            returns.append(pushed)
+        return rule, [returned for returned in reversed(returns) if returned]

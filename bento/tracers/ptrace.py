@@ -1,6 +1,7 @@
 """The ptrace engine: breakpoints and write protection on the unmodified program."""
 
 import os
+from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
@@ -9,6 +10,7 @@ from bento.events import Event, Flag, Gap, Kind, TraceWriter, read_trace
 from bento.flow.instructions import signed
 from bento.support.files import shipped
 from bento.tracers import pools
+from bento.tracers.cache import CacheEntry, Prepared
 from bento.tracers.channel import Handler, Request, taking_words, words
 from bento.tracers.instructions import Description, Trait, describe
 from bento.tracers.maps import Region, read_memory
@@ -30,6 +32,11 @@ def _identity(path: str | int) -> tuple[int, int] | None:
     except OSError:
         return None
     return status.st_dev, status.st_ino
+
+
+def _find_sites(binary: Binary) -> Prepared:
+    addresses = array("q", (signed(instruction.address) for instruction in binary.traced))
+    return Prepared(addresses.tobytes(), binary.gaps())
 
 
 class PtraceSession(Session):
@@ -88,8 +95,6 @@ class PtraceSession(Session):
                     self.add_gap(Gap("generated", f"code mapped from {region.path} was not traced"))
                 continue
             binary, bias = loaded
-            for gap in binary.gaps():
-                self.add_gap(gap)
             for address, trait in self._marks(binary, tid).items():
                 if max(start, region.start) <= address + bias < min(end, region.end):
                     data = read_memory(tid, address + bias, _LONGEST_INSTRUCTION)
@@ -103,7 +108,10 @@ class PtraceSession(Session):
 
     def _marks(self, binary: Binary, tid: int) -> dict[int, int]:
         image = binary.image
-        marks = {signed(instruction.address): 0 for instruction in binary.traced}
+        found = CacheEntry(image, "ptrace").obtain(lambda: _find_sites(binary))
+        for gap in found.gaps:
+            self.add_gap(gap)
+        marks = dict.fromkeys(array("q", found.content), 0)
         for path, address in self.run.calls:
             if _identity(os.fspath(path)) == _identity(os.fspath(image.path)):
                 marks[address] = Trait.STARTS_CALL

@@ -8,6 +8,7 @@ import signal
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from bento.elf import Image, load_image
@@ -44,9 +45,11 @@ class Session(ABC):
         self.regions: dict[int, list[Region]] = {}
         self._indexes: dict[Entry, int] = {}
         self._sites = {0: Site(0, 0)}
+        self._unpushed: dict[int, list[int]] = {}  # each site's next callers, if inlined
         self._binaries: dict[str, Binary | None] = {}
         self._mappings: dict[object, tuple[int, Mapping]] = {}
         self._layouts: dict[tuple[Region, ...], int] = {}
+        self._ranges: dict[tuple[int, Region], list[int]] = {}
         self._has_pm = False
         self._started = time.monotonic()
 
@@ -170,14 +173,19 @@ class Session(ABC):
                     self.notice_code(region)
         answer = [self._layouts[code]]
         for region in regions:
-            index, mapping = self._mapping_of(pid, region)
-            start, end, protection = region[:3]
-            path = self.original_of(region.path)
-            self.define_once(Area(pid, start, end, path, region.offset, index))
-            origin = start - region.offset if mapping.shared else 0
-            pool = self.open_pool(index, region) if mapping.pm and mapping.shared else 0
-            answer += [start, end, index, origin, protection, mapping.pm, mapping.shared, pool]
+            # Shared memory may have become PM since, through a writable view.
+            if region.shared or (pid, region) not in self._ranges:
+                self._ranges[pid, region] = self._describe_range(pid, region)
+            answer += self._ranges[pid, region]
         return answer
+
+    def _describe_range(self, pid: int, region: Region) -> list[int]:
+        index, mapping = self._mapping_of(pid, region)
+        start, end, protection = region[:3]
+        self.define_once(Area(pid, start, end, self.original_of(region.path), region.offset, index))
+        origin = start - region.offset if mapping.shared else 0
+        pool = self.open_pool(index, region) if mapping.pm and mapping.shared else 0
+        return [start, end, index, origin, protection, mapping.pm, mapping.shared, pool]
 
     def pool_key(self, region: Region) -> object:
         """The path is part of it, since a deleted file's inode may be used again."""
@@ -219,17 +227,20 @@ class Session(ABC):
             region = self.region_at(pid, pc)
         loaded = self.loaded_at(region, self.regions[pid]) if region else None
         if loaded is None and callee:
-            return [callee, *FrameRule()]
-        rule, frames = FrameRule(), [Frame(0, pc)]
-        if loaded:
-            binary, bias = loaded
-            # A return address may be the first byte of another function.
-            rule, inlined_call = binary.frame_at(pc - bias - bool(callee))
-            frames = [Frame(binary.index, at % (1 << 64)) for at in (pc - bias, inlined_call) if at]
-        if callee:
-            known = self._sites[callee]
-            frames = [Frame(known.module, known.address), *known.callers, *frames]
-        site = Site(*frames[0], tuple(frames[1:]))
+            return [callee, *FrameRule(), 0]
+        frame, rule, unpushed = Frame(0, pc), FrameRule(), self._unpushed.get(callee, [])
+        binary, bias = loaded or (None, 0)
+        if binary:
+            frame = Frame(binary.index, (pc - bias) % (1 << 64))
+            if callee:
+                # A return address may be the first byte of another function.
+                rule, unpushed = binary.frame_rule(pc - bias - 1), unpushed[1:]
+            else:
+                rule, unpushed = binary.innermost_frame(pc - bias)
+        known = self._sites[callee]
+        site = replace(known, callers=(*known.callers, frame)) if callee else Site(*frame)
         index = self.define_once(site)
-        self._sites[index] = site
-        return [index, *(rule if len(site.callers) < MAX_CALLERS else FrameRule())]
+        self._sites[index], self._unpushed[index] = site, unpushed
+        if len(site.callers) >= MAX_CALLERS:
+            rule = FrameRule()
+        return [index, *rule, unpushed[0] + bias if unpushed else 0]

@@ -76,6 +76,7 @@ def test_everything_is_read_back(tmp_path, stored):
     trace, events = read_all(SAMPLE if stored else write_example(tmp_path / "t"))
     assert (trace.header, events, trace.damage) == (HEADER, EVENTS, None)
     assert (trace.sites[1], trace.threads, trace.extent(1)) == (SITE, [Thread(7, 8)], 0x2000)
+    assert trace.totals == {event.kind: 1 for event in EVENTS}
     assert [gap.kind for gap in trace.gaps] == ["exec"]
     assert str(trace.outcome) == "was killed by SIGKILL"
     trace.replay(1, image := io.BytesIO())

@@ -46,7 +46,15 @@ def test_each_way_of_linking(build, tmp_path, linking):
 
 @pytest.mark.parametrize(
     ("scene", "flushes", "threads"),
-    [("forks", 215, 3), ("spin", 2, 2), ("faults", 2, 1), ("operands", 4, 1), ("clones", 4000, 2)],
+    [
+        ("forks", 215, 3),
+        ("spin", 2, 2),
+        ("traps", 6, 1),
+        ("stops", 101, 1),
+        ("faults", 2, 1),
+        ("operands", 4, 1),
+        ("clones", 4000, 2),
+    ],
 )
 def test_exact_counts(build, tmp_path, scene, flushes, threads):
     trace = agreed(build(), scene, tmp_path)
@@ -79,10 +87,13 @@ def test_a_trace_survives_the_program(build, tmp_path, number):
     assert (trace.outcome.status, counts(trace)["clflush"]) == (-number, 25)
 
 
-def test_a_patched_file(build, tmp_path):
-    bento.patch(build(), tmp_path / "patched")
+@pytest.mark.parametrize("linking", ["plain", "unoptimised", "static"])
+def test_a_patched_file(build, tmp_path, linking):
+    bento.patch(build(linking), tmp_path / "patched")
     trace = agreed(tmp_path / "patched", "threads", tmp_path)
     assert (counts(trace)["clwb"], counts(trace)["clflush"]) == (3000, 0)
+    for event in {event.site: event for event in trace.events()}.values():
+        assert functions(trace, event)[1:3] == ["update", "work"]
 
 
 def test_ptrace_sees_e9patch_trampolines(build, tmp_path):

@@ -18,9 +18,18 @@ def assert_replays(trace, pool):
 
 
 @pytest.mark.parametrize("detail", [Detail.STORES, Detail.ORDER])
-@pytest.mark.parametrize("scene", ["stores", "threads", "forks", "signals", "faults", "spin"])
+@pytest.mark.parametrize(
+    "scene", ["stores", "threads", "forks", "signals", "faults", "spin", "traps"]
+)
 def test_replaying_the_stores_gives_the_pool(build, tmp_path, scene, detail):
     assert_replays(play(build(), scene, tmp_path, detail=detail), tmp_path / "pool")
+
+
+def test_an_exec_from_a_second_thread(build, tmp_path):
+    trace = play(
+        build(), "usurps", tmp_path, build(), "basic", tmp_path / "next", detail=Detail.ORDER
+    )
+    assert_replays(trace, tmp_path / "next")
 
 
 def test_earlier_contents_and_moved_mappings(build, tmp_path):
@@ -30,6 +39,8 @@ def test_earlier_contents_and_moved_mappings(build, tmp_path):
 
 def test_kinds_of_store_output_and_msync(build, tmp_path):
     events = list(play(build(), "stores", tmp_path, detail=Detail.STORES).events())
+    text = bytes((i * 7 + 1) % 256 for i in range(9841))
+    assert (tmp_path / "pool").read_bytes()[4090 + len(text) :].startswith(text)
     stores = {event.offset: (event.flags, event.data) for event in events if event.data}
     assert stores[8] == (Flag.LOCKED, (3).to_bytes(8, "little"))
     assert stores[64] == (Flag.NON_TEMPORAL, (9).to_bytes(8, "little"))

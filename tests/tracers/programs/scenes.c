@@ -144,6 +144,47 @@ static void faults(void) {
     update(0, 1);
 }
 
+static void on_own_signal(int number) {
+    update(1, 1);
+    siglongjmp(recovery, number);
+}
+
+/* The handlers flush and store while the signals that the observer relies on are blocked. */
+static void traps(void) {
+    signal(SIGSEGV, on_own_signal);
+    signal(SIGTRAP, on_own_signal);
+    for (volatile int i = 0; i < 6; i++)
+        if (!sigsetjmp(recovery, 1))
+            raise(i % 2 ? SIGSEGV : SIGTRAP);
+}
+
+static void *replace_process(void *unused) {
+    usleep(20000);
+    execv(arguments[0], arguments);
+    return unused;
+}
+
+static void usurps(void) {
+    pthread_t other;
+    pthread_create(&other, NULL, replace_process, NULL);
+    for (;;)
+        update(0, 1);
+}
+
+static void stops(void) {
+    pid_t child = fork();
+    if (child == 0) {
+        update(0, 100);
+        raise(SIGSTOP);
+        update(0, 1);
+        _exit(0);
+    }
+    int status, stopped = 0;
+    for (; waitpid(child, &status, WUNTRACED), WIFSTOPPED(status); stopped++)
+        kill(child, SIGCONT);
+    REQUIRE(status == 0 && stopped == 1);
+}
+
 static void dies(void) {
     update(0, 25);
     raise(atoi(arguments[0]));
@@ -257,7 +298,8 @@ int main(int count, char **words) {
     } scenes[] = {SCENE(basic),     SCENE(threads), SCENE(spin),     SCENE(forks),  SCENE(signals),
                   SCENE(faults),    SCENE(dies),    SCENE(hangs),    SCENE(remaps), SCENE(execs),
                   SCENE(generates), SCENE(heap),    SCENE(operands), SCENE(stores), SCENE(window),
-                  SCENE(truncates), SCENE(opens),   SCENE(clones),   SCENE(floods)};
+                  SCENE(truncates), SCENE(opens),   SCENE(clones),   SCENE(floods), SCENE(traps),
+                  SCENE(usurps),    SCENE(stops)};
     REQUIRE(count >= 3);
     pool = map_pool(words[2]);
     arguments = words + 3;
