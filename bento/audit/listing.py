@@ -75,6 +75,8 @@ def expected_text(op: Op, instruction: Instruction) -> list[str]:
             return _saving("rcx", op.spill, [_load("rcx", op.held), "jrcxz +1", _CLWB_RCX])
         case ops.CoalescedFlush():
             return _coalesced_flush(op, instruction)
+        case ops.ReturnAddress():
+            return [f"lea r11, [rel {op.address:#x}]", _store("r11", op.slot)]
     raise AssertionError(op)
 
 

@@ -121,6 +121,9 @@ class Walk:
             helper, call = edit.inline.function, scope.call or instruction.address
             inner = _Scope(helper, edit.inline.edits, call, resume)
             onward = _Place(self._inlined.setdefault(self._current, inner), helper.start)
+        elif instruction.flow is Flow.CALL:
+            self._leave(pc, instruction.address)
+            return
         elif instruction.flow is Flow.RETURN and scope.resume is not None:
             pc, onward = self._match_text([f"lea rsp, {stack_slot(8)}"], pc), scope.resume
         elif edit.body is not None:

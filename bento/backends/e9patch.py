@@ -16,10 +16,10 @@ from bento.backends.assembler import OutOfReachError
 from bento.backends.emitter import emit, entry_label
 from bento.backends.encoding import encode, relocatable
 from bento.backends.native import OUT_OF_REACH
-from bento.backends.regions import Region
+from bento.backends.regions import Region, Springboards
 from bento.backends.writer import AddedCode
 from bento.elf import abi
-from bento.flow import Flow, Instruction, Program
+from bento.flow import Flow, Function, Instruction, Program
 from bento.plan import Edit, FunctionPlan, Unfit
 from bento.plan.edits import Ops
 from bento.rules import ops
@@ -34,6 +34,7 @@ _TEMPLATES: dict[type, str] = {
     ops.Mfence: "$mfence",
     ops.FullFence: "$full_fence",
 }
+_LONGEST_INSTRUCTION = 15
 _NEIGHBOURHOOD = 140
 _DF_1_PIE, _DT_FLAGS_1 = 0x08000000, 0x6FFFFFFB
 Message = tuple[str, dict[str, Any]]
@@ -56,11 +57,12 @@ class E9patchBackend:
         self._version = (self._run("--version").split() or [""])[-1]
         self.added = AddedCode(self._image)
         self.bystanders: list[FunctionPlan] = []
-        self._known: dict[int, Instruction] = {}
+        self._carried: set[Function] = set()
+        self._lengths: dict[int, int] = {}
         self._patches: dict[int, dict[str, Any]] = {}
 
     def prepare(self, plans: list[FunctionPlan]) -> list[Unfit]:
-        self.added, self._known, self._patches = AddedCode(self._image), {}, {}
+        self.added, self._lengths, self._patches = AddedCode(self._image), {}, {}
         failures = []
         for plan in plans:
             try:
@@ -80,7 +82,10 @@ class E9patchBackend:
         )
 
     def _place(self, plan: FunctionPlan) -> None:
-        region = Region(plan, [a for a, edit in plan.edits.items() if not _is_simple(edit)])
+        is_carried = plan.function in self._carried
+        region = Region(plan, [a for a, e in plan.edits.items() if is_carried or not _is_simple(e)])
+        boards = Springboards(region, padding=set())
+        boards.grow()
         patches = {
             address: {"trampoline": "$site", "metadata": _metadata(edit)}
             for address, edit in plan.edits.items()
@@ -94,8 +99,21 @@ class E9patchBackend:
         self._patches |= patches
         for address in patches:
             for near in region.between(address - _NEIGHBOURHOOD, address + _NEIGHBOURHOOD):
-                if region.can_move(region.instructions[near]):
-                    self._known[near] = region.instructions[near]
+                instruction = region.instructions[near]
+                if region.can_move(instruction):
+                    self._lengths[near] = len(instruction.data)
+        # The instructions after an entry are dead, so they count as its bytes and a jump fits.
+        for entry in region.entries:
+            size, end = boards.room(entry)
+            for address in region.between(entry, end - 1):
+                self._lengths.pop(address, None)
+            self._lengths[entry] = min(size, _LONGEST_INSTRUCTION)
+
+    def try_harder(self, missed: list[Unfit]) -> list[Unfit]:
+        """Carry those functions' edits instead. Returns what has been tried that way already."""
+        tried = [unfit for unfit in missed if unfit.plan.function in self._carried]
+        self._carried.update(unfit.plan.function for unfit in missed)
+        return tried
 
     def _messages(self, output: Path) -> list[Message]:
         image = self._image
@@ -115,8 +133,8 @@ class E9patchBackend:
         templates = read_toml(shipped("rules/e9patch/templates.toml"))
         messages += [("trampoline", {"name": n, "template": t}) for n, t in templates.items()]
         # e9patch wants both kinds of message from the highest address down.
-        for address, instruction in sorted(self._known.items(), reverse=True):
-            place = {"length": len(instruction.data), "offset": image.offset_of(address)}
+        for address, length in sorted(self._lengths.items(), reverse=True):
+            place = {"length": length, "offset": image.offset_of(address)}
             messages.append(("instruction", {"address": hex(address), **place}))
         for address, patch in sorted(self._patches.items(), reverse=True):
             messages.append(("patch", {**patch, "offset": image.offset_of(address)}))

@@ -71,6 +71,9 @@ class _Emitter:
             inner = _Scope(calls, inline.function, inline.edits, set(inline.addresses), resume)
             items += after
             self.emit_scope(inner, inline.addresses)
+        elif instruction.flow is Flow.CALL:
+            # Only a helper's call to abort gets here, and the original makes it.
+            items.append(Jump(instruction.address))
         elif instruction.flow is Flow.RETURN and scope.resume is not None:
             items += [move_stack(8), *after, Jump(scope.resume)]
         elif instruction.target is not None and instruction.flow is Flow.JUMP:

@@ -10,6 +10,7 @@ from bento.rules.ops import Op, Raw
 
 _SFENCE, _MFENCE = b"\x0f\xae\xf8", b"\x0f\xae\xf0"
 _RCX, _RDX = 1, 2
+_LEA_R11 = b"\x4c\x8d\x1d\0\0\0\0"
 _CLWB_RCX, _CLWB_RDX = b"\x66\x0f\xae\x31", b"\x66\x0f\xae\x32"
 # rcx = 4 * (rdx - (rcx & ~63)) & ~255, which is zero for one line. None of these writes a flag.
 _COMPARE_LINES = (
@@ -49,6 +50,8 @@ def encode(op: Op, instruction: Instruction) -> list[Raw]:
             return [Raw(_store(_RCX, op.spill) + release + _load(_RCX, op.spill))]
         case ops.CoalescedFlush():
             return _coalesced_flush(op, instruction)
+        case ops.ReturnAddress():
+            return [Raw(_LEA_R11, op.address), Raw(_on_stack(b"\x4c\x89", 3, op.slot))]
         case Raw():
             return [op]
 

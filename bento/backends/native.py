@@ -40,6 +40,7 @@ class NativeBackend:
         # Functions with no edits, from which something moved to make room for an island.
         self.bystanders: list[FunctionPlan] = []
         self._writes: dict[int, int] = {}
+        self._padding: set[int] = set()
         # None for a function that has grown into its padding.
         self._placements: dict[Function, _Placement | None] = {}
 
@@ -65,6 +66,7 @@ class NativeBackend:
                 failures += [Unfit(region.plan, address, OUT_OF_REACH) for address in far]
         for address, code in jumps:
             self._put(address, code)
+        self._finish_padding()
         return failures
 
     def write(self, path: Path) -> list[str]:
@@ -72,6 +74,16 @@ class NativeBackend:
 
     def _put(self, address: int, code: bytes) -> None:
         self._writes.update(enumerate(code, address))
+
+    def _finish_padding(self) -> None:
+        """The rest of a no-op that was partly overwritten would put a disassembler out of step."""
+        waiting = list(self._padding & self._writes.keys())
+        while waiting:
+            address = waiting.pop()
+            for near in {address - 1, address + 1} & self._padding:
+                if near not in self._writes:
+                    self._writes[near] = _TRAP
+                    waiting.append(near)
 
     def _edit_in_place(self, plan: FunctionPlan) -> None:
         """Make the edits that fit, and find a place for the rest."""
@@ -87,6 +99,7 @@ class NativeBackend:
 
     def _place(self, plan: FunctionPlan, seeds: list[int]) -> None:
         region, padding = Region(plan, seeds), _padding(self._program, plan.function)
+        self._padding |= padding
         if self._slide(region, padding):
             self._placements[plan.function] = None
         else:
@@ -185,6 +198,11 @@ def _padding(program: Program, function: Function) -> set[int]:
     found: set[int] = set()
     for start, end in spans:
         data = image.read(start, end - start)
-        if padding_length(data) == len(data) and not layout.is_referenced(start, end):
+        is_read = any(start <= address < end for address in function.read_as_data)
+        if (
+            padding_length(data) == len(data)
+            and not is_read
+            and not layout.is_referenced(start, end)
+        ):
             found.update(range(start, end))
     return found

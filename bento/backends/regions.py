@@ -108,10 +108,10 @@ class Springboards:
     def place(self) -> None:
         region = self._region
         while True:
-            self._grow()
+            self.grow()
             self.islands, self.homeless = {}, []
             entries = region.entries
-            cramped = [entry for entry in entries if self._room(entry)[0] < JUMP_SIZE]
+            cramped = [entry for entry in entries if self.room(entry)[0] < JUMP_SIZE]
             waiting = [entry for entry in cramped if entry not in self.hosted_elsewhere]
             if not waiting and not self.guests:
                 return
@@ -129,7 +129,7 @@ class Springboards:
                 return
 
     def holds_short_jump(self, entry: int) -> bool:
-        return self._room(entry)[0] >= SHORT_JUMP_SIZE
+        return self.room(entry)[0] >= SHORT_JUMP_SIZE
 
     def host(self, guest: int) -> bool:
         """Try to find an island here for a neighbour's short jump."""
@@ -143,7 +143,7 @@ class Springboards:
         self.place()
         return False
 
-    def _room(self, entry: int) -> tuple[int, int]:
+    def room(self, entry: int) -> tuple[int, int]:
         """How many bytes a jump at `entry` may use, and the address that stops it."""
         region = self._region
         end = region.instructions[entry].end
@@ -156,12 +156,12 @@ class Springboards:
                 break
         return end - entry, end
 
-    def _grow(self) -> None:
+    def grow(self) -> None:
         region, known = self._region, -1
         while known != len(region.moved):
             known = len(region.moved)
             for entry in region.entries:
-                while region.is_entry(entry) and (room := self._room(entry))[0] < JUMP_SIZE:
+                while region.is_entry(entry) and (room := self.room(entry))[0] < JUMP_SIZE:
                     more = next(self._ways_to_grow(entry, room[1]), None)
                     if more is None:
                         break

@@ -82,7 +82,7 @@ class Analyser:
         """A small function that can be copied into its caller: it is all known, and keeps the
         address of its frame, and its return address, to itself."""
         function = self._callee(address, _MAX_HELPER_BYTES)
-        if function is None or function.landing_pads or function.dead_ends:
+        if function is None or function.landing_pads:
             return None
         for instruction in map(function.instructions.__getitem__, reachable_from_start(function)):
             if instruction.flow is Flow.RETURN:
@@ -96,7 +96,13 @@ class Analyser:
                 return None
         self._in_progress.append(address)
         try:
-            alone = Function(address, function.end, function.names, entries={address})
+            alone = Function(
+                address,
+                function.end,
+                function.names,
+                entries={address},
+                dead_ends=function.dead_ends,
+            )
             alone.instructions = {
                 a: function.instructions[a] for a in reachable_from_start(function)
             }
@@ -104,13 +110,20 @@ class Analyser:
         finally:
             self._in_progress.pop()
         exits = [node for node in graph.nodes if node.instruction is None and node.predecessors]
-        if exits or len(graph.nodes) > MAX_HELPER_SIZE or any(n.is_call for n in graph.nodes):
+        calls = [node for node in graph.nodes if node.is_call]
+        if exits or len(graph.nodes) > MAX_HELPER_SIZE or not all(map(self._ends_process, calls)):
             return None
         number_values(graph, self._program.image, starts_as_function=True)
         stack = graph.root.nodes[address].stack
+        if any(not (call.stack and stack and call.stack.terms == stack.terms) for call in calls):
+            return None
         if stack is None or stack.base is None or (stack.base.number, 0) in graph.stack_bytes:
             return None
         return function if graph.is_balanced and not graph.has_escapes else None
+
+    def _ends_process(self, call: Node) -> bool:
+        target = call.instruction.target if call.instruction else None
+        return target is not None and self._program.layout.ends_process(target)
 
     def _apply_summaries(self, graph: Graph, starts: list[Node]) -> None:
         """Look into just those calls that end a window around `starts`."""

@@ -60,7 +60,9 @@ def _compares_equal(decoded: iced.Instruction, registers: list[Value]) -> bool |
         other = value.offset
     else:
         return None
-    result: int = value.offset & other if decoded.mnemonic == Mnemonic.TEST else value.offset - other
+    result: int = (
+        value.offset & other if decoded.mnemonic == Mnemonic.TEST else value.offset - other
+    )
     return not result % (1 << 8 * iced.RegisterExt.size(register))
 
 

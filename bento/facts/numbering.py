@@ -1,7 +1,8 @@
 """Value numbering over a graph: addresses, the private stack, and each node's real effect.
 
-Only rsp and rbp may hold a stack address. Any other copy counts as an escape, after which the
-function's own slots are treated like any other memory.
+A stack address is followed through registers and private slots. It escapes when it is stored
+anywhere else, is left where unknown code could pick it up, or is used in a way that is not
+followed. After that the function's own slots are treated like any other memory.
 """
 
 from collections.abc import Callable, Hashable
@@ -24,13 +25,17 @@ _FOREIGN_STACK = "foreign stack"
 _PASSES_BEFORE_GIVING_UP = 12
 # Looking a member up on its enum is slow, and these are tested for every instruction.
 _UNKNOWN, _LOAD, _OTHER, _NEXT = Effect.UNKNOWN, Effect.LOAD, Move.OTHER, Flow.NEXT
+_ORDINARY_REGISTERS = [number for number in range(16) if number not in (RSP, RBP)]
+_SYSTEM_CALLS = (Mnemonic.SYSCALL, Mnemonic.INT)
 _STACK_MOVES = (Move.PUSH, Move.POP)
+_COPIES = (*_STACK_MOVES, Move.COPY, Move.LEAVE)
 
 
 class _State(NamedTuple):
     registers: list[Value]
     slots: dict[Value, Value]  # 8-byte private slots, by address; never changed once shared
     escaped: bool
+    is_loose: bool = False  # whether a register besides rsp and rbp may hold a stack address
 
 
 def number_values(
@@ -53,6 +58,8 @@ class _Numbering:
         self._entry_stack = self._fixed("stack", is_stack=True)
         # For each loop head, the registers and slots that a round of the loop changes.
         self._varying: dict[Node, set[Hashable]] = {}
+        # Those of them that may come round holding a stack address.
+        self._tainted: dict[Node, set[Hashable]] = {}
         self._states_in: dict[Node, _State] = {}
         self._states_out: dict[Node, _State] = {}
 
@@ -107,13 +114,15 @@ class _Numbering:
 
     def _fixed(self, name: str, alignment: int = 1, *, is_stack: bool = False) -> Value:
         unknown = self._unknown(name, frozenset(), alignment)
-        unknown.is_stack = is_stack
+        unknown.is_stack = unknown.may_be_stack = is_stack
         return unknown.value
 
-    def _fresh(self, node: Node, what: Hashable, *, is_stack: bool = False) -> Value:
-        key = (node.number, what, is_stack)
+    def _fresh(
+        self, node: Node, what: Hashable, *, is_stack: bool = False, may_be_stack: bool = False
+    ) -> Value:
+        key = (node.number, what, is_stack, may_be_stack)
         unknown = self._unknowns.get(key) or self._unknown(key, frozenset([node.number]))
-        unknown.is_stack = is_stack
+        unknown.is_stack, unknown.may_be_stack = is_stack, is_stack or may_be_stack
         return unknown.value
 
     def _at_entry(self, node: Node) -> _State:
@@ -126,47 +135,52 @@ class _Numbering:
 
     def _join(self, node: Node) -> _State:
         states = [self._states_out[n] for n in node.predecessors if n in self._states_out]
-        varying, first = self._varying.get(node, set()), states[0]
+        varying, tainted = self._varying.get(node, set()), self._tainted.get(node, set())
         escaped = _ESCAPED in varying or any(state.escaped for state in states)
-        registers = first.registers.copy()
+        registers = states[0].registers.copy()
         differing = {n for st in states[1:] for n in range(16) if st.registers[n] != registers[n]}
         for number in differing.union(n for n in varying if isinstance(n, int)):
-            on_stack = [state.registers[number].is_stack for state in states]
-            escaped |= any(on_stack)
-            is_stack = number == RSP and all(on_stack) and _FOREIGN_STACK not in varying
-            registers[number] = self._fresh(node, ("join", number), is_stack=is_stack)
+            inputs = [state.registers[number] for state in states]
+            is_stack = number == RSP and _FOREIGN_STACK not in varying
+            is_stack = is_stack and all(value.is_stack for value in inputs)
+            may_be = number in tainted or any(value.may_be_stack for value in inputs)
+            escaped |= may_be and number in (RSP, RBP)
+            what = ("join", number)
+            registers[number] = self._fresh(node, what, is_stack=is_stack, may_be_stack=may_be)
         slots = {}
-        for place in {place for state in states for place in state.slots}:
+        places = [place for state in states for place in state.slots]
+        for place in dict.fromkeys([*places, *(t for t in tainted if isinstance(t, Value))]):
             values = [state.slots.get(place) for state in states]
+            may_be = place in tainted or any(value and value.may_be_stack for value in values)
             if values[0] is not None and place not in varying and len(set(values)) == 1:
                 slots[place] = values[0]
-            elif any(value and value.is_stack for value in values):
-                escaped = True
-            elif None not in values:
-                slots[place] = self._fresh(node, ("join", place))
-        state = self._states_in[node] = _State(registers, slots, escaped)
+            elif may_be or None not in values:
+                slots[place] = self._fresh(node, ("join", place), may_be_stack=may_be)
+        state = self._states_in[node] = _State(registers, slots, escaped, _is_loose(registers))
         return state
 
     def _widen(self, tail: Node, head: Node) -> bool:
         assumed, found = self._states_in[head], self._states_out[tail]
-        varying = self._varying[head]
-        known = len(varying)
-        pairs: list[tuple[Hashable, Value, Value | None]] = [
+        varying, tainted = self._varying[head], self._tainted.setdefault(head, set())
+        known = len(varying) + len(tainted)
+        places = dict.fromkeys([*assumed.slots, *found.slots])
+        pairs: list[tuple[Hashable, Value | None, Value | None]] = [
             *((n, assumed.registers[n], found.registers[n]) for n in range(16)),
-            *((place, value, found.slots.get(place)) for place, value in assumed.slots.items()),
+            *((place, assumed.slots.get(place), found.slots.get(place)) for place in places),
         ]
         for what, old, new in pairs:
-            if what in varying and old.base is not None:
+            if what in varying and old and old.base is not None:
                 old.base.steps = {new.offset if new and new.terms == old.terms else None}
-            if new != old:
+            if new != old and new and new.may_be_stack:
                 varying.add(what)
-                if new is not None and new.is_stack:
-                    varying.add(_ESCAPED)
+                tainted.add(what)
+            elif new != old and old:
+                varying.add(what)
         if found.escaped:
             varying.add(_ESCAPED)
         if not found.registers[RSP].is_stack:
             varying.add(_FOREIGN_STACK)
-        return len(varying) > known
+        return len(varying) + len(tainted) > known
 
     def _address(self, node: Node, place: Memory, registers: list[Value]) -> Value:
         base, index, scale, displacement = place
@@ -180,7 +194,10 @@ class _Numbering:
             value = self._thread if base == s.THREAD else None
         if value is not None and index >= 0:
             value = value.add(registers[index], scale)
-        return self._fresh(node, "address") if value is None else value.plus(displacement)
+        if value is None:
+            may_be_stack = any(n >= 0 and registers[n].may_be_stack for n in (base, index))
+            return self._fresh(node, "address", may_be_stack=may_be_stack)
+        return value.plus(displacement)
 
     def _is_private(self, node: Node, address: Value, size: int, escaped: bool) -> bool:
         if not size or not address.is_stack:
@@ -199,45 +216,43 @@ class _Numbering:
         node.effect, node.loads_shared = meaning.effect, meaning.effect is _UNKNOWN
         if instruction.flow is not _NEXT and (after := self._transfer(node, meaning, state)):
             return after
-        if not (meaning.accesses or meaning.written or meaning.read_frame_registers):
+        registers, slots, escaped, is_loose = state
+        on_stack = meaning.uses_frame or is_loose
+        if not (meaning.accesses or meaning.written or on_stack or meaning.effect is _UNKNOWN):
             return state
-        registers, slots, escaped = state
         changes: dict[int, Value | None] = {}
         stored = None
-        if meaning.uses_frame or meaning.move is not _OTHER:
+        if on_stack or meaning.move is not _OTHER:
             changes, stored = self._evaluate(node, meaning, state)
+        if on_stack:
             self._note_pointers(registers[RSP], [v for n, v in changes.items() if n != RSP])
-        # No other register holds a stack address that has not escaped already.
-        if meaning.uses_frame:
-            escaped |= self._leaks(node, meaning, registers, changes, stored)
-        if (
-            meaning.effect is _LOAD
-            and not meaning.uses_frame
-            and meaning.accesses[0].place.base >= 0
-        ):
+            escaped |= _loses_track(meaning, registers, changes, stored)
+        if meaning.effect is _LOAD and not on_stack and meaning.accesses[0].place.base >= 0:
             node.loads_shared = True
         elif meaning.accesses:
             slots, escaped = self._access(node, meaning, _State(registers, slots, escaped), stored)
+        if node.effect is _UNKNOWN:
+            slots, escaped = {}, escaped or _is_exposed(state)
         if meaning.written:
             registers = registers.copy()
             for number in meaning.written:
                 registers[number] = changes.get(number) or self._fresh(node, number)
-        if node.effect is _UNKNOWN:
-            slots = {}
-            if instruction.decoded.mnemonic in (Mnemonic.SYSCALL, Mnemonic.INT):
-                registers = [self._fresh(node, 0), *registers[1:]]
-        return _State(registers, slots, escaped)
+        if node.effect is _UNKNOWN and instruction.decoded.mnemonic in _SYSTEM_CALLS:
+            registers = [self._fresh(node, 0), *registers[1:]]
+        return _State(registers, slots, escaped, on_stack and _is_loose(registers))
 
     def _transfer(self, node: Node, meaning: Semantics, state: _State) -> _State | None:
         """Calls and returns; other control flow is evaluated like any instruction."""
         assert node.instruction is not None
-        flow, (registers, slots, escaped) = node.instruction.flow, state
+        flow, (registers, slots, escaped, is_loose) = node.instruction.flow, state
         stack = registers[RSP]
         if node.is_call:
             registers = registers.copy()
             for number in _CALL_CLOBBERS:
                 registers[number] = self._fresh(node, number)
-            return _State(registers, {}, escaped)
+            # Nothing follows a call that never returns, so what it could learn does not matter.
+            escaped |= bool(node.successors) and _is_exposed(state)
+            return _State(registers, {}, escaped, _is_loose(registers))
         if not node.successors and flow in (Flow.RETURN, Flow.COMPUTED_JUMP):
             node.effect, node.loads_shared = Effect.UNKNOWN, True
             self._graph.is_balanced &= stack == self._entry_stack
@@ -252,7 +267,7 @@ class _Numbering:
             for place, value in slots.items()
             if place.terms != stack.terms or place.offset >= stack.offset + 8 * (flow is Flow.CALL)
         }
-        return _State(registers, slots, escaped)
+        return _State(registers, slots, escaped, is_loose)
 
     def _read(self, node: Node, operand: s.Operand, state: _State) -> Value | None:
         if isinstance(operand, int):
@@ -276,15 +291,15 @@ class _Numbering:
             return {RSP: registers[RBP].plus(8), RBP: self._slot(node, registers[RBP], state)}, None
         if move in (Move.OTHER, Move.PUSH, Move.POP):
             changes: dict[int, Value | None] = {}
-            if meaning.stack_change and RSP not in meaning.read_frame_registers:
+            if meaning.stack_change and RSP not in meaning.read:
                 assert node.instruction is not None
                 if node.instruction.data != b"\x5c":  # pop rsp
                     changes[RSP] = stack.plus(meaning.stack_change)
             if isinstance(first, int) and move is Move.POP:
                 changes[first] = self._slot(node, stack, state)
-            return changes, registers[first] if isinstance(
-                first, int
-            ) and move is Move.PUSH else None
+            elif isinstance(first, int):
+                return changes, registers[first]
+            return changes, None
         if move is Move.NARROW:
             assert isinstance(first, int) and isinstance(second, int)
             source = registers[second]
@@ -318,35 +333,10 @@ class _Numbering:
         unknown.steps = {None} if left.stride != 0 else set()
         return unknown.value
 
-    def _leaks(
-        self,
-        node: Node,
-        meaning: Semantics,
-        registers: list[Value],
-        changes: dict[int, Value | None],
-        stored: Value | None,
-    ) -> bool:
-        """Whether a stack address goes anywhere but rsp, rbp or a helper's saved rbp."""
-        if meaning.move is Move.PUSH and node.context.call is not None:
-            return False
-        if stored is not None and stored.is_stack:
-            return True
-        followed = False
-        for number, value in changes.items():
-            if value is not None and value.is_stack:
-                if number not in (RSP, RBP):
-                    return True
-                followed = True
-        if RSP in meaning.written and not ((stack := changes.get(RSP)) and stack.is_stack):
-            return True
-        if followed and meaning.move is not Move.OTHER:
-            return False
-        return any(registers[number].is_stack for number in meaning.read_frame_registers)
-
     def _access(
         self, node: Node, meaning: Semantics, state: _State, stored: Value | None
     ) -> tuple[dict[Value, Value], bool]:
-        registers, slots, escaped = state
+        registers, slots, escaped, _ = state
         is_visible = False
         node.address, node.is_dram_store = None, True
         for access in meaning.accesses:
@@ -356,19 +346,22 @@ class _Numbering:
                 continue
             if address.is_stack and access.size:
                 self._note_stack_bytes(address, access.size)
-            elif any(unknown.is_stack for unknown, _ in address.terms) or (
-                access.place.base >= 0 and registers[access.place.base].is_stack
-            ):
+            elif address.may_be_stack:
                 escaped = True
                 self._note_pointers(registers[RSP], [address])
             is_push = access.place[:2] == (RSP, s.NO_REGISTER) and meaning.move in _STACK_MOVES
             is_private = self._is_private(node, address, access.size, escaped)
-            if access.writes and address.is_stack:
-                slots = _without(slots, address, access.size)
-                if is_private and stored is not None and len(slots) < _MAX_SLOTS:
-                    slots[address] = stored
-                elif stored is not None and stored.is_stack:
-                    escaped = True
+            is_kept = is_private and stored is not None and len(slots) < _MAX_SLOTS
+            if address.is_stack:
+                rest = _without(slots, address, access.size)
+                for place in slots.keys() - rest.keys():
+                    # A saved stack address may only be read or replaced whole.
+                    is_whole = (place, access.size) == (address, 8) and meaning.move in _COPIES
+                    escaped |= slots[place].may_be_stack and not (is_whole and is_private)
+                if access.writes:
+                    slots = rest | {address: stored} if is_kept and stored else rest
+            if access.writes and stored and stored.may_be_stack and not is_kept:
+                escaped = True
             if is_private or (is_push and address.is_stack):
                 continue
             node.loads_shared |= access.reads and not self._is_constant(access, address)
@@ -404,6 +397,30 @@ class _Numbering:
         if inside is None:
             return address.is_stack or address.terms == self._thread.terms
         return any(0 <= inside - load.address < load.memory_size for load in self._image.loads)
+
+
+def _is_loose(registers: list[Value]) -> bool:
+    return any(registers[number].may_be_stack for number in _ORDINARY_REGISTERS)
+
+
+def _is_exposed(state: _State) -> bool:
+    """Whether unknown code could pick up a stack address, from a register or as an argument."""
+    return state.is_loose or any(value.may_be_stack for value in state.slots.values())
+
+
+def _loses_track(
+    meaning: Semantics,
+    registers: list[Value],
+    changes: dict[int, Value | None],
+    stored: Value | None,
+) -> bool:
+    """Whether an instruction makes something of a stack address that is not followed."""
+    if RSP in meaning.written and not ((stack := changes.get(RSP)) and stack.is_stack):
+        return True
+    if meaning.move is not _OTHER:
+        if any(value and value.may_be_stack for value in (stored, *changes.values())):
+            return False
+    return any(registers[number].may_be_stack for number in meaning.read)
 
 
 def _without(slots: dict[Value, Value], address: Value, size: int) -> dict[Value, Value]:

@@ -70,7 +70,7 @@ class Semantics(NamedTuple):
     operands: tuple[Operand, Operand]
     accesses: tuple[Access, ...]
     written: tuple[int, ...]
-    read_frame_registers: tuple[int, ...]  # rsp and rbp, where used as values
+    read: tuple[int, ...]  # the registers used as values, not just to address memory
     stack_change: int
     uses_frame: bool  # whether it involves rsp or rbp in any way
 
@@ -87,6 +87,7 @@ _UNKNOWN = _named(
 _STREAMING_LOADS = _named("MOVNTDQA", "VMOVNTDQA")
 _WEAK_STORES = _named("MOVNT", "VMOVNT", "MASKMOV", "VMASKMOVDQU") - _STREAMING_LOADS
 _BIT_TESTS = frozenset((Mnemonic.BT, Mnemonic.BTC, Mnemonic.BTR, Mnemonic.BTS))
+_EXCHANGES = _named("CMPXCHG", "MUL", "IMUL", "DIV", "IDIV")
 TIMERS = _named("RDTSC", "RDPMC", "RDPRU")
 _FIXED_EFFECTS = {
     **dict.fromkeys(_UNKNOWN | _STREAMING_LOADS, Effect.UNKNOWN),
@@ -203,6 +204,15 @@ def semantics_of(data: bytes) -> Semantics:
     if mnemonic == Mnemonic.LEA or any(a.place.base == UNKNOWN_BASE for a in accesses):
         as_values.append(decoded.memory_base)
     as_values.append(decoded.memory_index if mnemonic != Mnemonic.NOP else Register.NONE)
+    implied = {
+        _number(full_register(used.register))
+        for used in info.used_registers()
+        if used.access not in (OpAccess.WRITE, OpAccess.COND_WRITE)
+    }
+    read = {_number(full_register(register)) for register in as_values}
+    read |= implied - {RSP} - {access.place.base for access in accesses}
+    # These read a register that may also be the base of their operand.
+    read |= implied - {RSP} if mnemonic in _EXCHANGES else set()
     move, operands = _move(decoded)
     used = {_number(full_register(used.register)) for used in info.used_registers()}
     return Semantics(
@@ -211,7 +221,7 @@ def semantics_of(data: bytes) -> Semantics:
         operands,
         accesses,
         tuple(sorted(number for number in written if number >= 0)),
-        tuple({RSP, RBP} & {_number(full_register(register)) for register in as_values}),
+        tuple(sorted(number for number in read if number >= 0)),
         decoded.stack_pointer_increment,
         uses_frame=RSP in used or RBP in used,
     )

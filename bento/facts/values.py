@@ -12,13 +12,23 @@ _MAX_TERMS = 6
 class Unknown:
     """A value with no formula. It changes whenever one of the nodes in `sources` runs."""
 
-    __slots__ = ("alignment", "is_stack", "number", "rounds", "sources", "steps", "value")
+    __slots__ = (
+        "alignment",
+        "is_stack",
+        "may_be_stack",
+        "number",
+        "rounds",
+        "sources",
+        "steps",
+        "value",
+    )
 
     def __init__(self, number: int, sources: frozenset[int], alignment: int = 1) -> None:
         self.number = number
         self.sources = sources
         self.alignment = alignment
         self.is_stack = False
+        self.may_be_stack = False  # on some path, it derives from a stack address
         self.rounds: Value | None = None  # the value whose line this one shares
         self.steps: set[int | None] = set()  # what a loop adds on each round
         self.value = Value(((self, 1),), 0)
@@ -52,6 +62,10 @@ class Value(NamedTuple):
     def is_stack(self) -> bool:
         terms = self.terms
         return len(terms) == 1 and terms[0][0].is_stack and terms[0][1] == 1
+
+    @property
+    def may_be_stack(self) -> bool:
+        return any(unknown.may_be_stack for unknown, _ in self.terms)
 
     @property
     def alignment(self) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from bento.facts.graph import Edge, Node
-from bento.facts.semantics import Effect
+from bento.facts.semantics import TIMERS, Effect
 
 Test = Callable[[Node], bool]
 FORWARD, BACKWARD = True, False
@@ -65,6 +65,11 @@ def window(start: Node, forward: bool, passes: Test) -> Window:
         if len(inside) > _WALK_LIMIT:
             return Window(inside, [])
     return Window(inside, ends)
+
+
+def orders_a_timer(fence: Node) -> bool:
+    following = window(fence, FORWARD, among(Effect.QUIET, Effect.LOAD))
+    return any(n.instruction and n.instruction.decoded.mnemonic in TIMERS for n in following.inside)
 
 
 def fence_edges(

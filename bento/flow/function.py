@@ -46,6 +46,7 @@ class Function:
     tables: dict[int, list[int]] = field(default_factory=dict)
     landing_pads: set[int] = field(default_factory=set)
     unreached: list[Span] = field(default_factory=list)
+    read_as_data: set[int] = field(default_factory=set)
     invalid: list[int] = field(default_factory=list)
     # Why any instruction at all might be a jump's target, if that is so.
     opaque: str | None = None
@@ -93,7 +94,6 @@ class FunctionDecoder:
         self._table_spans: dict[int, Span] = {}
         self._has_pointer_jump = False
         self._taken: set[int] = set()
-        self._read_as_data: set[int] = set()
         self._labels: dict[int, Instruction] = {}
         self.foreign_jumps: list[tuple[int, int]] = []
         names = [symbol.name for symbol in layout.symbols.at(bounds.start) if symbol.name]
@@ -108,7 +108,8 @@ class FunctionDecoder:
         while True:
             known = len(function.instructions)
             self._resolve_jumps()
-            if self._has_pointer_jump:
+            # A taken address may as well be a table's, unless the whole function decodes as code.
+            if self._has_pointer_jump and self._layout.sweep(self._bounds).is_clean:
                 boundaries = self._layout.sweep(self._bounds).boundaries
                 self._descend(sorted(self._taken_addresses() & boundaries))
             if len(function.instructions) == known:
@@ -168,7 +169,9 @@ class FunctionDecoder:
         elif instruction.flow is Flow.STOP:
             function.resumes.add(instruction.end)
         elif instruction.flow is Flow.CALL:
-            is_data_next = instruction.end in self._read_as_data
+            is_data_next = instruction.end in function.read_as_data or self._takes_address(
+                instruction
+            )
             if is_data_next or (target is not None and self._layout.never_returns(target)):
                 function.dead_ends.add(instruction.address)
                 function.resumes.add(instruction.end)
@@ -177,12 +180,23 @@ class FunctionDecoder:
                 return [target]
         return []
 
+    def _takes_address(self, call: Instruction) -> bool:
+        """`call 1f; data; 1: pop` is how assembly gets the address of data among its code."""
+        target = call.target
+        if target is None or target == call.end or target not in self.function:
+            return False
+        return (
+            decode_one(self._layout.image.read(target, 15), target).decoded.mnemonic == Mnemonic.POP
+        )
+
     def _note_operands(self, instruction: Instruction) -> None:
         decoded, address = instruction.decoded, instruction.rip_target
         if address is not None and decoded.mnemonic != Mnemonic.LEA:
-            self._read_as_data.add(address)
+            self.function.read_as_data.add(address)
             return
         if address is None and not self._layout.image.is_position_independent:
+            if decoded.mnemonic != Mnemonic.LEA and decoded.memory_displacement:
+                self.function.read_as_data.add(decoded.memory_displacement)
             last = decoded.op_count - 1
             if last >= 0 and decoded.op_kind(last) in IMMEDIATES:
                 address = decoded.immediate(last)
@@ -190,7 +204,7 @@ class FunctionDecoder:
                 address = decoded.memory_displacement
         if address is not None and address != self.function.start and address in self.function:
             if self._is_dereferenced(instruction):
-                self._read_as_data.add(address)
+                self.function.read_as_data.add(address)
             else:
                 self._labels[address] = instruction
 
@@ -215,7 +229,7 @@ class FunctionDecoder:
             for target, place in self._layout.references.from_data(function.start, function.end)
             if not any(span.start <= place < span.end for span in self._table_spans.values())
         }
-        return (stored | self._taken | set(self._labels)) - self._read_as_data
+        return (stored | self._taken | set(self._labels)) - self.function.read_as_data
 
     def _resolve_jumps(self) -> None:
         """Every jump is traced again on each round, since new paths can change the answer."""

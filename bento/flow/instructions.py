@@ -152,7 +152,7 @@ def sweep(data: bytes, start: int) -> Sweep:
             branches.append((address, signed(target)))
         elif decoded.mnemonic in SITE_KINDS:
             sites.append(address)
-        elif decoded.code == Code.INVALID:
+        elif decoded.code == Code.INVALID or data.startswith(b"\0\0", address - start):
             is_valid = False
     known = frozenset(boundaries)
     end = start + len(data)

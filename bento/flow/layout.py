@@ -17,9 +17,12 @@ from bento.flow.references import CALL, JUMP, LEA, Reference, References
 MAX_FUNCTION_SIZE = 2 << 20
 _SHORT_REACH = 130
 _SHORT_JUMP = re.compile(rb"[\x70-\x7f\xe0-\xe3\xeb](?=.)", re.DOTALL)
-_NEVER_RETURN = frozenset(
+_ENDS_PROCESS = frozenset(
     "abort exit _exit _Exit quick_exit __assert_fail __stack_chk_fail __stack_chk_fail_local "
-    "__chk_fail __cxa_throw __cxa_rethrow _Unwind_Resume _ZSt9terminatev".split()
+    "__chk_fail _ZSt9terminatev".split()
+)
+_UNWINDS = re.compile(
+    r"__cxa_(re)?throw|_Unwind_Resume|_ZSt\d+__throw_\w+|(_|sig)?longjmp|__longjmp_chk|pthread_exit"
 )
 
 
@@ -108,14 +111,17 @@ class Layout:
 
     def is_referenced(self, start: int, end: int) -> bool:
         return bool(
-            self.symbols.exported(start, end)
+            self.symbols.between(start, end)
             or self.references.from_data(start, end)
             or self.short_jumps_into(start, end)
             or any(self.is_real(r) is not False for r in self.references.from_code(start, end))
         )
 
     def never_returns(self, callee: int) -> bool:
-        return self.callee_name(callee) in _NEVER_RETURN
+        return self.ends_process(callee) or bool(_UNWINDS.fullmatch(self.callee_name(callee) or ""))
+
+    def ends_process(self, callee: int) -> bool:
+        return self.callee_name(callee) in _ENDS_PROCESS
 
     def _callee_name(self, address: int) -> str | None:
         """A function's symbol, or the import that its stub in the linkage table jumps to."""
@@ -140,6 +146,19 @@ class Layout:
         return blocks
 
     def _described_bounds(self, address: int) -> Bounds | None:
+        bounds = self._bounds_in_tables(address)
+        if bounds is None or self.record is None:
+            return bounds
+        # A patched function may have grown into its padding, past what the tables say.
+        owner = self._bounds_in_tables(bounds.start - 1) if bounds.is_moved_code else bounds
+        if owner is not None and owner.starts_with_code and not owner.is_moved_code:
+            growth = self._bounds_in_tables(owner.end)
+            if growth is not None and growth.is_moved_code:
+                if owner.start <= self.record.origin_of(owner.end) < owner.end:
+                    return owner._replace(end=growth.end)
+        return bounds
+
+    def _bounds_in_tables(self, address: int) -> Bounds | None:
         """What the tables say; where they are silent, the whole gap between two functions."""
         if not self.image.is_code(address):
             return None

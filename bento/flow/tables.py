@@ -20,7 +20,6 @@ from bento.flow.instructions import (
 
 MAX_ENTRIES = 1 << 16
 _MAX_DEPTH = 8
-_KEPT_BY_CALLS = {Register.RBX, Register.RBP, *range(Register.R12, Register.R15 + 1)}
 _COPIES = (Mnemonic.MOV, Mnemonic.MOVSXD, Mnemonic.MOVZX)
 
 
@@ -114,7 +113,8 @@ class JumpTracer:
             if self._is_function_start(address):
                 values.add(Unknown.POINTER)
             for before in self._predecessors.get(address, []):
-                if before.flow is Flow.CALL and register not in _KEPT_BY_CALLS:
+                # Code reads another register after a call only if the callee is known to keep it.
+                if before.flow is Flow.CALL and register == Register.RAX:
                     values.add(Unknown.POINTER)
                 elif writes_register(before, register):
                     values.add(self._result(before, depth + 1))

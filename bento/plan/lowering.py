@@ -4,6 +4,7 @@ from bento.facts.graph import Context, Node
 from bento.flow import Flow
 from bento.plan.edits import Edit, FunctionPlan, Inline, Ops
 from bento.rules.draft import Draft
+from bento.rules.ops import ReturnAddress
 
 
 class NoPlaceError(Exception):
@@ -72,6 +73,18 @@ def _can_move(node: Node) -> bool:
     return bool(instruction and (node.callee or node.context.function.can_move(instruction)))
 
 
+def _return_addresses(abort: Node) -> Ops:
+    """A copy aborts through the original's call, with the frames that a backtrace expects."""
+    ops, call = [], abort.context.call
+    while call is not None:
+        assert call.instruction is not None
+        if call.instruction.flow is Flow.CALL and call.stack and abort.stack:
+            slot = call.stack.offset - 8 - abort.stack.offset
+            ops.append(ReturnAddress(slot, call.instruction.end))
+        call = call.context.call
+    return tuple(ops)
+
+
 def _edits_in(context: Context, edits: dict[Node, Edit]) -> dict[int, Edit]:
     found = {}
     for address, node in context.nodes.items():
@@ -83,6 +96,9 @@ def _edits_in(context: Context, edits: dict[Node, Edit]) -> dict[int, Edit]:
             edit = edit or Edit(node.instruction)
             inner = _edits_in(callee, edits)
             edit.inline = Inline(callee.function, list(callee.nodes), callee.returns_outside, inner)
+        elif node.is_call and context.call is not None:
+            assert node.instruction is not None
+            edit = Edit(node.instruction, before=_return_addresses(node))
         if edit is not None:
             found[address] = edit
     return found

@@ -74,13 +74,10 @@ def write_checked(image: Image, backend: Backend, source: Plans, path: Path) -> 
                 raise BentoError(
                     f"{image.path}: the audit failed, so nothing was written: {problem}"
                 )
-        if not mismatches:
-            placed = {
-                plan: sorted(walk.placed.values()) for plan, walk in walks.items() if walk.placed
-            }
+        if isinstance(backend, NativeBackend) or not mismatches:
+            placed = {p: sorted(walk.placed.values()) for p, walk in walks.items() if walk.placed}
             return Written(placed, warnings)
         # e9patch leaves a site as it was when none of its tactics applies.
         reason = "e9patch could not place a jump"
-        source.retreat(
-            [Unfit(plan, plan.nearest_edit(m.address), reason) for plan, m in mismatches]
-        )
+        missed = [Unfit(plan, plan.nearest_edit(m.address), reason) for plan, m in mismatches]
+        source.retreat(backend.try_harder(missed))

@@ -8,13 +8,14 @@ That job concerns stores, not flushes, so it can be done at any point after the 
 It is moved ahead of the window's flushes, and later loads no longer wait for the write-back.
 No one can observe that: the thread's next visible store still waits behind the sfence.
 
-An mfence that may be there to order a timer read stays, and so does one unrelated to any flush.
+An mfence unrelated to any flush stays. So does one that may be there to order a timer read, unless
+one thread is assumed.
 """
 
 from collections.abc import Iterator
 
 from bento.facts.graph import Node
-from bento.facts.semantics import TIMERS, Effect
+from bento.facts.semantics import Effect
 from bento.facts.windows import (
     BACKWARD,
     FORWARD,
@@ -23,6 +24,7 @@ from bento.facts.windows import (
     QUIET_EFFECTS,
     among,
     fence_edges,
+    orders_a_timer,
     spread,
     window,
 )
@@ -37,10 +39,10 @@ def weaken(draft: Draft) -> Iterator[Step]:
         return
     yield from _hoist_above_flushes(draft)
     for node in draft.fences(Effect.MFENCE):
-        if _no_shared_load_follows(node):
+        if not orders_a_timer(node) and _no_shared_load_follows(node):
             yield Replace(node, Sfence(), "no shared load comes before the next full fence")
     for node in draft.fences(Effect.MFENCE):
-        if _orders_a_timer(node):
+        if orders_a_timer(node):
             yield Remark(node, "it may be there to order a timer read")
         elif node.stack is None:
             yield Remark(node, "rsp may not point to a stack here, so a locked no-op has no place")
@@ -53,9 +55,7 @@ def weaken(draft: Draft) -> Iterator[Step]:
 def _hoist_above_flushes(draft: Draft) -> Iterator[Step]:
     flushes = draft.flushes()
     after_flush = spread(flushes, FORWARD, among(*QUIET_EFFECTS, *NAMED_FENCES))
-    hoisted = [
-        n for n in draft.fences(Effect.MFENCE) if n in after_flush and not _orders_a_timer(n)
-    ]
+    hoisted = [n for n in draft.fences(Effect.MFENCE) if n in after_flush and not orders_a_timer(n)]
     for node in hoisted:
         yield Replace(node, Sfence(), "a full fence ahead of its flushes orders the later loads")
     passes = among(*QUIET_EFFECTS, Effect.SFENCE)
@@ -68,8 +68,3 @@ def _no_shared_load_follows(fence: Node) -> bool:
         return node is fence or not (node.loads_shared or node.effect in FULL_FENCES)
 
     return window(fence, FORWARD, passes).ends_only_in(among(*FULL_FENCES))
-
-
-def _orders_a_timer(fence: Node) -> bool:
-    following = window(fence, FORWARD, among(Effect.QUIET, Effect.LOAD))
-    return any(n.instruction and n.instruction.decoded.mnemonic in TIMERS for n in following.inside)

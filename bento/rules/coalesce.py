@@ -12,10 +12,12 @@ never skips a line because it was flushed before: a store may have come since.
 from collections import Counter
 from collections.abc import Iterator
 
+from iced_x86 import Code, Register
+
 from bento.facts.graph import Edge, Graph, Node
 from bento.facts.semantics import THREAD, UNKNOWN_BASE, Effect, semantics_of
 from bento.facts.values import LINE, distance, line_of, same_line
-from bento.facts.windows import BACKWARD, FORWARD, is_quiet, spread, window
+from bento.facts.windows import BACKWARD, FORWARD, Window, is_quiet, spread, window
 from bento.flow import Flow
 from bento.rules.draft import Draft, Insert, Remark, Replace, Step
 from bento.rules.ops import RED_ZONE, CoalescedFlush, HoldNothing, ReleaseLine
@@ -105,7 +107,7 @@ def _groups(draft: Draft) -> list[tuple[set[Node], set[Node]]]:
     holding: set[Node] = set()
     for flush in _in_order(candidates):
         ahead = window(flush, FORWARD, _can_hold_across)
-        partners = [n for n in ahead.ends if n in candidates and _may_share_a_line(flush, n)]
+        partners = [n for n in ahead.ends if n in candidates and _may_share_a_line(flush, n, ahead)]
         if partners:
             inside = set(ahead.inside)
             members.update([flush], partners)
@@ -132,12 +134,23 @@ def _is_plain(flush: Node) -> bool:
     return base not in (THREAD, UNKNOWN_BASE) and not flush.has_fixed_exits
 
 
-def _may_share_a_line(first: Node, second: Node) -> bool:
+def _counts_in_memory(node: Node) -> bool:
+    """Unoptimised code keeps an `int` index on the stack, where its stride is not followed."""
+    decoded = node.instruction.decoded if node.instruction else None
+    return (
+        decoded is not None
+        and decoded.code == Code.ADD_RM32_IMM8
+        and decoded.memory_base != Register.NONE
+        and decoded.immediate(1) < LINE
+    )
+
+
+def _may_share_a_line(first: Node, second: Node, between: Window) -> bool:
     """A guess at whether the guard pays; soundness does not rest on it."""
     assert first.address is not None and second.address is not None
     if first is second:
         stride = first.address.stride
-        return stride is not None and 0 < abs(stride) < LINE
+        return abs(stride) < LINE if stride else any(map(_counts_in_memory, between.inside))
     gap = distance(first.address, second.address)
     if gap is None:
         return True

@@ -22,6 +22,7 @@ from bento.facts.windows import (
     NAMED_FENCES,
     QUIET_EFFECTS,
     among,
+    orders_a_timer,
     spread,
     window,
 )
@@ -41,10 +42,10 @@ def merge_within_windows(draft: Draft) -> Iterator[Step]:
 
 def drop_repeated_mfences(draft: Draft) -> Iterator[Step]:
     for node in draft.fences(Effect.MFENCE):
-        if _meets(node, BACKWARD, _LOADS, (Effect.MFENCE,)):
+        if _meets(node, BACKWARD, _LOADS, (Effect.MFENCE,)) and not orders_a_timer(node):
             yield Replace(node, None, "no store or flush has come since the last mfence")
     for node in draft.fences(Effect.MFENCE):
-        if _meets(node, FORWARD, (Effect.QUIET,), (Effect.MFENCE,)):
+        if _meets(node, FORWARD, (Effect.QUIET,), (Effect.MFENCE,)) and not orders_a_timer(node):
             yield Replace(node, None, "another mfence follows at once")
 
 

@@ -51,6 +51,14 @@ class CoalescedFlush:
 
 
 @dataclass(frozen=True)
+class ReturnAddress:
+    """Fills in the slot that an inlined call skipped. It uses r11, which is dead at a call."""
+
+    slot: int
+    address: int
+
+
+@dataclass(frozen=True)
 class Raw:
     """Machine code. With a `target`, the 32 bits at `field` are aimed at it from the code's end."""
 
@@ -60,4 +68,14 @@ class Raw:
     in_blob: bool = False  # whether `target` is an offset in the carried blob
 
 
-Op = Sfence | Mfence | FullFence | Clwb | HoldNothing | ReleaseLine | CoalescedFlush | Raw
+Op = (
+    Sfence
+    | Mfence
+    | FullFence
+    | Clwb
+    | HoldNothing
+    | ReleaseLine
+    | CoalescedFlush
+    | ReturnAddress
+    | Raw
+)
