@@ -6,11 +6,16 @@
 #include <errno.h>
 #include <time.h>
 
-static inline double now_ns(void) {
+static inline double read_clock(clockid_t clock) {
     struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
+    clock_gettime(clock, &time);
     return time.tv_sec * 1e9 + time.tv_nsec;
 }
+
+static inline double now_ns(void) { return read_clock(CLOCK_MONOTONIC); }
+
+/* For one thread that never waits: it leaves out the time that other programs take. */
+static inline double busy_ns(void) { return read_clock(CLOCK_PROCESS_CPUTIME_ID); }
 
 static inline void require(bool done, const char *what) {
     if (!done)

@@ -11,7 +11,7 @@ static double time_cells(pmr_cells *cells, enum operation operation, bool random
     /* The first piece of every value is zero, but the processor has to wait to learn that. */
     value[0] = 0;
 
-    double start = now_ns();
+    double start = busy_ns();
     for (size_t done = 0; done < count; done++) {
         next = random ? random_below(&state, config.count) : next + 1 < config.count ? next + 1 : 0;
         if (operation == DEPENDENT_READ)
@@ -19,7 +19,7 @@ static double time_cells(pmr_cells *cells, enum operation operation, bool random
         check(operation == WRITE ? pmr_cells_write(cells, next, value, config.value_size)
                                  : pmr_cells_read(cells, next, value, config.value_size));
     }
-    return (now_ns() - start) / count;
+    return (busy_ns() - start) / count;
 }
 
 /* Prints the nanoseconds per write, read and dependent read: in sequence, and then at random. */

@@ -28,10 +28,10 @@ void measure_append(const char *path, char **arguments) {
     append_function *append = open_appender(arguments[0], path, length, count);
     char *entry = new_entry(length);
     evict(path);
-    double start = now_ns();
+    double start = busy_ns();
     for (size_t index = 0; index < count; index++)
         append(entry, length, index);
-    printf("%.2f", (now_ns() - start) / count);
+    printf("%.2f", (busy_ns() - start) / count);
     free(entry);
 }
 

@@ -50,13 +50,14 @@ static void *flush_pages(void *seed) {
 static double time_flushes(size_t threads) {
     static uintptr_t seed;
     pthread_t workers[MAX_THREADS];
-    double start = now_ns();
+    double (*clock_ns)(void) = threads == 1 ? busy_ns : now_ns;
+    double start = clock_ns();
     for (size_t index = 0; index < threads; index++)
         require((errno = pthread_create(&workers[index], NULL, flush_pages, (void *)++seed)) == 0,
                 "pthread_create");
     for (size_t index = 0; index < threads; index++)
         pthread_join(workers[index], NULL);
-    return (now_ns() - start) / (threads * flushes);
+    return (clock_ns() - start) / (threads * flushes);
 }
 
 static void open_pmemblk(const char *path) {

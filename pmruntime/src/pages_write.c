@@ -62,8 +62,9 @@ pmr_status pmri_pages_apply(pmr_pages *pages, size_t page, const char *data,
     for (struct run run = {0}; next_run(pages, dirty, &run); logged += run.end - run.start)
         pmri_stream_lines(target + run.start, data ? data + run.start : logged,
                           run.end - run.start);
-    for (struct run run = {0}; !pmri_cpu.stream && next_run(pages, dirty, &run);)
-        flush_lines(target + run.start, run.end - run.start);
+    for (size_t word = 0; !pmri_cpu.stream && word < bitmap_words(pages); word++)
+        for (uint64_t bits = dirty[word]; bits; bits &= bits - 1)
+            flush_lines(target + (word * 64 + __builtin_ctzll(bits)) * PMR_LINE, PMR_LINE);
     TRY(barrier(pages->region.pool, FLUSHED, target, pages->config.page_size));
     stream_lone_word(log, 0);
     return barrier(pages->region.pool, STREAMED, log, WORD);

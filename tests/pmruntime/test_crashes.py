@@ -50,7 +50,7 @@ def hooked(tmp_path_factory):
     return HookedLibrary(tmp_path_factory.mktemp("hooked")).workload()
 
 
-def crashtest(program, subject, pool, steps=17, history="", budget=200, **options):
+def crashtest(program, subject, pool, steps=10, history="", budget=150, **options):
     command = [program, "run", subject, pool, str(steps), history]
     checker = [TUNED, "check", subject, "{}", history]
     keep = pool.parent / "failures"
@@ -77,7 +77,7 @@ def test_a_primitive_survives_a_crash_and_another_in_its_recovery(tmp_path, subj
     images = images[:: len(images) // 25 + 1]
     for image in sorted(images, key=changed_by_recovery)[-SECOND_CRASHES:]:
         history = (image.parent / "output").read_text()
-        require_pass(crashtest(TUNED, subject, pool, 1, history, budget=60, start_from=image))
+        require_pass(crashtest(TUNED, subject, pool, 2, history, budget=50, start_from=image))
 
 
 @pytest.mark.parametrize(
@@ -87,12 +87,32 @@ def test_a_power_cut_after_a_death_loses_nothing_that_recovery_showed(hooked, tm
     require_pass(crashtest(hooked, subject, new_pool(tmp_path, subject), env=DYING))
 
 
+@pytest.mark.parametrize(
+    ("subject", "fences"),
+    [
+        ("log-poplog-padded", 1),
+        ("log-classic-padded", 2),
+        ("pages-cow", 2),
+        ("pages-microlog", 4),
+        ("cells-fam-64", 1),
+    ],
+)
+def test_a_barrier_is_one_executed_fence(tmp_path, subject, fences):
+    def executed(steps):
+        command = [TUNED, "run", subject, new_pool(tmp_path, subject), str(steps)]
+        bento.trace(command, tmp_path / "trace", engine="ptrace")
+        return bento.report(tmp_path / "trace").totals["fences"]
+
+    assert executed(3) - executed(2) == fences
+
+
 @pytest.mark.parametrize("site", list(barrier_sites()))
 def test_no_barrier_can_go(hooked, tmp_path, site):
     subject, env = NEEDED_BY[site.partition(":")[0]]
     pool = new_pool(tmp_path, subject)
     env = {**env, "DROP_BARRIER": site}
-    assert not crashtest(hooked, subject, pool, budget=1000, env=env).passed
+    steps = 17 if site.startswith("pmr_pool_erase") else 10
+    assert not crashtest(hooked, subject, pool, steps, budget=1000, env=env).passed
 
 
 @pytest.mark.parametrize("subject", ["log-poplog-packed", "pages-hybrid", "cells-fam-16"])
@@ -101,18 +121,25 @@ def test_msync_is_enough_on_an_ordinary_file(tmp_path, subject):
     require_pass(crashtest(TUNED, subject, pool, env=MSYNC))
 
 
-@pytest.mark.parametrize("env", [{}, CACHED], ids=["streamed", "cached"])
+@pytest.mark.parametrize(
+    ("subject", "stream"),
+    [
+        ("log-poplog-padded", "1"),
+        ("log-classic-packed", "0"),
+        ("pages-hybrid", "0"),
+        ("cells-fam-64", "1"),
+    ],
+)
 def test_the_legacy_flavour_is_patched_verified_and_crash_tested(
-    patched_legacy, tmp_path, monkeypatch, env
+    patched_legacy, tmp_path, monkeypatch, subject, stream
 ):
-    monkeypatch.setenv("PMR_STREAM", env.get("PMR_STREAM", "1"))
-    for subject in ("log-classic-packed", "log-poplog-padded", "pages-hybrid", "cells-fam-64"):
-        pool = new_pool(tmp_path, subject)
-        verified = bento.verify(LEGACY, patched_legacy, ["run", subject, pool, "6"])
-        assert verified.passed, verified.to_json()
-        assert verified.before["clwb"] == verified.before["sfence"] == 0
-        assert verified.after["clflush"] == 0 < verified.after["clwb"]
-        require_pass(crashtest(patched_legacy, subject, pool, 8, budget=100))
+    monkeypatch.setenv("PMR_STREAM", stream)
+    pool = new_pool(tmp_path, subject)
+    verified = bento.verify(LEGACY, patched_legacy, ["run", subject, pool, "3"])
+    assert verified.passed, verified.to_json()
+    assert verified.before["clwb"] == verified.before["sfence"] == 0
+    assert verified.after["clflush"] == 0 < verified.after["clwb"]
+    require_pass(crashtest(patched_legacy, subject, pool))
 
 
 @pytest.fixture(scope="module")

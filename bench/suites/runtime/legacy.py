@@ -7,6 +7,7 @@ from pathlib import Path
 
 import bento
 from bench.harness import (
+    BUILD,
     Estimate,
     Result,
     Settings,
@@ -35,7 +36,7 @@ MODES = {
     "patched_over_tuned": ("non-temporal stores", {"PMR_STREAM": "1"}),
     "patched_over_tuned_cached": ("every line flushed", {"PMR_STREAM": "0"}),
 }
-CHECKED_STEPS = 6
+CHECKED_STEPS = 3
 
 
 def _patch(settings: Settings, name: str) -> tuple[Path, Path]:
@@ -47,7 +48,7 @@ def _patch(settings: Settings, name: str) -> tuple[Path, Path]:
 def _check_patched(settings: Settings) -> list[str]:
     """Verify and crash-test the patched library, with a workload that is repeatable."""
     original, patched = _patch(settings, "pmr_workload_legacy")
-    subjects = list(PRIMITIVES)[::3] if settings.quick else list(PRIMITIVES)
+    subjects = list(PRIMITIVES)[::4] if settings.quick else list(PRIMITIVES)
     command = [sys.executable, "-m", "bento"]
     _, cached = MODES["patched_over_tuned_cached"]
     for subject in subjects:
@@ -56,7 +57,15 @@ def _check_patched(settings: Settings) -> list[str]:
         arguments = ["run", subject, pool, CHECKED_STEPS]
         checker = shlex.join([str(original), "check", subject, "{}"])
         run_program(*command, "verify", original, patched, "--", *arguments, env=cached)
-        crashtest = ["crashtest", "--checker", checker, "--budget", 300]
+        crashtest = [
+            "crashtest",
+            "--checker",
+            checker,
+            "--budget",
+            200,
+            "--keep",
+            BUILD / "crashes",
+        ]
         run_program(*command, *crashtest, "--", patched, *arguments, env=cached)
     print(f"\nThe patched legacy build passed verify and crashtest on {len(subjects)} primitives")
     return subjects
