@@ -76,6 +76,7 @@ class Recording:
         self.words = np.array([write.word for write in self.writes], np.int64)
         self.old_values = np.array([write.old for write in self.writes], np.uint64)
         self.new_values = np.array([write.new for write in self.writes], np.uint64)
+        self.lines = self.words * WORD // LINE
         self.pages = np.unique(self.words * WORD // PAGE)
         self._digests = [0]
         for write in self.writes:

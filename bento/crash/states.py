@@ -1,7 +1,6 @@
 """Choosing the crash states to try: all of them, or a seeded sample that spreads over the code."""
 
 import random
-from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
@@ -12,6 +11,10 @@ from bento.crash.timeline import State, Timeline
 # Enumeration meets the same image many times, so it may look at this many states for each one kept.
 _ENUMERATION_SLACK = 20
 _FRUITLESS_DRAWS = 500
+# A state costs as much as it has unsafe writes. Once a sample has handled this many, its further
+# states keep all but the latest few, and the line that they are about.
+_EFFORT = 1_000_000
+_LATEST_WRITES = 256
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,8 @@ def _enumerate(
     if not (points := list(points)):
         return []
     _, sizes = timeline.census
-    if sum(10 ** min(sizes[point], 18) for point in points) > _ENUMERATION_SLACK * budget:
+    counts = [10 ** min(sizes[point], 18) for point in points]
+    if max(counts) > 2 * budget or sum(counts) > _ENUMERATION_SLACK * budget:
         return None
     states = (
         State(step, tuple(sorted(chain.from_iterable(losses))))
@@ -83,7 +87,7 @@ class _Sampler:
     """
 
     def __init__(self, timeline: Timeline, rng: random.Random, beyond: Timeline | None) -> None:
-        self._timeline, self._rng = timeline, rng
+        self._timeline, self._rng, self._effort = timeline, rng, _EFFORT
         recording = timeline.recording
         self._windows: dict[int, range] = {}
         self._kinds: dict[tuple[int, int, bool], list[int]] = defaultdict(list)
@@ -134,21 +138,34 @@ class _Sampler:
             which = self._rng.choice([near, self._rng.randrange(len(window))])
         return self._timeline.crash_points[window[which]]
 
-    def _losing(self, step: int, write: int, others: Callable[[list[int]], Iterable[int]]) -> State:
-        lost: list[int] = []
-        for line in self._timeline.unsafe_lines(step).values():
-            seeds = set(others(line))
-            if _holds(line, write):
-                seeds.add(write)
-            if seeds:
-                lost += self._timeline.with_dependents(line, seeds)
+    def _lines(self, step: int, write: int) -> tuple[list[int], list[list[int]]]:
+        """The unsafe writes of this write's line, and of the other lines."""
+        own = self._timeline.recording.writes[write].line
+        lines = self._timeline.unsafe_lines(step, None if self._effort > 0 else _LATEST_WRITES)
+        self._effort -= max(0, sum(map(len, lines.values())) - _LATEST_WRITES)
+        lines.pop(own, None)
+        return self._timeline.unsafe_in_line(step, own), list(lines.values())
+
+    def _losing(
+        self, step: int, write: int, seeds: Callable[[list[int]], Iterable[int]] | None = None
+    ) -> State:
+        """Lose a write, and from each line what `seeds` picks."""
+        timeline = self._timeline
+        if seeds is None:
+            own = timeline.unsafe_in_line(step, timeline.recording.writes[write].line)
+            return State(step, tuple(timeline.with_dependents(own, {write})))
+        own, others = self._lines(step, write)
+        lost = timeline.with_dependents(own, {write, *seeds(own)})
+        for line in others:
+            if picked := set(seeds(line)):
+                lost += timeline.with_dependents(line, picked)
         return State(step, tuple(sorted(lost)))
 
     def _lose_it_late(self, write: int) -> State:
-        return self._losing(self._step(write, -1), write, lambda line: ())
+        return self._losing(self._step(write, -1), write)
 
     def _lose_it(self, write: int) -> State:
-        return self._losing(self._step(write), write, lambda line: ())
+        return self._losing(self._step(write), write)
 
     def _lose_all(self, write: int) -> State:
         return self._losing(self._step(write), write, lambda line: line)
@@ -166,20 +183,16 @@ class _Sampler:
 
     def _keep_only_it(self, write: int) -> State:
         step = self._step(write, 0)
-        lost: list[int] = []
-        for line in self._timeline.unsafe_lines(step).values():
-            lost += set(line).difference(self._timeline.with_predecessors(line, {write}))
-        return State(step, tuple(sorted(lost)))
+        own, others = self._lines(step, write)
+        kept = self._timeline.with_predecessors(own, {write})
+        return State(step, tuple(sorted(set(own).difference(kept).union(*others))))
 
     def _keep_one_other(self, write: int) -> State:
         step = self._step(write)
-        kept = self._rng.choice(list(self._timeline.unsafe_lines(step).values()))
-        return self._losing(step, write, lambda line: () if line == kept else line)
-
-
-def _holds(line: list[int], write: int) -> bool:
-    at = bisect_left(line, write)
-    return line[at : at + 1] == [write]
+        own, others = self._lines(step, write)
+        if others:
+            others.pop(self._rng.randrange(len(others)))
+        return State(step, tuple(sorted(chain(own, *others))))
 
 
 def _union(windows: Iterable[range]) -> list[int]:

@@ -10,14 +10,13 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import product
+from itertools import chain, product
 from typing import NamedTuple
 
 import numpy as np
 
-from bento.crash.pools import WORD
 from bento.crash.recording import Barrier, Recording, Route
-from bento.events import FLUSHES, LINE, Frame, Kind
+from bento.events import FLUSHES, Frame, Kind
 from bento.model import Reading
 
 # What stands in place of a flush or fence instruction. None removes it.
@@ -38,7 +37,7 @@ class Timeline:
         self.recording = recording
         self.reading = reading
         self._writes = recording.writes
-        self._lines: list[int] = (recording.words * WORD // LINE).tolist()
+        self._lines: list[int] = recording.lines.tolist()
         self._in_order = [reading == "px86" and w.route is Route.CACHED for w in self._writes]
         # The last step at which each write can be lost, and the site that ends that.
         self.last_unsafe = [recording.steps] * len(self._writes)
@@ -64,13 +63,19 @@ class Timeline:
         points = self.crash_points
         return range(bisect_right(points, after), bisect_right(points, until))
 
-    def unsafe_lines(self, step: int) -> dict[int, list[int]]:
-        """The writes that a crash at `step` may lose, by line."""
+    def unsafe_lines(self, step: int, latest: int | None = None) -> dict[int, list[int]]:
+        """The writes that a crash at `step` may lose, or the `latest` few of them, by line."""
         executed = self._last_unsafe[: self.recording.writes_before(step)]
         lines = defaultdict(list)
-        for index in np.flatnonzero(executed >= step).tolist():
+        for index in np.flatnonzero(executed >= step)[-(latest or 0) :].tolist():
             lines[self._lines[index]].append(index)
         return lines
+
+    def unsafe_in_line(self, step: int, line: int) -> list[int]:
+        executed = self.recording.writes_before(step)
+        in_line = np.flatnonzero(self.recording.lines[:executed] == line)
+        unsafe: list[int] = in_line[self._last_unsafe[in_line] >= step].tolist()
+        return unsafe
 
     def allows(self, state: State) -> bool:
         """Whether a crash can leave this, then or as soon as its last kept write or output ran."""
@@ -94,10 +99,20 @@ class Timeline:
 
     def losses(self, line: Sequence[int]) -> Iterator[tuple[int, ...]]:
         """Every set of a line's writes that a crash can lose."""
-        for forced, free in self._cuts(line):
-            for starts in product(*(range(len(run) + 1) for run in free)):
-                tails = (index for run, at in zip(free, starts, strict=True) for index in run[at:])
-                yield *forced, *tails
+        runs = self._runs(line)
+        ordinary = [index for index in line if self._in_order[index]]
+        lost = list(ordinary)
+        for word_runs in runs.values():
+            lost += chain.from_iterable(word_runs[:-1])
+        for index in [*ordinary, None]:
+            tails = ([own[-1][at:] for at in range(len(own[-1]) + 1)] for own in runs.values())
+            for choice in product(*tails):
+                yield *lost, *chain.from_iterable(choice)
+            if index is not None:
+                own = runs[self._writes[index].word]
+                own.pop()
+                for decided in (index, *own[-1]):
+                    lost.remove(decided)
 
     @cached_property
     def census(self) -> tuple[int, list[float]]:
@@ -136,19 +151,28 @@ class Timeline:
     def _count(self, line: Sequence[int]) -> int:
         if all(map(self._in_order.__getitem__, line)):
             return len(line) + 1
-        return sum(math.prod(len(run) + 1 for run in free) for _, free in self._cuts(line))
+        runs = self._runs(line)
+        total = choices = math.prod(len(own[-1]) + 1 for own in runs.values())
+        for index in filter(self._in_order.__getitem__, line):
+            own = runs[self._writes[index].word]
+            choices = choices // (len(own.pop()) + 1) * (len(own[-1]) + 1)
+            total += choices
+        return total
 
-    def _cuts(self, line: Sequence[int]) -> Iterator[tuple[list[int], list[list[int]]]]:
-        """For each prefix of the ordinary stores: what is lost, and each word's undecided run."""
-        ordinary = [index for index in line if self._in_order[index]]
-        for cut in range(len(ordinary) + 1):
-            lost = self.with_dependents(line, ordinary[cut : cut + 1])
-            decided = {*lost, *self.with_predecessors(line, ordinary[:cut][-1:])}
-            free = defaultdict(list)
-            for index in line:
-                if index not in decided:
-                    free[self._writes[index].word].append(index)
-            yield lost, list(free.values())
+    def _runs(self, line: Sequence[int]) -> dict[int, list[list[int]]]:
+        """Each word's unordered writes, split at its ordinary ones, with the oldest run last.
+
+        Given a prefix of the line's ordinary stores, a word keeps any prefix of the run that
+        follows its own last one in it.
+        """
+        runs: dict[int, list[list[int]]] = defaultdict(lambda: [[]])
+        for index in line:
+            own = runs[self._writes[index].word]
+            if self._in_order[index]:
+                own.append([])
+            else:
+                own[-1].append(index)
+        return {word: own[::-1] for word, own in runs.items()}
 
     def _closure(self, line: Iterator[int] | Sequence[int], seeds: Collection[int]) -> list[int]:
         found, words, ordinary = [], set(), False

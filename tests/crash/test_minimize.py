@@ -66,6 +66,11 @@ def test_an_mfence_is_weakened_only_for_one_thread(minimize, site):
     assert read_record(load_image("out")).assume == SINGLE
 
 
+def test_the_per_word_reading_tries_more_states(minimize):
+    strict, usual = (minimize("append", rules="none", reading=r) for r in ("per-word", "px86"))
+    assert strict.tests[0].states > usual.tests[0].states
+
+
 def test_every_workload_counts(minimize, site):
     result = minimize("append", "rare", keep="states")
     assert site(result, "key flush").action == "removed"

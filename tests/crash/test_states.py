@@ -1,5 +1,6 @@
 import pytest
 
+from bento.crash import states
 from bento.crash.images import ImageFolder
 from bento.crash.shrink import shrink
 from bento.crash.states import select_states
@@ -9,10 +10,10 @@ from bento.model import crash_states
 from tests.crash.synthetic import as_model_state, events_of, random_program, recording_of
 
 
-def images(recording, states, folder):
+def images(recording, chosen, folder):
     shown = ImageFolder(recording, folder / "images")
     found = []
-    for state in states:
+    for state in chosen:
         shown.show(state)
         found.append(as_model_state(shown.image, shown.output))
     shown.close()
@@ -114,3 +115,13 @@ def test_shrinking_leaves_one_lost_write_and_the_earliest_crash(tmp_path):
 
     failing = State(recording.steps, (0, 1, 2, 3, 5, 6, 7))
     assert shrink(Timeline(recording), failing, mark_without_data) == State(5, (3,))
+
+
+def test_a_sample_of_a_large_unflushed_copy_stays_small(tmp_path, monkeypatch):
+    monkeypatch.setattr(states, "_EFFORT", 10_000)
+    copy = Event(Kind.STORE, 0, 1, 1, flags=Flag.STRING, data=b"x" * 32768)
+    timeline = Timeline(recording_of([copy], tmp_path, 32768))
+    chosen = select_states(timeline, 200, 0)
+    assert (len(chosen.states), chosen.existing) == (200, 2**4096)
+    assert 4096 in (len(state.lost) + 1 for state in chosen.states)
+    assert sum(len(state.lost) for state in chosen.states) < 50_000
