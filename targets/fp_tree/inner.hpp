@@ -10,7 +10,7 @@ namespace fptree {
 struct leaf;
 
 struct alignas(64) inner_node {
-    static constexpr unsigned fanout = 32;
+    static constexpr unsigned fanout = 16; // two lines of keys
 
     uint64_t lows[fanout]; // the lowest key under each child; all ones past the last
     void *children[fanout];
@@ -26,10 +26,7 @@ struct alignas(64) inner_node {
     unsigned position_of(uint64_t key) const {
         if (key == UINT64_MAX) [[unlikely]]
             return count - 1;
-        unsigned line = 0, position = 0;
-#pragma GCC unroll 3
-        for (unsigned i = 8; i < fanout; i += 8)
-            line += lows[i] <= key;
+        unsigned line = lows[8] <= key, position = 0;
         const uint64_t *near = lows + 8 * line;
 #pragma GCC unroll 7
         for (unsigned i = 1; i < 8; i++)

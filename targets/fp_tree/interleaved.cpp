@@ -18,7 +18,7 @@ using pmruntime::operation;
 using pmruntime::prefetch;
 
 // The levels that are small enough to stay in the cache.
-constexpr unsigned cached_levels = 2;
+constexpr unsigned cached_levels = 3;
 
 // Keys or leaves that share an entry of a table only wait or retry when they need not.
 constexpr unsigned table_bits = 10;
@@ -69,10 +69,11 @@ class descent {
     unsigned levels_left_ = inner_.height;
 };
 
-std::suspend_always prefetch_pairs(const leaf &node, uint64_t chosen) {
-    for (; chosen; chosen &= chosen - 1)
-        prefetch(&node.pairs[std::countr_zero(chosen)]);
-    return {};
+// Mostly one slot is chosen, and the scheduler loads that one.
+prefetch prefetch_pairs(const leaf &node, uint64_t chosen) {
+    for (; chosen & (chosen - 1); chosen &= chosen - 1)
+        pmruntime::prefetch_now(&node.pairs[std::countr_zero(chosen)]);
+    return prefetch(&node.pairs[chosen ? std::countr_zero(chosen) : 0]);
 }
 
 drain write_back(const void *line) {
@@ -111,8 +112,9 @@ operation put(batch &shared, kv_pair pair, size_t index) {
         uint64_t free = all_slots & ~node.used & ~state.reserved, reservation = free & -free;
         uint64_t candidates = node.candidates(pair.key);
         state.reserved |= reservation;
-        co_await (reservation ? prefetch_pairs(node, candidates | reservation)
-                              : prefetch(node.pairs, sizeof node.pairs));
+        prefetch needed = reservation ? prefetch_pairs(node, candidates | reservation)
+                                      : prefetch(node.pairs, sizeof node.pairs);
+        co_await needed;
         if (!reservation && state.splits != splits)
             continue;
 

@@ -22,8 +22,9 @@ kv_pair *collect(const leaf &source, uint64_t from, kv_pair *pairs) {
 
 uint64_t slots_below(const leaf &source, uint64_t key) {
     uint64_t below = 0;
-    for (unsigned slot = 0; slot < slots; slot++)
-        below |= uint64_t{source.pairs[slot].key < key} << slot;
+#pragma GCC unroll 8
+    for (unsigned slot = slots; slot-- > 0;)
+        below += below + (source.pairs[slot].key < key);
     return below & source.used;
 }
 

@@ -24,8 +24,8 @@ def test_a_group_shares_fences_and_resumes_only_after_them(compiler, option, tmp
 @pytest.mark.parametrize("group", [1, 7, 64, 300])
 @pytest.mark.parametrize("keys", PATTERNS)
 def test_inserts_that_meet_in_a_leaf_or_on_a_key_all_arrive(keys, group, tmp_path):
-    # Ordered keys make the tree four levels high, so that descents pause while nodes split.
-    count = 150_000 if group == 64 else 5000
+    # A tall tree makes descents pause while nodes split.
+    count = 100_000 if group == 64 else 5000
     output = run(PROGRAM, "run", tmp_path / "pool", keys, count, group).stdout
     assert sorted(map(int, output.split())) == list(range(count))
     (tmp_path / "output").write_text(output)

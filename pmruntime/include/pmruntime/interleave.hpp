@@ -69,6 +69,7 @@ class [[nodiscard]] operation {
   public:
     struct promise_type {
         bool awaits_fence = false;
+        std::uintptr_t wanted_from = 0, wanted_to = 0;
 
         operation get_return_object() { return operation(handle::from_promise(*this)); }
         std::suspend_always initial_suspend() noexcept { return {}; }
@@ -102,14 +103,26 @@ class [[nodiscard]] operation {
     handle handle_;
 };
 
-// Starts loading each line of the range. Awaiting the result lets the others run meanwhile.
-inline std::suspend_always prefetch(const void *address, std::size_t length = 1) {
-    auto start = reinterpret_cast<std::uintptr_t>(address);
-    for (auto line = start - start % PMR_LINE; line < start + length; line += PMR_LINE)
-        // A compiler may take a loop of __builtin_prefetch for one that does nothing.
-        __asm__ volatile("prefetcht0 (%0)" : : "r"(line));
-    return {};
+// Starts loading the address's line, with no pause: for one of several scattered lines.
+inline void prefetch_now(const void *address) {
+    // A compiler may take a loop of __builtin_prefetch for one that does nothing.
+    __asm__ volatile("prefetcht0 (%0)" : : "r"(address));
 }
+
+// Lets the others run, and has the range loaded before the operation resumes.
+struct [[nodiscard]] prefetch : std::suspend_always {
+    explicit prefetch(const void *address, std::size_t length = 1)
+        : from_(reinterpret_cast<std::uintptr_t>(address)), length_(length) {}
+
+    void await_suspend(operation::handle coroutine) const noexcept {
+        coroutine.promise().wanted_from = from_ - from_ % PMR_LINE;
+        coroutine.promise().wanted_to = from_ + length_;
+    }
+
+  private:
+    std::uintptr_t from_;
+    std::size_t length_;
+};
 
 // Resumes after the group's next fence, when the operation's earlier flushes and copies are
 // durable. That fence comes once every operation awaits it, so this is also the way to wait for
@@ -158,6 +171,7 @@ class group {
                 fence();
                 running.swap(waiting);
             }
+            prefetch_for(running);
             std::size_t kept = 0;
             for (operation &each : running)
                 if (step(each, waiting))
@@ -167,6 +181,20 @@ class group {
     }
 
   private:
+    // A prefetch that misses the TLB holds up what follows it. Issued back to back, first lines
+    // first, the page walks of a whole group overlap.
+    static void prefetch_for(std::vector<operation> &running) {
+        for (operation &each : running)
+            if (auto &wish = each.handle_.promise(); wish.wanted_to)
+                prefetch_now(reinterpret_cast<void *>(wish.wanted_from));
+        for (operation &each : running) {
+            auto &wish = each.handle_.promise();
+            std::uintptr_t end = std::exchange(wish.wanted_to, 0);
+            for (auto line = wish.wanted_from + PMR_LINE; line < end; line += PMR_LINE)
+                prefetch_now(reinterpret_cast<void *>(line));
+        }
+    }
+
     // Runs an operation to its next co_await. Returns whether it can go on without a fence.
     static bool step(operation &each, std::vector<operation> &waiting) {
         each.handle_.resume();
