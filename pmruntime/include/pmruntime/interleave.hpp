@@ -71,6 +71,9 @@ class [[nodiscard]] operation {
         bool awaits_fence = false;
         std::uintptr_t wanted_from = 0, wanted_to = 0;
 
+        // As an aggregate, it would be initialised from the coroutine's arguments.
+        promise_type() {}
+
         operation get_return_object() { return operation(handle::from_promise(*this)); }
         std::suspend_always initial_suspend() noexcept { return {}; }
         std::suspend_always final_suspend() noexcept { return {}; }
