@@ -22,12 +22,20 @@ class Jump(NamedTuple):
     opcode: bytes = ALWAYS  # of the short form
 
 
-Item = Raw | Label | Jump
+class Origin(NamedTuple):
+    """From here on, registers are as at `address` in the original, with rsp lower by `stack`."""
+
+    address: int | None  # None where no place in the original is like it
+    stack: int = 0
+
+
+Item = Raw | Label | Jump | Origin
 
 
 class Assembled(NamedTuple):
     code: bytes
     labels: dict[Label, int]
+    origins: list[tuple[int, Origin]]
 
 
 def displacement(target: int, end: int, size: int = 4) -> bytes:
@@ -55,7 +63,7 @@ def assemble(items: list[Item], address: int, blob_address: int = 0) -> Assemble
                 labels[item] = position
             elif isinstance(item, Jump):
                 position += len(_long_opcode(item)) + 4 if index in long else len(item.opcode) + 1
-            else:
+            elif isinstance(item, Raw):
                 position += len(item.data)
             ends.append(position)
         targets = {
@@ -78,7 +86,10 @@ def assemble(items: list[Item], address: int, blob_address: int = 0) -> Assemble
                 field, target = item.field % len(data), item.target + item.in_blob * blob_address
                 data[field : field + 4] = displacement(target, ends[index])
             code += data
-    return Assembled(bytes(code), labels)
+    origins = [
+        (end, item) for end, item in zip(ends, items, strict=True) if isinstance(item, Origin)
+    ]
+    return Assembled(bytes(code), labels, origins)
 
 
 def _long_opcode(item: Jump) -> bytes:
@@ -88,7 +99,7 @@ def _long_opcode(item: Jump) -> bytes:
 def _jumps_to_next(items: list[Item], index: int) -> bool:
     item = items[index]
     if isinstance(item, Jump) and item.opcode == ALWAYS:
-        while (index := index + 1) < len(items) and isinstance(items[index], Label):
+        while (index := index + 1) < len(items) and isinstance(items[index], Label | Origin):
             if items[index] == item.target:
                 return True
     return False

@@ -5,12 +5,16 @@ from typing import NamedTuple
 
 from iced_x86 import Mnemonic
 
-from bento.backends.assembler import Item, Jump, Label
+from bento.backends.assembler import Item, Jump, Label, Origin
 from bento.backends.encoding import encode, move_stack, relocatable
+from bento.facts.semantics import semantics_of
 from bento.flow import Flow, Function, Instruction
 from bento.flow.instructions import ENDBR64
-from bento.plan import Edit, FunctionPlan
+from bento.plan import Edit, FunctionPlan, Inline
 from bento.plan.edits import Ops
+from bento.rules.ops import Raw
+
+_CALLEE_SAVED = {3, 4, 5, 12, 13, 14, 15}
 
 
 class _Scope(NamedTuple):
@@ -21,6 +25,10 @@ class _Scope(NamedTuple):
     edits: dict[int, Edit]
     moved: Collection[int]
     resume: Label | int | None = None
+    caller: Origin | None = None  # what the whole of an inlined copy stands for
+
+    def origin_of(self, address: int) -> Origin:
+        return self.caller or Origin(address)
 
     def place_of(self, address: int) -> Label | int:
         return Label((*self.calls, address)) if address in self.moved else address
@@ -48,33 +56,42 @@ class _Emitter:
             instruction = scope.function.instructions[address]
             edit = scope.edits.get(address) or Edit(instruction)
             label = Label((*scope.calls, address))
+            origin = scope.origin_of(address)
+            self.items.append(origin)
             if not scope.calls:
-                arrival: list[Item] = [entry_label(address), *_code(edit.arrival, instruction)]
+                arrival = [origin, entry_label(address), *_code(edit.arrival, instruction, origin)]
                 if edit.arrival and previous_end == address:
                     self.stubs += [*arrival, Jump(label)]
                 else:
                     self.items += arrival
-            self.items += [label, *_code(edit.before, instruction)]
+            self.items += [label, *_code(edit.before, instruction, origin)]
             self._emit_instruction(scope, edit)
             previous_end = instruction.end
 
     def _emit_instruction(self, scope: _Scope, edit: Edit) -> None:
         instruction, items = edit.instruction, self.items
-        after, taken = _code(edit.after, instruction), _code(edit.taken, instruction)
+        origin = scope.origin_of(instruction.address)
+        after = _code(edit.after, instruction, scope.origin_of(instruction.end))
+        taken = _code(edit.taken, instruction, origin)
         if edit.inline is not None:
             inline, resume = edit.inline, scope.resume
             if instruction.flow is Flow.CALL:
                 # The helper's frame keeps its layout; the return address is just not written.
                 items.append(move_stack(-8))
                 resume = scope.place_of(instruction.end)
+                origin = origin._replace(stack=origin.stack + 8)
+            origin = origin if _has_no_frame(inline) else Origin(None)
             calls = (*scope.calls, instruction.address)
-            inner = _Scope(calls, inline.function, inline.edits, set(inline.addresses), resume)
-            items += after
+            inner = _Scope(
+                calls, inline.function, inline.edits, set(inline.addresses), resume, origin
+            )
+            items += _code(edit.after, instruction, origin)
             self.emit_scope(inner, inline.addresses)
         elif instruction.flow is Flow.CALL:
             # Only a helper's call to abort gets here, and the original makes it.
             items.append(Jump(instruction.address))
         elif instruction.flow is Flow.RETURN and scope.resume is not None:
+            after = _code(edit.after, instruction, origin._replace(stack=origin.stack - 8))
             items += [move_stack(8), *after, Jump(scope.resume)]
         elif instruction.target is not None and instruction.flow is Flow.JUMP:
             items += [*taken, Jump(scope.place_of(instruction.target))]
@@ -83,7 +100,7 @@ class _Emitter:
             items += [*after, Jump(scope.place_of(instruction.end))]
         else:
             if edit.body is not None:
-                items += _code(edit.body, instruction)
+                items += _code(edit.body, instruction, origin)
             elif instruction.decoded.mnemonic != Mnemonic.NOP and instruction.data != ENDBR64:
                 items.append(relocatable(instruction.data, instruction.rip_target))
             if instruction.flow is Flow.NEXT:
@@ -106,10 +123,22 @@ class _Emitter:
             ]
             return
         condition = branch.data[-2 if branch.decoded.is_jcc_short else -5] & 15
-        if taken:
+        has_code = any(isinstance(item, Raw) for item in taken)
+        if has_code:
             self.stubs += [stub, *taken, Jump(target)]
-        self.items.append(Jump(stub if taken else target, bytes([0x70 | condition])))
+        self.items.append(Jump(stub if has_code else target, bytes([0x70 | condition])))
 
 
-def _code(ops: Ops, instruction: Instruction) -> list[Item]:
-    return [raw for op in ops for raw in encode(op, instruction)]
+def _code(ops: Ops, instruction: Instruction, origin: Origin) -> list[Item]:
+    if any(isinstance(op, Raw) for op in ops):
+        return [Origin(None), *(raw for op in ops for raw in encode(op, instruction)), origin]
+    return [origin, *(raw for op in ops for raw in encode(op, instruction))]
+
+
+def _has_no_frame(inline: Inline) -> bool:
+    """Whether the caller's registers are intact throughout, so that its unwind entry applies."""
+    return all(
+        _CALLEE_SAVED.isdisjoint(semantics_of(instruction.data).written)
+        for instruction in map(inline.function.instructions.__getitem__, inline.addresses)
+        if instruction.flow is Flow.NEXT
+    )

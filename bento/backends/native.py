@@ -14,6 +14,7 @@ from bento.backends.emitter import emit, entry_label
 from bento.backends.regions import REACH, Region, Springboards
 from bento.backends.writer import AddedCode, write_output
 from bento.elf import Span
+from bento.facts.semantics import semantics_of
 from bento.flow import Flow, Function, Instruction, Program
 from bento.flow.function import padding_length
 from bento.flow.instructions import nops
@@ -166,9 +167,17 @@ class NativeBackend:
         edits = region.plan.edits
         if any(edits[address].inline for address in addresses & edits.keys()):
             return False
+        # The function's unwind entry must stay true of instructions that have shifted.
+        bounds = self._program.layout.bounds_at(run[0].address)
+        frame = bounds.frame if bounds else None
+        if frame and (frame.exception_table or any(map(_changes_frame, run[:-1]))):
+            return False
         code = self._fitted(region.plan, run, limit)
         if code is not None:
             self._put(run[0].address, code)
+            end = run[0].address + len(code)
+            if frame and end > frame.end:
+                self._put(frame.size_field, (end - frame.start).to_bytes(4, "little"))
         return code is not None
 
     def _move(self, region: Region, islands: dict[int, int]) -> list[tuple[int, bytes]]:
@@ -185,6 +194,10 @@ class NativeBackend:
             if source != entry:
                 pieces.append((entry, short_jump(entry, source)))
         return pieces
+
+
+def _changes_frame(instruction: Instruction) -> bool:
+    return instruction.flow in _ENDS_FLOW or semantics_of(instruction.data).uses_frame
 
 
 def _padding(program: Program, function: Function) -> set[int]:

@@ -8,17 +8,24 @@ import os
 import shutil
 import struct
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
-from bento.backends.assembler import Item, Label, assemble
+from bento.backends.assembler import Assembled, Item, Label, assemble
+from bento.backends.unwinding import frame_program, unwind_data
 from bento.elf import Image, Record, abi, load_image
 from bento.elf.abi import Section, Segment, round_up
-from bento.elf.notes import CODE_SECTION, RECORD_SECTION
+from bento.elf.notes import CODE_SECTION, RECORD_SECTION, UNWIND_INDEX_SECTION, UNWIND_SECTION
 from bento.flow import Function
 
 _CODE_ALIGNMENT = 16
 _CET_PROPERTY = struct.pack("<II", 0xC0000002, 4)
 MOVED_HEADERS = "it has no spare program header, so the table was moved; do not strip the output"
+
+
+class _Piece(NamedTuple):
+    name: str
+    start: int
+    assembled: Assembled
 
 
 class AddedCode:
@@ -37,13 +44,13 @@ class AddedCode:
             table_size = (len(image.segments) + 1) * abi.SEGMENT.size
             self.address = self.segment_address + round_up(table_size, abi.PAGE)
         self.code = bytearray(blob)
-        self.pieces: list[tuple[str, int, int]] = []
+        self.pieces: list[_Piece] = []
 
     def append(self, function: Function, items: list[Item]) -> dict[Label, int]:
         start = self.address + round_up(len(self.code), _CODE_ALIGNMENT)
         assembled = assemble(items, start, self.address)
         self.code += b"\xcc" * (start - self.address - len(self.code)) + assembled.code
-        self.pieces.append((f"{function.name}.bento", start, len(assembled.code)))
+        self.pieces.append(_Piece(f"{function.name}.bento", start, assembled))
         return assembled.labels
 
 
@@ -80,10 +87,35 @@ def write_output(image: Image, path: Path, writes: dict[int, int], added: AddedC
         flags = abi.SHF_ALLOC | abi.SHF_EXECINSTR
         place = (added.address, offset, len(added.code))
         index = tables.add(Section(CODE_SECTION, 0, abi.SHT_PROGBITS, flags, *place, align=64))
+        tables.add_segment(added, *_write_unwind_data(image, file, tables, added))
         tables.add_symbols(added.pieces, index)
-        tables.add_segment(added)
         tables.finish()
     return [MOVED_HEADERS] if added.spare is None else []
+
+
+def _write_unwind_data(
+    image: Image, file: BinaryIO, tables: "_Tables", added: AddedCode
+) -> tuple[int, Segment | None]:
+    """Returns where the added segment ends, and the new PT_GNU_EH_FRAME if there is one."""
+    end = added.address + len(added.code)
+    address = round_up(end, 8)
+    pieces = [
+        (p.start, len(p.assembled.code), frame_program(p.assembled, p.start)) for p in added.pieces
+    ]
+    found = None if image.section(CODE_SECTION) else unwind_data(image, pieces, address)
+    if found is None:
+        return end, None
+    data, table_size = found
+    offset = file.seek(added.offset + address - added.segment_address)
+    file.write(data)
+    for name, skip, size in (
+        (UNWIND_INDEX_SECTION, 0, table_size),
+        (UNWIND_SECTION, table_size, len(data) - table_size),
+    ):
+        place = (address + skip, offset + skip, size)
+        tables.add(Section(name, 0, abi.SHT_PROGBITS, abi.SHF_ALLOC, *place, align=8))
+    table = (offset, address, address, table_size, table_size)
+    return address + len(data), Segment(abi.PT_GNU_EH_FRAME, abi.PF_R, *table, 4)
 
 
 def copy_file(image: Image, path: Path) -> None:
@@ -135,7 +167,7 @@ class _Tables:
             offset=self._append(data), size=len(data)
         )
 
-    def add_symbols(self, pieces: list[tuple[str, int, int]], section: int) -> None:
+    def add_symbols(self, pieces: list[_Piece], section: int) -> None:
         """Name the moved code for debuggers and profilers, unless the file is stripped."""
         index = next((n for n, s in enumerate(self._sections) if s.type == abi.SHT_SYMTAB), None)
         if index is None:
@@ -144,17 +176,19 @@ class _Tables:
         is_shared = link == self._header.names_index
         symbols, names = self._contents(index), self._names if is_shared else self._contents(link)
         info = abi.STB_GLOBAL << 4 | abi.STT_FUNC
-        for name, address, size in pieces:
-            symbols += abi.SYMBOL.pack(len(names), info, 0, section, address, size)
+        for name, address, assembled in pieces:
+            symbols += abi.SYMBOL.pack(len(names), info, 0, section, address, len(assembled.code))
             names += name.encode() + b"\0"
         self.store(index, symbols)
         self.store(link, names)
 
-    def add_segment(self, added: AddedCode) -> None:
-        size = added.address - added.segment_address + len(added.code)
+    def add_segment(self, added: AddedCode, end: int, unwind_index: Segment | None) -> None:
+        size = end - added.segment_address
         place = (added.offset, added.segment_address, added.segment_address)
         load = Segment(abi.PT_LOAD, abi.PF_R | abi.PF_X, *place, size, size, abi.PAGE)
         segments = [s for n, s in enumerate(self._image.segments) if n != added.spare]
+        if unwind_index is not None:
+            segments = [unwind_index if s.type == unwind_index.type else s for s in segments]
         last_load = max(n for n, segment in enumerate(segments) if segment.type == abi.PT_LOAD)
         segments.insert(last_load + 1, load)
         if added.spare is None:

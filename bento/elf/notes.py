@@ -12,6 +12,8 @@ from bento.support.errors import BentoError
 
 RECORD_SECTION = ".note.bento"
 CODE_SECTION = ".bento.text"
+UNWIND_SECTION = ".bento.unwind"
+UNWIND_INDEX_SECTION = ".bento.unwind_index"
 RECORD_FORMAT = 1
 _OWNER = b"bento\0"
 # Tools that ignore the owner would take a small number for one of the standard notes.

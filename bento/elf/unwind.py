@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from bento.elf import abi
 from bento.elf.image import Image
+from bento.elf.notes import UNWIND_SECTION
 from bento.elf.reader import OMITTED, Reader
 
 _SEARCH_TABLE_ENCODING = 0x3B
@@ -17,6 +18,7 @@ class FrameEntry(NamedTuple):
     start: int
     end: int
     exception_table: int
+    size_field: int  # the address at which the entry stores `end - start`
 
 
 class _Common(NamedTuple):
@@ -57,12 +59,15 @@ class UnwindTable:
 
     @cached_property
     def _index(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        pairs = self._search_table()
-        if pairs is None:
-            pairs = np.array(sorted(self._walk()), np.int64).reshape(-1, 2)
+        table = self.search_table()
+        pairs = table[1] if table else np.array(sorted(self._walk()), np.int64).reshape(-1, 2)
+        # The entries that bento adds describe pieces of functions, not functions.
+        if added := self._image.section(UNWIND_SECTION):
+            pairs = pairs[pairs[:, 1] < added.address]
         return pairs[:, 0].copy(), pairs[:, 1]
 
-    def _search_table(self) -> NDArray[np.int64] | None:
+    def search_table(self) -> tuple[int, NDArray[np.int64]] | None:
+        """The address of .eh_frame, and each function's start with the address of its entry."""
         segment = self._image.segment(abi.PT_GNU_EH_FRAME)
         if segment is None or not segment.file_size:
             return None
@@ -70,7 +75,7 @@ class UnwindTable:
         version, frame_encoding, count_encoding, encoding = (reader.integer(1) for _ in range(4))
         if version != 1 or encoding != _SEARCH_TABLE_ENCODING:
             return None
-        reader.encoded(frame_encoding)
+        frames = reader.encoded(frame_encoding)
         size = reader.encoded(count_encoding) * 8
         table = self._image.read(reader.address, size)
         if len(table) != size:
@@ -78,7 +83,7 @@ class UnwindTable:
         pairs = np.frombuffer(table, "<i4").reshape(-1, 2).astype(np.int64) + segment.address
         if (np.diff(pairs[:, 0]) < 0).any():
             raise self._image.damaged("the index of its unwind table is out of order")
-        return pairs
+        return frames, pairs
 
     def _walk(self) -> list[tuple[int, int]]:
         """Static programs have no search table."""
@@ -102,12 +107,13 @@ class UnwindTable:
             self._common[common_address] = self._read_common(common_address)
         common = self._common[common_address]
         start = reader.encoded(common.address_encoding)
+        size_field = reader.address
         end = start + reader.encoded(common.address_encoding & 15)
         table = 0
         if common.table_encoding != OMITTED and reader.leb128():
             table = reader.encoded(common.table_encoding)
         # A signal frame's entry starts one byte early, inside the padding before its code.
-        return FrameEntry(start + common.is_signal_frame, end, table)
+        return FrameEntry(start + common.is_signal_frame, end, table, size_field)
 
     def _read_common(self, address: int) -> _Common:
         reader = Reader(self._image, address + 8)

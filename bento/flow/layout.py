@@ -5,16 +5,18 @@ from bisect import bisect_left, bisect_right
 from functools import cache, cached_property
 from typing import NamedTuple
 
-from iced_x86 import Code, Register
+from iced_x86 import Code, FlowControl, Mnemonic, Register
 
 from bento.elf import Image, Span, Symbols, abi, read_record
 from bento.elf.notes import probe_points
 from bento.elf.symbols import imports, relocations
 from bento.elf.unwind import FrameEntry, UnwindTable
-from bento.flow.instructions import Flow, Sweep, decode_one, sweep
+from bento.flow.instructions import ENDBR64, Flow, Sweep, decode_one, decoder_at, sweep
 from bento.flow.references import CALL, JUMP, LEA, Reference, References
 
 MAX_FUNCTION_SIZE = 2 << 20
+_FRAME_SET_UP = b"\x55\x48\x89\xe5"
+_SMALL_FUNCTION = 256
 _SHORT_REACH = 130
 _SHORT_JUMP = re.compile(rb"[\x70-\x7f\xe0-\xe3\xeb](?=.)", re.DOTALL)
 _ENDS_PROCESS = frozenset(
@@ -43,6 +45,7 @@ class Layout:
         self.record = read_record(image)
         self.sweep = cache(self._sweep)
         self.is_called = cache(self._is_called)
+        self.never_returns = cache(self._never_returns)
         self.callee_name = cache(self._callee_name)
         self._starts_in_gap = cache(self._find_starts_in_gap)
 
@@ -90,6 +93,9 @@ class Layout:
         names = [symbol.name for symbol in self.symbols.at(address) if symbol.is_function]
         if names:
             return not any(".cold" in name or ".__part." in name for name in names)
+        # Only a function starts by saving the frame pointer.
+        if self.image.read(address, 8).removeprefix(ENDBR64).startswith(_FRAME_SET_UP):
+            return True
         return bool(self.references.from_data(address, address + 1)) or any(
             reference.kind in (CALL, LEA) and self.is_real(reference)
             for reference in self.references.from_code(address, address + 1)
@@ -117,8 +123,24 @@ class Layout:
             or any(self.is_real(r) is not False for r in self.references.from_code(start, end))
         )
 
-    def never_returns(self, callee: int) -> bool:
-        return self.ends_process(callee) or bool(_UNWINDS.fullmatch(self.callee_name(callee) or ""))
+    def _never_returns(self, callee: int) -> bool:
+        if self.ends_process(callee) or _UNWINDS.fullmatch(self.callee_name(callee) or ""):
+            return True
+        return self._has_no_way_out(callee)
+
+    def _has_no_way_out(self, callee: int) -> bool:
+        """A small compiled function with no return and no jump out, such as `die`."""
+        frame, _ = self.unwind.around(callee)
+        if frame is None or frame.start != callee or not 0 < frame.end - callee <= _SMALL_FUNCTION:
+            return False
+        decoded = list(decoder_at(self.image.read(callee, frame.end - callee), callee))
+        if not decoded or decoded[-1].mnemonic != Mnemonic.CALL:
+            return False
+        return all(
+            d.flow_control in (FlowControl.NEXT, FlowControl.CALL, FlowControl.INDIRECT_CALL)
+            or callee <= d.near_branch_target < frame.end
+            for d in decoded
+        )
 
     def ends_process(self, callee: int) -> bool:
         return self.callee_name(callee) in _ENDS_PROCESS

@@ -107,20 +107,20 @@ class JumpTracer:
             return Unknown.COMPUTED
         register = full_register(register)
         values: set[_Value] = set()
-        waiting, seen = [user], {user.address}
+        waiting, seen = [(register, user.address)], {(register, user.address)}
         while waiting:
-            address = waiting.pop().address
+            register, address = waiting.pop()
             if self._is_function_start(address):
                 values.add(Unknown.POINTER)
             for before in self._predecessors.get(address, []):
                 # Code reads another register after a call only if the callee is known to keep it.
                 if before.flow is Flow.CALL and register == Register.RAX:
                     values.add(Unknown.POINTER)
-                elif writes_register(before, register):
+                elif (source := _carrier(before, register)) is None:
                     values.add(self._result(before, depth + 1))
-                elif before.address not in seen:
-                    seen.add(before.address)
-                    waiting.append(before)
+                elif (source, before.address) not in seen:
+                    seen.add((source, before.address))
+                    waiting.append((source, before.address))
         if len(values) == 1:
             return values.pop()
         return _either(values)
@@ -180,6 +180,15 @@ class JumpTracer:
         size = iced.MemorySizeExt.size(decoded.memory_size)
         is_signed = size == 8 or decoded.mnemonic in (Mnemonic.MOVSXD, Mnemonic.MOVSX)
         return Table(address, size, is_signed, instruction)
+
+
+def _carrier(instruction: Instruction, register: Reg) -> Reg | None:
+    """The register that held, before an instruction, what `register` holds after it."""
+    decoded = instruction.decoded
+    if not writes_register(instruction, register):
+        return register
+    is_copy = decoded.code in (Code.MOV_RM64_R64, Code.MOV_R64_RM64)
+    return decoded.op1_register if is_copy and decoded.op1_kind == OpKind.REGISTER else None
 
 
 def _operand(decoded: iced.Instruction, number: int) -> object:
