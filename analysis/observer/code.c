@@ -12,7 +12,10 @@ struct instruction *instruction_at(struct task *task, uint64_t address) {
     if (!found->is.length || (found->is.traits & MAY_CHANGE && !found->planted)) {
         struct answer answer =
             ask(ASK_INSTRUCTION, WORDS(task->thread.pid, task->thread.tid, address));
+        size_t described = sizeof found->is / sizeof *answer.words;
         memcpy(&found->is, answer.words, sizeof found->is);
+        found->exit_count = answer.count - described;
+        memcpy(found->exits, answer.words + described, found->exit_count * sizeof *found->exits);
     }
     return found;
 }

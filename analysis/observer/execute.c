@@ -234,6 +234,33 @@ static void observe_store(struct task *task, struct instruction *instruction) {
     }
 }
 
+void run_stretch(struct task *task, const struct instruction *start) {
+    struct instruction *added[MAX_EXITS];
+    size_t count = 0;
+    for (size_t i = 0; i < start->exit_count; i++) {
+        added[count] = instruction_at(task, start->exits[i]);
+        count += !added[count]->planted;
+    }
+    for (size_t i = 0; i < count; i++)
+        set_planted(task->process, added[i], true);
+    resume(task, PTRACE_SYSCALL);
+    bool stopped = await_stop(task, true);
+    siginfo_t info;
+    bool trapped = stopped && task->stop >> 8 == SIGTRAP &&
+                   ptrace(PTRACE_GETSIGINFO, task->thread.tid, 0, &info) == 0 &&
+                   info.si_code == SI_KERNEL;
+    for (size_t i = 0; i < count; i++) {
+        set_planted(task->process, added[i], false);
+        if (trapped && task->registers.rip == added[i]->is.address + 1) {
+            note_own_trap(task->process, SIGTRAP);
+            task->registers.rip--;
+            task->registers_changed = true;
+            task->stop = trapped = 0;
+        }
+    }
+    count_step(task);
+}
+
 void execute(struct task *task, struct instruction *instruction) {
     struct description *is = &instruction->is;
     if (is->traits & STARTS_PROGRAM)

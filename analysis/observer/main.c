@@ -109,6 +109,8 @@ static bool step(struct task *task) {
         return false;
     if (task->signal)
         deliver_while_stepping(task);
+    else if (next->exit_count && !next->planted)
+        run_stretch(task, next);
     else
         execute(task, next);
     return true;

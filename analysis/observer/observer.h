@@ -36,9 +36,14 @@ struct description {
     uint64_t segment, base, index, scale, displacement, size, source, alignment;
 };
 
+enum { MAX_EXITS = 8 };
+
 struct instruction {
     struct description is; /* all zero if not decoded yet */
     bool planted;
+    /* Where to stop next, if the code from here on need not be stepped. */
+    size_t exit_count;
+    uint64_t exits[MAX_EXITS];
 };
 
 /* PM that the program may write to, and that is kept read-only so that its stores fault. */
@@ -135,6 +140,7 @@ bool record_changes(struct task *task, struct event event, uint64_t start, const
 
 /* execute.c */
 bool must_step(const struct task *task);
+void run_stretch(struct task *task, const struct instruction *start);
 void execute(struct task *task, struct instruction *instruction);
 
 /* signals.c */

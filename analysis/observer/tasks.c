@@ -186,10 +186,26 @@ bool load_registers(struct task *task) {
     return ptrace(PTRACE_GETREGS, task->thread.tid, 0, &task->registers) == 0;
 }
 
+/* An interruption can overtake the signal of a trap that the task has already hit. */
+static bool trap_is_pending(const struct task *task) {
+    enum { MAX_PENDING = 64 };
+    siginfo_t pending[MAX_PENDING];
+    struct __ptrace_peeksiginfo_args first = {.nr = MAX_PENDING};
+    for (long i = ptrace(PTRACE_PEEKSIGINFO, task->thread.tid, &first, pending); i-- > 0;)
+        if ((pending[i].si_signo == SIGTRAP || pending[i].si_signo == SIGSEGV) &&
+            pending[i].si_code > 0)
+            return true;
+    return false;
+}
+
 bool await_stop(struct task *task, bool preemptible) {
     while (task->state == TASK_AWAY) {
         if (!collect())
             return false;
+        if (task->stop >> 16 == PTRACE_EVENT_STOP && trap_is_pending(task)) {
+            task->stop = 0;
+            resume(task, PTRACE_SYSCALL);
+        }
         if (preemptible && slice_over && task->state == TASK_AWAY) {
             slice_over = others_are_ready(task);
             if (slice_over && task->state == TASK_AWAY) {

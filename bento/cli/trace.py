@@ -48,7 +48,9 @@ def command(
 
     The command keeps its standard streams. The status is 1 if the command fails.
     """
-    result = trace(words, output, engine, pm, stores, aslr=not no_aslr, timeout=timeout)
+    result = trace(
+        words, output, engine=engine, pm=pm, stores=stores, no_aslr=no_aslr, timeout=timeout
+    )
     for gap in result.gaps:
         warn(gap.message)
     if not result.flushes:

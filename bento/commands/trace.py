@@ -37,10 +37,11 @@ class TraceResult:
 def trace(
     command: Sequence[StrPath],
     output: StrPath,
+    *,
     engine: str | None = None,
     pm: Sequence[str] | str = (),
     stores: bool = False,
-    aslr: bool = True,
+    no_aslr: bool = False,
     env: Mapping[str, str] | None = None,
     timeout: float | None = None,
 ) -> TraceResult:
@@ -50,7 +51,7 @@ def trace(
         engine or ("ptrace" if stores else "probe"),
         pm=(pm,) if isinstance(pm, str) else pm,
         detail=Detail.STORES if stores else Detail.FLUSHES,
-        aslr=aslr,
+        aslr=not no_aslr,
         env=env,
         timeout=timeout,
     )

@@ -57,6 +57,7 @@ _PARTIAL = _mnemonics("MASKMOV", "VMASKMOV", "VPMASKMOV", "VCOMPRESS", "VPCOMPRE
 _ALIGNED_MOVES = _mnemonics("MOVAP", "VMOVAP", "MOVDQA", "VMOVDQA", "MOVNT", "VMOVNT")
 _VECTOR_MOVES = _ALIGNED_MOVES | _mnemonics("MOVUP", "VMOVUP", "MOVDQU", "VMOVDQU", "MOVQ", "VMOVQ")
 _HIGH_BYTES = (Register.AH, Register.BH, Register.CH, Register.DH)
+LONGEST_INSTRUCTION = 15
 _LARGEST_STORE = 4096
 
 # In the order of user_regs_struct.

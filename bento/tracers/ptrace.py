@@ -4,6 +4,7 @@ import os
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 
 from bento.elf import abi
 from bento.events import Event, Flag, Gap, Kind, TraceWriter, read_trace
@@ -12,14 +13,14 @@ from bento.support.files import shipped
 from bento.tracers import pools
 from bento.tracers.cache import CacheEntry, Prepared
 from bento.tracers.channel import Handler, Request, taking_words, words
-from bento.tracers.instructions import Description, Trait, describe
+from bento.tracers.instructions import LONGEST_INSTRUCTION, Trait, describe
 from bento.tracers.maps import Region, read_memory
 from bento.tracers.modules import Binary
 from bento.tracers.run import Run
 from bento.tracers.session import Session
+from bento.tracers.stretches import stretch_exits
 from bento.tracers.syscalls import Number, Syscall
 
-_LONGEST_INSTRUCTION = 15
 _LONGEST_STORE = 1 << 16
 _LONGEST_SYNC = 1 << 30
 _POSITIONED = (Number.PWRITE, Number.PWRITEV, Number.PWRITEV2)
@@ -97,7 +98,7 @@ class PtraceSession(Session):
             binary, bias = loaded
             for address, trait in self._marks(binary, tid).items():
                 if max(start, region.start) <= address + bias < min(end, region.end):
-                    data = read_memory(tid, address + bias, _LONGEST_INSTRUCTION)
+                    data = read_memory(tid, address + bias, LONGEST_INSTRUCTION)
                     found = describe(data, address + bias)
                     # It differs if planted already, or if e9patch's loader has yet to map it.
                     if found.length and data[: found.length] == binary.image.read(
@@ -120,10 +121,16 @@ class PtraceSession(Session):
             marks[image.header.entry] = Trait.STARTS_PROGRAM
         return marks
 
-    def _instruction(self, pid: int, tid: int, address: int) -> Description:
-        found = describe(read_memory(tid, address, _LONGEST_INSTRUCTION), address)
+    def _instruction(self, pid: int, tid: int, address: int) -> Sequence[int]:
+        """The description, then the exits of the stretch that starts there."""
+        found = describe(read_memory(tid, address, LONGEST_INSTRUCTION), address)
         region = self.region_at(pid, address)
-        return found.having(Trait.MAY_CHANGE) if region and not region.path else found
+        if region and not region.path:
+            return found.having(Trait.MAY_CHANGE)
+        if not region or not region.is_file or region.shared or found.traits & ~Trait.WRITES:
+            return found
+        exits = stretch_exits(address, range(region.start, region.end), partial(read_memory, tid))
+        return [*found, *exits]
 
     def _before(self, call: Syscall) -> None:
         if self.run.before_change:

@@ -22,7 +22,7 @@ from bento.tracers.maps import Region
 from bento.tracers.modules import Binary
 from bento.tracers.run import Launch, Run
 
-MAX_CALLERS = 6
+MAX_CALLERS = 12
 _KERNEL_CODE = ("[vdso]", "[vsyscall]", "[uprobes]")
 _LOSSES = [
     Gap("address", "some addresses could not be traced to a mapping, and count as outside PM"),

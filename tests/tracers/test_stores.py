@@ -6,6 +6,7 @@ import pytest
 
 from bento.elf import Symbols, load_image
 from bento.events import Detail, Flag, Kind
+from tests.tools import run
 from tests.tracers.tracing import counts, gaps, play
 
 
@@ -37,10 +38,16 @@ def test_earlier_contents_and_moved_mappings(build, tmp_path):
     assert_replays(play(build(), "remaps", tmp_path, second, detail=Detail.STORES), second)
 
 
+@pytest.mark.parametrize("avoided", ["", "-AVX512VL", "-AVX512VL,-AVX_Fast_Unaligned_Load,-AVX2"])
+def test_stores_of_each_width_give_what_they_give_untraced(build, tmp_path, avoided):
+    env = {"GLIBC_TUNABLES": f"glibc.cpu.hwcaps={avoided}"}
+    run(build(), "stores", tmp_path / "untraced", env=env)
+    play(build(), "stores", tmp_path, detail=Detail.STORES, env=env)
+    assert (tmp_path / "pool").read_bytes() == (tmp_path / "untraced").read_bytes()
+
+
 def test_kinds_of_store_output_and_msync(build, tmp_path):
     events = list(play(build(), "stores", tmp_path, detail=Detail.STORES).events())
-    text = bytes((i * 7 + 1) % 256 for i in range(9841))
-    assert (tmp_path / "pool").read_bytes()[4090 + len(text) :].startswith(text)
     stores = {event.offset: (event.flags, event.data) for event in events if event.data}
     assert stores[8] == (Flag.LOCKED, (3).to_bytes(8, "little"))
     assert stores[64] == (Flag.NON_TEMPORAL, (9).to_bytes(8, "little"))
