@@ -110,6 +110,8 @@ class Analyser:
         finally:
             self._in_progress.pop()
         exits = [node for node in graph.nodes if node.instruction is None and node.predecessors]
+        if not any(n.instruction and n.instruction.flow is Flow.RETURN for n in graph.nodes):
+            return None
         calls = [node for node in graph.nodes if node.is_call]
         if exits or len(graph.nodes) > MAX_HELPER_SIZE or not all(map(self._ends_process, calls)):
             return None

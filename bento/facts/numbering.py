@@ -225,7 +225,7 @@ class _Numbering:
         if on_stack or meaning.move is not _OTHER:
             changes, stored = self._evaluate(node, meaning, state)
         if on_stack:
-            self._note_pointers(registers[RSP], [v for n, v in changes.items() if n != RSP])
+            self._note_pointers(node, [v for n, v in changes.items() if n != RSP])
             escaped |= _loses_track(meaning, registers, changes, stored)
         if meaning.effect is _LOAD and not on_stack and meaning.accesses[0].place.base >= 0:
             node.loads_shared = True
@@ -248,8 +248,10 @@ class _Numbering:
         stack = registers[RSP]
         if node.is_call:
             registers = registers.copy()
-            for number in _CALL_CLOBBERS:
-                registers[number] = self._fresh(node, number)
+            for number, value in enumerate(registers):
+                # A constant could decide a branch, and a global register variable may have changed.
+                if number in _CALL_CLOBBERS or not value.terms:
+                    registers[number] = self._fresh(node, number)
             # Nothing follows a call that never returns, so what it could learn does not matter.
             escaped |= bool(node.successors) and _is_exposed(state)
             return _State(registers, {}, escaped, _is_loose(registers))
@@ -348,7 +350,7 @@ class _Numbering:
                 self._note_stack_bytes(address, access.size)
             elif address.may_be_stack:
                 escaped = True
-                self._note_pointers(registers[RSP], [address])
+                self._note_pointers(node, [address])
             is_push = access.place[:2] == (RSP, s.NO_REGISTER) and meaning.move in _STACK_MOVES
             is_private = self._is_private(node, address, access.size, escaped)
             is_kept = is_private and stored is not None and len(slots) < _MAX_SLOTS
@@ -375,7 +377,11 @@ class _Numbering:
             node.effect = Effect.LOAD if node.loads_shared else Effect.QUIET
         return slots, escaped
 
-    def _note_pointers(self, stack: Value, pointers: list[Value | None]) -> None:
+    def _note_pointers(self, node: Node, pointers: list[Value | None]) -> None:
+        stack = node.stack
+        # A helper has no escapes, so all of its uses are in `stack_bytes`.
+        if stack is None or node.context.call is not None:
+            return
         for pointer in pointers:
             if pointer and pointer.offset < stack.offset and set(stack.terms) <= set(pointer.terms):
                 self._graph.points_below_stack = True

@@ -94,6 +94,7 @@ class FunctionDecoder:
         self._table_spans: dict[int, Span] = {}
         self._has_pointer_jump = False
         self._taken: set[int] = set()
+        self._possible_tables: set[int] = set()
         self._labels: dict[int, Instruction] = {}
         self.foreign_jumps: list[tuple[int, int]] = []
         names = [symbol.name for symbol in layout.symbols.at(bounds.start) if symbol.name]
@@ -194,6 +195,8 @@ class FunctionDecoder:
         if address is not None and decoded.mnemonic != Mnemonic.LEA:
             self.function.read_as_data.add(address)
             return
+        if address is not None and address not in self.function:
+            self._possible_tables.add(address)
         if address is None and not self._layout.image.is_position_independent:
             if decoded.mnemonic != Mnemonic.LEA and decoded.memory_displacement:
                 self.function.read_as_data.add(decoded.memory_displacement)
@@ -256,8 +259,17 @@ class FunctionDecoder:
             is_pointer = table is Unknown.POINTER or (isinstance(table, Table) and not table.base)
             self._has_pointer_jump = True
             # A label in a register may have had an offset added, out of the tracer's sight.
-            if not is_pointer or self._labels:
+            if not is_pointer or self._labels or self._has_stray_table(starts):
                 function.opaque = f"the jump at {jump.address:#x} has targets that are not known"
+
+    def _has_stray_table(self, resolved: set[int]) -> bool:
+        """A switch's target may be worked out early, and reach its jump through memory."""
+        image, function = self._layout.image, self.function
+        for address in filter(image.is_read_only, self._possible_tables - resolved):
+            first = address + int.from_bytes(image.read(address, 4), "little", signed=True)
+            if first in function and first in self._layout.sweep(self._bounds).boundaries:
+                return True
+        return False
 
     def _read_table(self, table: Table, count: int | None, starts: set[int]) -> list[int]:
         """With no proved length, read while entries are plausible: too many targets are safe."""

@@ -12,7 +12,7 @@ never skips a line because it was flushed before: a store may have come since.
 from collections import Counter
 from collections.abc import Iterator
 
-from iced_x86 import Code, Register
+from iced_x86 import Code
 
 from bento.facts.graph import Edge, Graph, Node
 from bento.facts.semantics import THREAD, UNKNOWN_BASE, Effect, semantics_of
@@ -134,15 +134,10 @@ def _is_plain(flush: Node) -> bool:
     return base not in (THREAD, UNKNOWN_BASE) and not flush.has_fixed_exits
 
 
-def _counts_in_memory(node: Node) -> bool:
-    """Unoptimised code keeps an `int` index on the stack, where its stride is not followed."""
+def _counts_an_int(node: Node) -> bool:
+    """The stride of a 32-bit index is not followed, and unoptimised loops are full of them."""
     decoded = node.instruction.decoded if node.instruction else None
-    return (
-        decoded is not None
-        and decoded.code == Code.ADD_RM32_IMM8
-        and decoded.memory_base != Register.NONE
-        and decoded.immediate(1) < LINE
-    )
+    return bool(decoded and decoded.code == Code.ADD_RM32_IMM8 and decoded.immediate(1) < LINE)
 
 
 def _may_share_a_line(first: Node, second: Node, between: Window) -> bool:
@@ -150,7 +145,7 @@ def _may_share_a_line(first: Node, second: Node, between: Window) -> bool:
     assert first.address is not None and second.address is not None
     if first is second:
         stride = first.address.stride
-        return abs(stride) < LINE if stride else any(map(_counts_in_memory, between.inside))
+        return abs(stride) < LINE if stride else any(map(_counts_an_int, between.inside))
     gap = distance(first.address, second.address)
     if gap is None:
         return True
