@@ -1,9 +1,8 @@
 // Inserts that pause can meet in three ways:
 //  - On a key. They queue for it, so each finds the last one's pair, and finds it durable.
 //  - In a leaf. Each reserves its slot before it pauses.
-//  - Across a split. A split never pauses, and only a full leaf splits, which a leaf with a
-//  reserved
-//    slot is not. An insert that paused with no reservation looks for a split before it goes on.
+//  - Across a split. Only a full leaf splits, which one with a reserved slot is not. An insert that
+//    paused with no reservation starts again if its leaf may have split, or is splitting.
 #include "interleaved.hpp"
 
 #include <pmruntime/interleave.hpp>
@@ -28,7 +27,10 @@ struct key_queue {
 };
 
 struct leaf_state {
-    uint64_t reserved, splits;
+    uint64_t reserved;
+    uint64_t splits; // counts beginnings and ends, so it is odd during a split
+
+    bool is_stable_since(uint64_t seen) const { return splits == seen && splits % 2 == 0; }
 };
 
 struct batch {
@@ -98,7 +100,7 @@ operation put(batch &shared, kv_pair pair, size_t index) {
         co_await drain();
 
     bool fits = true;
-    while (fits) {
+    for (;;) {
         descent path(shared.tree.inner, pair.key);
         for (; !path.has_arrived(); path.step())
             co_await path.prefetch_node();
@@ -106,8 +108,10 @@ operation put(batch &shared, kv_pair pair, size_t index) {
         leaf_state &state = shared.states[entry_for(reinterpret_cast<uintptr_t>(&node))];
         uint64_t splits = state.splits;
         co_await path.prefetch_node();
-        if (state.splits != splits)
+        if (!state.is_stable_since(splits)) {
+            co_await drain();
             continue;
+        }
 
         uint64_t free = all_slots & ~node.used & ~state.reserved, reservation = free & -free;
         uint64_t candidates = node.candidates(pair.key);
@@ -115,7 +119,7 @@ operation put(batch &shared, kv_pair pair, size_t index) {
         prefetch needed = reservation ? prefetch_pairs(node, candidates | reservation)
                                       : prefetch(node.pairs, sizeof node.pairs);
         co_await needed;
-        if (!reservation && state.splits != splits)
+        if (!reservation && !state.is_stable_since(splits))
             continue;
 
         if (kv_pair *existing = node.find(pair.key, candidates)) {
@@ -133,12 +137,22 @@ operation put(batch &shared, kv_pair pair, size_t index) {
             co_await write_back(&node);
             break;
         }
-        if (node.used == all_slots) {
-            fits = split(shared.tree, node);
-            state.splits++;
-        } else {
+        if (node.used != all_slots) {
             co_await drain();
+            continue;
         }
+        split half = begin_split(shared.tree, node);
+        if (!(fits = half.block))
+            break;
+        state.splits++;
+        flush_range(half.upper, split::upper_bytes);
+        co_await drain();
+        store(&node.next, half.block);
+        co_await write_back(&node);
+        store(&node.used, half.staying);
+        co_await write_back(&node);
+        shared.tree.inner.add(half.upper->low, half.upper);
+        state.splits++;
     }
     queue.served++;
     shared.all_fit &= fits;

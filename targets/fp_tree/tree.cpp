@@ -53,7 +53,6 @@ uint64_t draft_leaf(kv &tree, uint64_t low, const leaf &source, uint64_t chosen)
         draft->used = bit(count) - 1;
         draft->next = source.next;
         draft->low = low;
-        persist_draft(draft, offsetof(leaf, pairs) + count * sizeof(kv_pair));
     }
     return block;
 }
@@ -96,6 +95,7 @@ const char *start(kv &tree) {
             if (!heap_claim(&tree.heap, block, sizeof(leaf)))
                 return "a leaf is not a valid block";
     } else if (uint64_t block = draft_leaf(tree, 0, leaf{}, 0)) {
+        persist_draft(leaf_at(tree, block), LINE);
         commit(&root, block);
     } else {
         return "the pool is full";
@@ -112,17 +112,23 @@ const char *start(kv &tree) {
     return nullptr;
 }
 
-} // namespace
-
-bool split(kv &tree, leaf &full) {
-    uint64_t low = median_key(full), staying = slots_below(full, low);
-    uint64_t block = draft_leaf(tree, low, full, all_slots & ~staying);
+bool split_now(kv &tree, leaf &full) {
+    auto [block, upper, staying] = begin_split(tree, full);
     if (!block)
         return false;
+    persist_draft(upper, split::upper_bytes);
     commit(&full.next, block);
     commit(&full.used, staying);
-    tree.inner.add(low, leaf_at(tree, block));
+    tree.inner.add(upper->low, upper);
     return true;
+}
+
+} // namespace
+
+split begin_split(kv &tree, const leaf &full) {
+    uint64_t low = median_key(full), staying = slots_below(full, low);
+    uint64_t block = draft_leaf(tree, low, full, all_slots & ~staying);
+    return {block, leaf_at(tree, block), staying};
 }
 
 } // namespace fptree
@@ -158,7 +164,7 @@ bool kv_put(kv *tree, uint64_t key, uint64_t value) {
         return true;
     }
     if (node->used == all_slots) {
-        if (!split(*tree, *node))
+        if (!split_now(*tree, *node))
             return false;
         node = tree->inner.leaf_for(key);
     }

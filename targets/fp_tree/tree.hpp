@@ -53,8 +53,18 @@ struct alignas(LINE) leaf {
 };
 static_assert(offsetof(leaf, pairs) == LINE);
 
-// Moves the upper half of a full leaf to a new one. Returns false if the pool is full.
-bool split(kv &tree, leaf &full);
+// A split takes three durable steps: write `upper`, link it in, and cut the old leaf down to the
+// `staying` slots.
+struct split {
+    static constexpr size_t upper_bytes = offsetof(leaf, pairs) + slots / 2 * sizeof(kv_pair);
+
+    uint64_t block; // 0 if the pool is full
+    leaf *upper;
+    uint64_t staying;
+};
+
+// Writes the upper half of a full leaf to a new one, which is not yet flushed.
+split begin_split(kv &tree, const leaf &full);
 
 } // namespace fptree
 
