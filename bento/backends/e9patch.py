@@ -36,7 +36,6 @@ _TEMPLATES: dict[type, str] = {
 }
 _LONGEST_INSTRUCTION = 15
 _NEIGHBOURHOOD = 140
-_DF_1_PIE, _DT_FLAGS_1 = 0x08000000, 0x6FFFFFFB
 Message = tuple[str, dict[str, Any]]
 
 
@@ -52,6 +51,11 @@ class E9patchBackend:
             raise BentoError(
                 "e9patch was not found: build it from https://github.com/GJDuck/e9patch, "
                 "then put it on PATH or set E9PATCH to it"
+            )
+        if abi.DT_TEXTREL in self._image.dynamic:
+            raise BentoError(
+                f"{self._image.path}: it has relocations in its code, which e9patch's loader "
+                "would undo; use the native back end"
             )
         self._command = found
         self._version = (self._run("--version").split() or [""])[-1]
@@ -117,7 +121,7 @@ class E9patchBackend:
 
     def _messages(self, output: Path) -> list[Message]:
         image = self._image
-        is_pie = image.interpreter or image.dynamic_value(_DT_FLAGS_1) & _DF_1_PIE
+        is_pie = image.interpreter or image.dynamic_value(abi.DT_FLAGS_1) & abi.DF_1_PIE
         is_library = image.is_position_independent and (
             abi.DT_SONAME in image.dynamic or not is_pie
         )
@@ -127,6 +131,8 @@ class E9patchBackend:
             "mode": "elf.dso" if is_library else "elf.exe",
         }
         messages: list[Message] = [("binary", binary)]
+        # Its short cuts between trampolines skip the addresses at which the audit joins functions.
+        messages.append(("options", {"argv": ["-Opeephole=false"]}))
         if self.added.code:
             code = {"address": hex(self.added.address), "bytes": list(self.added.code)}
             messages.append(("reserve", {"protection": "r-x", **code}))
