@@ -5,7 +5,7 @@
 #include <dirent.h>
 #include <errno.h>
 #include <signal.h>
-#include <stdarg.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -14,11 +14,17 @@
 /* These replace the C library's functions, to observe them and to make them fail. */
 static int msyncs, msync_error;
 static char *synced_start, *synced_end;
-static bool die_in_fsync, no_unnamed_files;
+static bool die_in_fsync, no_unnamed_files, on_dax;
 
 int msync(void *address, size_t length, int flags) {
     msyncs++, synced_start = address, synced_end = synced_start + length;
     return msync_error ? (errno = msync_error, -1) : syscall(SYS_msync, address, length, flags);
+}
+
+void *mmap(void *address, size_t length, int protection, int flags, int fd, off_t offset) {
+    if (on_dax)
+        flags = flags == (MAP_SHARED_VALIDATE | MAP_SYNC) ? MAP_SHARED : 0;
+    return (void *)syscall(SYS_mmap, address, length, protection, flags, fd, offset);
 }
 
 int fsync(int fd) { return die_in_fsync ? raise(SIGKILL) : syscall(SYS_fsync, fd); }
@@ -92,6 +98,16 @@ CASE(an_ordinary_file_is_synced_and_a_failure_is_final) {
     OK(pmr_log_open(pool, 0, &log));
     OK(pmr_log_append(log, "c", 1));
     pmr_log_close(log);
+    OK(pmr_pool_close(pool));
+}
+
+CASE(a_granted_map_sync_replaces_msync) {
+    pmr_pool *pool;
+    on_dax = true;
+    OK(pmr_pool_create("pool", NULL, 4096, 0, &pool));
+    on_dax = false;
+    OK(pmr_pool_persist(pool, pmr_pool_data(pool), 4096));
+    EXPECT(pmr_pool_is_pm(pool) && msyncs == 0);
     OK(pmr_pool_close(pool));
 }
 
