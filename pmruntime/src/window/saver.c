@@ -86,24 +86,28 @@ static size_t run_length(const size_t *indexes, size_t count) {
     return length;
 }
 
-/* Sealed units go first. Open ones go oldest first, but hot ones only if all are hot. */
+/* Sealed units go first. Open ones go oldest first, but hot ones may keep 3/4 of the window. */
 static size_t choose_batch(struct window *window, bool everything) {
     size_t count = 0, limit = everything ? window->capacity : window->batch_capacity;
     bool takes_open =
         everything || (pmri_window_is_crowded(window) && window->sealed.length < (limit + 1) / 2);
-    size_t queued = window->sealed.length + window->open.length;
-    for (size_t seen = 0; count < limit && (seen != queued || count == 0); seen++) {
+    size_t queued = window->sealed.length + window->open.length, hot = 0;
+    while (count < limit && count + hot < queued) {
         struct unit *unit = TAILQ_FIRST(&window->sealed.units);
         if (!unit && !(takes_open && (unit = TAILQ_FIRST(&window->open.units))))
             break;
         bool is_hot = unit->state == UNIT_OPEN && window->units_opened < unit->keep_until;
-        if (is_hot && !everything && seen < queued) {
+        if (is_hot && !everything && hot < window->capacity * 3 / 4) {
+            hot++;
             pmri_window_set_state(window, unit, UNIT_OPEN);
         } else {
             pmri_window_set_state(window, unit, UNIT_SAVING);
             window->batch[count++] = unit - window->units;
         }
     }
+    /* A batch that filled early has seen only some of the hot units. */
+    size_t remembered = count + hot < queued ? window->hot * 7 / 8 : 0;
+    window->hot = hot > remembered ? hot : remembered;
     qsort(window->batch, count, sizeof *window->batch, ascending);
     return count;
 }

@@ -62,6 +62,7 @@ struct window {
     struct unit *units;
     struct unit_queue open, sealed;
     size_t reserved; /* a unit that is written during its own save counts twice */
+    size_t hot;      /* about how many open units the saver passes over */
     size_t sealed_from, sealed_to;
     struct stream streams[STREAMS];
     size_t waiting_writers, pauses;
@@ -81,7 +82,7 @@ static inline bool writers_are_stopped(const struct window *window) {
 
 /* With less room than this left, writers would fill it before a save makes more. */
 static inline bool is_short_of_room(const struct window *window) {
-    return window->reserved + window->batch_capacity * 3 / 2 > window->capacity;
+    return window->capacity - window->reserved <= (window->capacity - window->hot) * 3 / 8;
 }
 
 /* window.c */
