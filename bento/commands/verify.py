@@ -23,6 +23,8 @@ from bento.verification.violations import Violation
 
 SCHEMA = 1
 ASSUMPTIONS = ("single-threaded", "line-order")
+# Threads that race may take the same turns twice by chance.
+_REPEATS_WITH_THREADS = 4
 # These only warn. A range that was not decoded is nearly always data among the code.
 _MINOR_GAPS = ("undecoded", "paths", "pm")
 
@@ -98,8 +100,13 @@ def verify(
         found = compare(old, new, model, not ignore_output)
         result.points = found.points
         if found.differences or found.weakenings:
-            again = workload.observe(old_image.path, "again", calls)
-            _blame(result, found, compare(old, again, model, not ignore_output))
+            noise: list[Violation] = []
+            for _ in range(_REPEATS_WITH_THREADS if len(old.trace.threads) > 1 else 1):
+                if not noise:
+                    again = workload.observe(old_image.path, "again", calls)
+                    control = compare(old, again, model, not ignore_output)
+                    noise = [*control.differences, *control.weakenings]
+            _blame(result, found, noise)
         elif not found.stores:
             result.cause = "the original flushed, but stored nothing to PM"
         elif unseen := _unseen(old) or _unseen(new):
@@ -107,15 +114,14 @@ def verify(
         return result
 
 
-def _blame(result: VerifyResult, found: Comparison, control: Comparison) -> None:
+def _blame(result: VerifyResult, found: Comparison, noise: list[Violation]) -> None:
     """The patch is to blame only for what a second run of the original does not show too."""
-    noise = [*control.differences, *control.weakenings]
+    only_output = all(each.kind == "different-output" for each in noise)
     if not noise:
         result.violations = [*found.weakenings, *found.differences]
-    elif found.weakenings and all(each.kind == "different-output" for each in noise):
+    elif found.weakenings and only_output:
         result.violations = found.weakenings
     else:
-        only_output = all(each.kind == "different-output" for each in noise)
         hint = "; --ignore-output compares all the rest" if only_output else ""
         result.cause = f"the original's run is not repeatable: {noise[0].message}{hint}"
 

@@ -36,11 +36,13 @@ def read_baseline(path: Path) -> Baseline:
         cause = "it holds a merge conflict" if "\n<<<<<<< " in text else str(error)
         raise BentoError(f"{path} is not a bento baseline: {cause}") from error
     if not isinstance(document, dict) or document.get("kind") != _KIND:
-        raise BentoError(f"{path} is not a bento baseline")
-    if document.get("schema") != SCHEMA:
+        raise BentoError(f'{path} is not a bento baseline: it lacks "kind": "{_KIND}"')
+    schema = document.get("schema")
+    if type(schema) is not int or schema < 1:
+        raise BentoError(f"{path} is damaged: its schema is {schema!r}")
+    if schema > SCHEMA:
         raise BentoError(
-            f"{path} has schema {document.get('schema')!r}, and this bento reads {SCHEMA}: "
-            "upgrade bento"
+            f"{path} has schema {schema}, and this bento reads {SCHEMA}: upgrade bento"
         )
     functions = document.get("functions")
     if not isinstance(functions, dict):

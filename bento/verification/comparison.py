@@ -41,7 +41,7 @@ def compare(old: Observation, new: Observation, assumed: Assumptions, output: bo
     pairs = [
         ThreadPair(*both, assumed) for both, d in zip(histories, different, strict=True) if not d
     ]
-    unseen = UnseenLocks(new.trace)
+    unseen = UnseenLocks(old.trace, new.trace)
     weaker = [breach for pair in pairs for breach in pair.breaches() if not unseen.excuse(breach)]
 
     # The C library takes locks in exit and in printf. One of those completes a flush only by luck,

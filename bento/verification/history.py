@@ -67,6 +67,8 @@ class Store(Write):
 class Flush(Write):
     overtakes: Event | None = None
     """An older store that this flush is not ordered after."""
+    follows_a_gap: bool = False
+    """The observer was not stepping all the way from that store to this flush."""
     helps: Event | None = None
     """Another thread's store that it writes back."""
 
@@ -126,6 +128,7 @@ class History:
             self._unfenced += writes
             store, lines = self._last_store or (None, set())
             flush.overtakes = self._last_bypassing or (None if line in lines else store)
+            flush.follows_a_gap = not lines or self._lost_sight_at == len(self.points)
             return
         # An unfenced clwb of this line is overtaken too; a non-temporal store is not.
         earlier = [w for w in self._unfenced if w.line == line and w.flush is not w.event]

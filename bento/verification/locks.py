@@ -1,38 +1,74 @@
 """Leading fences that the observer cannot see.
 
 Before a flush it single-steps only as far as the first visible store, so it misses a locked
-instruction that follows. That one is looked for in the code between the store and the flush.
+instruction that follows. Such a flush is given the benefit of the doubt if the code has one nearby.
 """
 
 from functools import cache
 
-from iced_x86 import Decoder, Instruction, Mnemonic, OpKind
+from iced_x86 import Decoder, FlowControl, Instruction, Mnemonic, OpKind
 
-from bento.elf import load_image
-from bento.events import Kind, Trace
+from bento.elf import Image, Symbols, load_image
+from bento.elf.unwind import UnwindTable
+from bento.events import Site, Trace
 from bento.findings.binaries import stores_off_the_stack
 from bento.verification.guarantees import Breach
+from bento.verification.history import Flush
 
 _LONGEST_STRETCH = 512
 
 
 class UnseenLocks:
-    def __init__(self, trace: Trace) -> None:
-        self._trace = trace
-        self._is_fenced = cache(self._ends_in_a_lock)
+    def __init__(self, old: Trace, new: Trace) -> None:
+        self._old, self._new = old, new
+        self._is_near_a_lock = cache(self._look_for_a_lock)
 
     def excuse(self, breach: Breach) -> bool:
-        if breach.kind != "missing-leading-fence" or not breach.new or not breach.trigger:
+        old, new, store = breach.old, breach.new, breach.trigger
+        if breach.kind != "missing-leading-fence" or not (old and store and isinstance(new, Flush)):
             return False
-        store, flush = (self._trace.sites[e.site] for e in (breach.trigger, breach.new.event))
-        is_near = store.module == flush.module and flush.address - store.address <= _LONGEST_STRETCH
-        unwatched = breach.trigger.kind == Kind.VISIBLE_STORE and store.module != 0
-        return unwatched and is_near and self._is_fenced(store.module, store.address, flush.address)
+        return new.follows_a_gap and self._is_near_a_lock(
+            old.event.site, store.site, new.event.site
+        )
 
-    def _ends_in_a_lock(self, module: int, start: int, end: int) -> bool:
-        code = load_image(self._trace.modules[module].path).read(start, end - start)
-        ordering = [i for i in Decoder(64, code, ip=start) if _locks(i) or stores_off_the_stack(i)]
+    def _look_for_a_lock(self, original: int, store: int, flush: int) -> bool:
+        sites = self._new.sites
+        return self._was_added(sites[store], sites[flush]) or self._was_there(original)
+
+    def _was_added(self, store: Site, flush: Site) -> bool:
+        """The patched code from the store to the flush has a lock after its last store."""
+        size = flush.address - store.address
+        if not store.module or store.module != flush.module or size > _LONGEST_STRETCH:
+            return False
+        code = _decode(load_image(self._new.modules[store.module].path), store.address, size)
+        ordering = [each for each in code if _locks(each) or stores_off_the_stack(each)]
         return bool(ordering) and _locks(ordering[-1])
+
+    def _was_there(self, flush: int) -> bool:
+        """The original's function has a lock, or its caller does, or a function that they call."""
+        site = self._old.sites[flush]
+        if not site.module:
+            return False
+        image = load_image(self._old.modules[site.module].path)
+        callers = [address - 1 for module, address in site.callers[:1] if module == site.module]
+        code = [each for at in (site.address, *callers) for each in _function(image, at)]
+        callees = {
+            each.near_branch_target for each in code if each.flow_control == FlowControl.CALL
+        }
+        return any(map(_locks, code + [each for at in callees for each in _function(image, at)]))
+
+
+def _function(image: Image, address: int) -> list[Instruction]:
+    if symbol := Symbols(image).containing(address):
+        return _decode(image, symbol.address, symbol.size)
+    frame, _ = UnwindTable(image).around(address)
+    if frame and address < frame.end:
+        return _decode(image, frame.start, frame.end - frame.start)
+    return []
+
+
+def _decode(image: Image, start: int, size: int) -> list[Instruction]:
+    return list(Decoder(64, image.read(start, size), ip=start))
 
 
 def _locks(instruction: Instruction) -> bool:

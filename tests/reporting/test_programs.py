@@ -1,6 +1,7 @@
 """Reports on real runs, the hazards among them."""
 
 import shutil
+import sys
 
 import pytest
 
@@ -116,3 +117,23 @@ def test_a_patch_removes_just_the_findings_that_the_report_promises(
     assert after.totals[total.get(kind, "clflush")] == (20 if fix == "source" else 0)
     assert not found(after, "redundant-fence")
     assert {(site["caller"] or site)["function"] for site in after.sites} == {habit}
+
+
+@pytest.mark.parametrize(("flags", "status"), [((), 0), (("-DFAULT=NO_FENCE",), 1)])
+def test_pmreorder_finds_a_missing_fence_in_the_store_log(tmp_path, flags, status):
+    pmreorder = tools.external("PMREORDER", "PMDK's pmreorder.py")
+    source = tools.ROOT / "tests" / "verification" / "programs" / "ledger.c"
+    program, pool = tools.compile_program(tmp_path / "ledger", *flags, source), tmp_path / "pool"
+    bento.trace([program, pool], tmp_path / "trace", engine="ptrace", stores=True)
+    bento.report(tmp_path / "trace").write(tmp_path / "log", "pmemcheck")
+    pool.write_bytes(bytes(pool.stat().st_size))
+    checker = tmp_path / "checker"
+    checker.write_text(
+        f"#!{sys.executable} -S\nimport sys\n"
+        "lines = open(sys.argv[1], 'rb').read()[::64]\n"
+        "sys.exit(not all(lines[2 : 2 + 2 * lines[0]]))\n"
+    )
+    checker.chmod(0o755)
+    options = "-l", tmp_path / "log", "-r", "ReorderReverseAccumulative", "-p", checker
+    done = tools.run(sys.executable, pmreorder, *options, status=status)
+    assert ("inconsistent" in done.stdout + done.stderr) == bool(status)

@@ -1,5 +1,7 @@
 """Verification of what `bento patch` writes."""
 
+from pathlib import Path
+
 import pytest
 
 import bento
@@ -35,3 +37,40 @@ def test_the_papers_rule_holds_for_one_thread_only(ledger, pool, tmp_path):
     violations = bento.verify(original, patched, [pool]).violations
     assert {violation.kind for violation in violations} == {"missing-leading-fence"}
     assert bento.verify(original, patched, [pool], assume=SINGLE).passed
+
+
+@pytest.fixture(scope="module")
+def situations(tmp_path_factory):
+    source = Path(__file__).parent / "programs" / "situations.c"
+    output = tmp_path_factory.mktemp("situations") / "original"
+    original = tools.compile_program(output, "-O2", "-D_GNU_SOURCE", "-Wl,-z,now", source)
+    return original, bento.patch(original).output
+
+
+@pytest.mark.parametrize(
+    ("name", "flushes"),
+    [("threads", 33), ("fork", 6), ("signal", 6), ("lock", 4), ("temporary", 3)],
+)
+def test_what_differs_between_any_two_runs_is_no_violation(situations, tmp_path, name, flushes):
+    result = bento.verify(*situations, [tmp_path / "poolXXXXXX", name])
+    assert result.passed and result.after["clwb"] == flushes, result.to_json()
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_run_that_was_cut_short_is_inconclusive(situations, pool):
+    pool.write_bytes(b"precious")
+    result = bento.verify(*situations, [pool, "hang"], timeout=1)
+    assert result.verdict == "inconclusive" and "stopped after 1 s" in result.cause
+    assert pool.read_bytes() == b"precious"
+
+
+def test_a_fence_cut_out_of_a_patched_file_is_named(ledger, pool, tmp_path):
+    original = ledger("-DORIGINAL")
+    patched = bento.patch(original, tmp_path / "patched", assume=SINGLE, force=True).output
+    sfence, nop = bytes.fromhex("0faef8"), bytes.fromhex("0f1f00")
+    patched.write_bytes(patched.read_bytes().replace(sfence, nop, 1))
+    violation = bento.verify(original, patched, [pool]).to_json()["violations"][0]
+    assert violation["kind"] == "missing-fence"
+    assert {site["role"]: site["file"] for site in violation["sites"]}["original fence"].endswith(
+        "ledger.c"
+    )
