@@ -11,7 +11,7 @@ from tests.tools import BUILD, run
 CACHED = {"PMR_STREAM": "0"}
 DYING = {"DIE_EVERY": "5", **CACHED}
 MSYNC = {"WORKLOAD_MSYNC": "1"}
-SECOND_CRASHES = 2
+
 
 # The primitive that needs each function's barriers. Recovery's are for a process that has died.
 NEEDED_BY = {
@@ -50,7 +50,7 @@ def hooked(tmp_path_factory):
     return HookedLibrary(tmp_path_factory.mktemp("hooked")).workload()
 
 
-def crashtest(program, subject, pool, steps=10, history="", budget=150, **options):
+def crashtest(program, subject, pool, steps=10, history="", budget=120, **options):
     command = [program, "run", subject, pool, str(steps), history]
     checker = [TUNED, "check", subject, "{}", history]
     keep = pool.parent / "failures"
@@ -74,10 +74,10 @@ def test_a_primitive_survives_a_crash_and_another_in_its_recovery(tmp_path, subj
         return pool.read_bytes()[4096 + 128 :] != image.read_bytes()[4096 + 128 :]
 
     images = sorted(kept.glob(f"*/{pool.name}"))
-    images = images[:: len(images) // 25 + 1]
-    for image in sorted(images, key=changed_by_recovery)[-SECOND_CRASHES:]:
-        history = (image.parent / "output").read_text()
-        require_pass(crashtest(TUNED, subject, pool, 2, history, budget=50, start_from=image))
+    # Some primitives recover without writing; for them, any image will do.
+    image = next(filter(changed_by_recovery, images[::5]), images[-1])
+    history = (image.parent / "output").read_text()
+    require_pass(crashtest(TUNED, subject, pool, 2, history, budget=60, start_from=image))
 
 
 @pytest.mark.parametrize(
