@@ -28,6 +28,7 @@ _LONGEST_WAIT = 0.1
 class Rejection:
     reason: str  # such as "exited with status 1"
     message: str  # the end of what the checker printed
+    timed_out: bool = False
 
 
 class Checker:
@@ -35,10 +36,10 @@ class Checker:
         self, command: str | Sequence[StrPath], timeout: float, env: Mapping[str, str] | None = None
     ) -> None:
         try:
-            words = shlex.split(command) if isinstance(command, str) else map(os.fspath, command)
+            words = shlex.split(command) if isinstance(command, str) else command
         except ValueError as error:
             raise BentoError(f"cannot split the checker into words: {error}") from error
-        self._words = list(words)
+        self._words = [os.fspath(word) for word in words]
         if not any(PLACEHOLDER in word for word in self._words[1:]):
             raise BentoError("the checker needs {} among its arguments, for the image's path")
         if not timeout > 0:
@@ -78,7 +79,7 @@ class Checker:
                     os.killpg(process.pid, signal.SIGKILL)
         message = printed.decode(errors="replace").strip()
         if not ended:
-            return Rejection(f"did not end within {self._timeout:g} s", message)
+            return Rejection(f"did not end within {self._timeout:g} s", message, timed_out=True)
         return Rejection(str(Outcome(process.returncode)), message) if process.returncode else None
 
     def _arguments(self, image: Path) -> list[str]:

@@ -39,7 +39,11 @@ def write_edited(
     basis: Mapping[str, object],
 ) -> dict[int, str]:
     """Return the edits that could not be made, each with the reason."""
-    bodies = {None: (), Kind.CLWB: (Clwb(),), Kind.SFENCE: (Sfence(),)}
+    bodies: dict[Kind | None, tuple[Clwb | Sfence, ...]] = {
+        None: (),
+        Kind.CLWB: (Clwb(),),
+        Kind.SFENCE: (Sfence(),),
+    }
     edits = [
         Edit(site.instruction, body=bodies[choices[site.address]])
         for site in program.sites

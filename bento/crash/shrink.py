@@ -2,18 +2,26 @@
 
 from collections.abc import Callable
 
+from bento.crash.checker import Rejection
 from bento.crash.timeline import State, Timeline
 
 _MAX_TRIALS = 400
+_MAX_TIME_OUTS = 4
 
 
-def shrink(timeline: Timeline, state: State, rejected: Callable[[State], object]) -> State:
-    trials = 0
+def shrink(
+    timeline: Timeline, state: State, rejected: Callable[[State], Rejection | None]
+) -> State:
+    trials = time_outs = 0
 
     def still_fails(candidate: State) -> bool:
-        nonlocal trials
+        nonlocal trials, time_outs
+        if trials == _MAX_TRIALS or time_outs == _MAX_TIME_OUTS:
+            return False
+        rejection = rejected(candidate)
         trials += 1
-        return trials <= _MAX_TRIALS and bool(rejected(candidate))
+        time_outs += bool(rejection and rejection.timed_out)
+        return rejection is not None
 
     while True:
         smaller = _crash_earlier(timeline, _lose_less(timeline, state, still_fails), still_fails)

@@ -1,6 +1,7 @@
 import pytest
 
 from bento.crash import states
+from bento.crash.checker import Rejection
 from bento.crash.images import ImageFolder
 from bento.crash.shrink import shrink
 from bento.crash.states import select_states
@@ -111,7 +112,7 @@ def test_shrinking_leaves_one_lost_write_and_the_earliest_crash(tmp_path):
 
     def mark_without_data(state):
         kept = set(range(recording.writes_before(state.step))) - set(state.lost)
-        return 4 in kept and 3 not in kept
+        return Rejection("", "") if 4 in kept and 3 not in kept else None
 
     failing = State(recording.steps, (0, 1, 2, 3, 5, 6, 7))
     assert shrink(Timeline(recording), failing, mark_without_data) == State(5, (3,))
@@ -125,3 +126,15 @@ def test_a_sample_of_a_large_unflushed_copy_stays_small(tmp_path, monkeypatch):
     assert (len(chosen.states), chosen.existing) == (200, 2**4096)
     assert 4096 in (len(state.lost) + 1 for state in chosen.states)
     assert sum(len(state.lost) for state in chosen.states) < 50_000
+
+
+def test_shrinking_does_not_wait_for_many_time_outs(tmp_path):
+    recording = recording_of("; ".join(f"a={value}" for value in range(1, 200)), tmp_path)
+    asked = []
+
+    def hang(state):
+        asked.append(state)
+        return Rejection("", "", timed_out=True)
+
+    assert shrink(Timeline(recording), State(recording.steps), hang) == asked[-1]
+    assert len(asked) == 4
