@@ -12,7 +12,7 @@ from bench.harness import BUILD, ROOT, print_table, run_program
 from bench.harness.machine import describe
 from bench.harness.suite import default_pool_folder
 from bench.ycsb.builds import INDEXES, TITLES, make_builds
-from bench.ycsb.operations import write_phases
+from bench.ycsb.operations import write_phases, write_warm_up
 from bench.ycsb.results import ORIGINAL, Bench
 from bench.ycsb.workload import standard_workload
 from bento import BentoError
@@ -48,7 +48,8 @@ def _measure_targets() -> None:
         folder = Path(scratch)
         print("\n2. Patch three indexes, and run YCSB workload A (half reads, half updates).")
         print(f"   On: {describe(folder)}", flush=True)
-        phases, bench = write_phases([workload], folder), Bench(folder / "pool", _ROUNDS)
+        phases = write_phases([workload], folder)
+        bench = Bench(folder / "pool", _ROUNDS, write_warm_up(workload, folder))
         lines = []
         for index in INDEXES:
             row = bench.measure(make_builds(index, [ORIGINAL, *_COLUMNS], _OUTPUT), phases)

@@ -15,7 +15,7 @@ from bench.ycsb import figures
 from bench.ycsb.builds import INDEXES, PATCHES, TITLES, make_builds, with_every_pair
 from bench.ycsb.evidence import Evidence, gather, traced_phases
 from bench.ycsb.figures import phase_title
-from bench.ycsb.operations import LOAD, Phase, write_phases
+from bench.ycsb.operations import LOAD, Phase, write_phases, write_warm_up
 from bench.ycsb.results import ORIGINAL, Bench, Row, headline_ratios
 from bench.ycsb.workload import LARGEST_COUNT, Workload, read_workload, standard_workload
 from bento import BentoError
@@ -44,7 +44,7 @@ _BUILDS = {
     "fastfair": _EVERY_BUILD,
     "fastfair-unaware": [*_BASIC_BUILDS, "minimized"],
     "woart": _EVERY_BUILD,
-    "fptree": _BASIC_BUILDS,
+    "fptree": [*_BASIC_BUILDS, "expert"],
 }
 _FIGURE_1 = ["levelhash", "levelhash-ff", "levelhash-sff"]
 _FIGURE_2 = ["levelhash", "levelhash-optimized", "fastfair", "fastfair-unaware", "woart"]
@@ -78,7 +78,6 @@ def chosen_workloads(settings: Settings) -> list[Workload]:
 def run(settings: Settings) -> Result:
     workloads = chosen_workloads(settings)
     rounds = settings.options["rounds"] or (FEWEST_ROUNDS if settings.quick else 9)
-    bench = Bench(settings.pool / "pool", rounds)
     print(f"{workloads[0].recordcount:,} keys, {rounds} interleaved rounds")
     print("Patching, minimizing, tracing and verifying the targets...", flush=True)
     # The pool's folder may be small, or may not allow running programs.
@@ -88,6 +87,7 @@ def run(settings: Settings) -> Result:
         with ProcessPoolExecutor(min(len(_BUILDS), os.cpu_count() or 1)) as workers:
             prepared = dict(zip(_BUILDS, workers.map(prepare, _BUILDS), strict=True))
         phases = write_phases(workloads, folder / "timed")
+        bench = Bench(settings.pool / "pool", rounds, write_warm_up(workloads[0], folder))
         rows, evidence = {}, {}
         for target, (programs, evidence[target]) in prepared.items():
             rows[target] = bench.measure(programs, _runnable(target, phases))

@@ -55,7 +55,7 @@ def make_builds(
 
 
 def _minimize(original: Path, output: Path, quick: bool) -> None:
-    keys, budget = (40, 200) if quick else (120, 400)
+    keys, budget = (24, 150) if quick else (120, 400)
     script = write_script(output.with_name("minimize.script"), crash_steps(keys))
     result = bento.minimize(
         original,

@@ -13,6 +13,7 @@ from bench.ycsb.distributions import Numbers, choose_records, fnv_hash, scan_len
 from bench.ycsb.workload import Workload
 
 LOAD = "load"
+_WARMED_RECORDS = 1_000_000
 
 # As in targets/driver.
 MAGIC = b"KVOPS001"
@@ -76,15 +77,24 @@ def _operations(
 def write_phases(workloads: Sequence[Workload], folder: Path) -> list[Phase]:
     folder.mkdir(exist_ok=True)
     names = [LOAD, *(workload.name for workload in workloads)]
-    phases = []
-    for number, (name, operations) in enumerate(zip(names, generate(workloads), strict=True)):
-        path = folder / f"{number}.operations"
-        with path.open("wb") as file:
-            file.write(MAGIC)
-            file.write(operations.data)
-        scans = bool((operations["action"] == Action.SCAN).any())
-        phases.append(Phase(name, path, len(operations), scans))
-    return phases
+    return [
+        _write_phase(name, folder / f"{number}.operations", operations)
+        for number, (name, operations) in enumerate(zip(names, generate(workloads), strict=True))
+    ]
+
+
+def write_warm_up(load: Workload, folder: Path) -> Phase:
+    """Reads of the first records, so that no phase is charged for what the last one evicted."""
+    records = np.arange(min(load.recordcount, _WARMED_RECORDS))
+    reads = _operations(np.random.default_rng(0), load, records, np.full_like(records, Action.READ))
+    return _write_phase("", folder / "warm-up.operations", reads)
+
+
+def _write_phase(name: str, path: Path, operations: NDArray[np.void]) -> Phase:
+    with path.open("wb") as file:
+        file.write(MAGIC)
+        file.write(operations.data)
+    return Phase(name, path, len(operations), bool((operations["action"] == Action.SCAN).any()))
 
 
 def time_phases(program: Path, pool: Path, phases: Sequence[Phase]) -> dict[str, Timing]:

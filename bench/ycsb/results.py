@@ -34,7 +34,8 @@ class Row:
 class Bench:
     """Holds every run of a phase, on any index, to the answers that the first one gave."""
 
-    def __init__(self, pool: Path, rounds: int) -> None:
+    def __init__(self, pool: Path, rounds: int, warm_up: Phase) -> None:
+        self._warm_up = warm_up
         self._pool = pool
         self._rounds = rounds
         self._first_answers: dict[Phase, tuple[str, Path]] = {}
@@ -49,7 +50,9 @@ class Bench:
         )
 
     def _run(self, program: Path, phases: Sequence[Phase]) -> dict[str, float]:
-        timings = time_phases(program, self._pool, phases)
+        load, *workloads = phases
+        warmed = (step for phase in workloads for step in (self._warm_up, phase))
+        timings = time_phases(program, self._pool, [load, *warmed])
         for phase in phases:
             digest = timings[phase.name].digest
             expected, witness = self._first_answers.setdefault(phase, (digest, program))

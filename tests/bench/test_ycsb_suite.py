@@ -7,7 +7,7 @@ from bench.suites.ycsb import chosen_workloads
 from bench.ycsb import figures
 from bench.ycsb.builds import FLUSH_FENCE_PAIRS, INDEXES, make_builds
 from bench.ycsb.evidence import gather, traced_phases
-from bench.ycsb.operations import write_phases
+from bench.ycsb.operations import write_phases, write_warm_up
 from bench.ycsb.results import Bench, Row, headline_ratios
 from bench.ycsb.workload import standard_workload
 from bento import BentoError
@@ -55,10 +55,11 @@ def test_the_ratios_are_geometric_means_and_the_worst_upper_bound():
 
 def test_a_build_with_other_answers_stops_the_suite(tmp_path):
     liar = tmp_path / "liar"
-    liar.write_text("#!/bin/sh\necho 1 1 0000000000000000; echo 1 1 0000000000000001\n")
+    liar.write_text("#!/bin/sh\nfor phase in 1 2 3; do echo 1 1 0000000000000000; done\n")
     liar.chmod(0o755)
     workload = replace(standard_workload("a"), recordcount=50, operationcount=50)
-    phases, bench = write_phases([workload], tmp_path), Bench(tmp_path / "pool", 1)
+    phases = write_phases([workload], tmp_path)
+    bench = Bench(tmp_path / "pool", 1, write_warm_up(workload, tmp_path))
     bench.measure({index: target(index) for index in INDEXES}, phases)
     with pytest.raises(BentoError, match="different answers in workload a"):
         bench.measure({"liar": liar}, phases)

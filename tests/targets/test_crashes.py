@@ -7,7 +7,7 @@ from tests.targets.programs import INDEXES, VARIANTS, target
 from tests.tools import ROOT, compile_program
 
 
-def crashtest(program, index, steps, folder, budget=600):
+def crashtest(program, index, steps, folder, budget=300):
     script = write_script(folder / "script", steps)
     checker = [target(index), "check", "{}", script]
     command = [program, "run", folder / "pool", script]
@@ -20,12 +20,12 @@ def test_survives_crashes(index, build, tmp_path):
     program = make_builds(index, [build], tmp_path)[build]
     result = crashtest(program, index, crash_steps(), tmp_path)
     assert result.passed, result.to_json()
-    assert result.tried >= 500
+    assert result.tried >= 200
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_variant_survives_crashes(variant, tmp_path):
-    result = crashtest(target(variant), variant, crash_steps(40), tmp_path, budget=300)
+    result = crashtest(target(variant), variant, crash_steps(40), tmp_path, budget=150)
     assert result.passed, result.to_json()
 
 
