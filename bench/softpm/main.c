@@ -72,6 +72,7 @@ int main(int argc, char **argv) {
     struct script scripts[argc];
     for (int i = 4; i < argc; i++)
         add_to_plan(&plan, scripts[i] = map_binary_script(argv[i]));
+    plan.loaded = scripts[4].count;
 
     pmr_pool *pool = store->open(&plan);
     pmr_window_stats before = {0}, after = {0};

@@ -17,6 +17,7 @@ enum { CHANGE_HEADER = offsetof(struct change, bytes) };
 
 static char (*table)[FIELDS][FIELD_BYTES];
 static FILE *file_log;
+static size_t left_to_load;
 static pmr_pool *pool;
 static pmr_log *pool_log;
 
@@ -59,6 +60,7 @@ static pmr_pool *open_file_log(const struct plan *plan) {
     if (!(file_log = fopen(plan->path, "wx")) ||
         (errno = posix_fallocate(fileno(file_log), 0, size)))
         err(BAD_INPUT, "%s", plan->path);
+    left_to_load = plan->loaded;
     setvbuf(file_log, buffer, _IOFBF, sizeof buffer);
     return NULL;
 }
@@ -74,9 +76,11 @@ static void write_buffered(const struct change *change) {
     write_table(change);
 }
 
+/* The load is synced once, since it is not compared and would take minutes. */
 static void write_synced(const struct change *change) {
     write_buffered(change);
-    sync_file_log();
+    if (left_to_load == 0 || --left_to_load == 0)
+        sync_file_log();
 }
 
 static void *sync_each_second(void *unused) {

@@ -16,6 +16,7 @@ struct change {
 struct plan {
     const char *path;
     size_t records, inserts, updates, window_size;
+    size_t loaded; /* the inserts of the first phase */
 };
 
 struct store {

@@ -73,8 +73,8 @@ def run(settings: Settings) -> Result:
     records, operations = (20_000, 200_000) if settings.quick else (50_000, 600_000)
     long = _phases(settings.pool / "long", records, operations)
     scripts = {
-        "sync-each-write": _phases(settings.pool / "synced", records // 10, operations // 200),
-        "in-place": _phases(settings.pool / "short", records, operations // 8),
+        "sync-each-write": _phases(settings.pool / "synced", records, operations // 400),
+        "in-place": _phases(settings.pool / "short", records, operations // 12),
     }
     data_bytes = records * RECORD_BYTES
     jobs = {
