@@ -1,14 +1,10 @@
 """How long `bento patch` takes, as a whole command, and how much memory it needs."""
 
-import os
-import subprocess
-import sys
-import time
 from functools import partial
 from pathlib import Path
 
 from bench.harness import Result, Settings, estimate, interleave, print_table, run_program
-from bento import BentoError
+from bench.harness.programs import time_bento
 
 LIBRARIES = Path("/usr/lib/x86_64-linux-gnu")
 _FILLER_BYTES = 4000
@@ -87,12 +83,6 @@ def _program(path: Path, sites: int, megabytes: int = 0) -> Path:
 
 
 def _patch(binary: Path, output: Path, peaks: dict[Path, float]) -> float:
-    command = [sys.executable, "-m", "bento", "patch", str(binary), "-o", str(output)]
-    started = time.perf_counter()
-    child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(child.pid, 0)
-    child.returncode = os.waitstatus_to_exitcode(status)
-    if child.returncode:
-        raise BentoError(f"bento patch {binary} ended with status {child.returncode}")
-    peaks[binary] = max(peaks.get(binary, 0), usage.ru_maxrss * 1024 / 1e6)
-    return time.perf_counter() - started
+    seconds, peak = time_bento("patch", binary, "-o", output)
+    peaks[binary] = max(peaks.get(binary, 0), peak)
+    return seconds

@@ -3,7 +3,7 @@
 import json
 from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from bento.elf import abi
@@ -54,7 +54,7 @@ class Record:
         return run.origin + address - run.start if run else address
 
     def to_note(self) -> bytes:
-        text = json.dumps({"format": RECORD_FORMAT, **asdict(self)}, separators=(",", ":"))
+        text = json.dumps({"format": RECORD_FORMAT, **vars(self)}, separators=(",", ":"))
         body = text.encode().ljust(abi.round_up(len(text), 4))
         return abi.NOTE.pack(len(_OWNER), len(body), _RECORD_TYPE) + _OWNER + b"\0\0" + body
 

@@ -1,20 +1,23 @@
-"""Value numbering over a graph: addresses, the private stack, and each node's real effect.
-
-A stack address is followed through registers and private slots. It escapes when it is stored
-anywhere else, is left where unknown code could pick it up, or is used in a way that is not
-followed. After that the function's own slots are treated like any other memory.
-"""
+"""Value numbering over a graph: addresses, the private stack, and each node's real effect."""
 
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
 
 from iced_x86 import Mnemonic
 
 from bento.elf import Image
 from bento.facts import semantics as s
+from bento.facts.evaluation import Evaluator
 from bento.facts.graph import Graph, Node, reverse_postorder
-from bento.facts.semantics import RBP, RSP, Access, Constant, Effect, Memory, Move, Semantics
-from bento.facts.values import LINE, ZERO, Unknown, Value
+from bento.facts.semantics import RBP, RSP, Access, Effect, Memory, Move, Semantics
+from bento.facts.stack import (
+    State,
+    holds_loose_pointer,
+    is_exposed,
+    is_private_slot,
+    loses_track,
+    without,
+)
+from bento.facts.values import Value
 from bento.flow import Flow
 
 _CALL_CLOBBERS = (0, 1, 2, 6, 7, 8, 9, 10, 11)
@@ -25,17 +28,9 @@ _FOREIGN_STACK = "foreign stack"
 _PASSES_BEFORE_GIVING_UP = 12
 # Looking a member up on its enum is slow, and these are tested for every instruction.
 _UNKNOWN, _LOAD, _OTHER, _NEXT = Effect.UNKNOWN, Effect.LOAD, Move.OTHER, Flow.NEXT
-_ORDINARY_REGISTERS = [number for number in range(16) if number not in (RSP, RBP)]
 _SYSTEM_CALLS = (Mnemonic.SYSCALL, Mnemonic.INT)
 _STACK_MOVES = (Move.PUSH, Move.POP)
 _COPIES = (*_STACK_MOVES, Move.COPY, Move.LEAVE)
-
-
-class _State(NamedTuple):
-    registers: list[Value]
-    slots: dict[Value, Value]  # 8-byte private slots, by address; never changed once shared
-    escaped: bool
-    is_loose: bool = False  # whether a register besides rsp and rbp may hold a stack address
 
 
 def number_values(
@@ -52,16 +47,13 @@ class _Numbering:
         self._graph = graph
         self._image = image
         self._starts_as_function = starts_as_function
-        self._unknowns: dict[Hashable, Unknown] = {}
-        self._load_base = self._fixed("image", LINE) if image.is_position_independent else ZERO
-        self._thread = self._fixed("thread")
-        self._entry_stack = self._fixed("stack", is_stack=True)
+        self._values = Evaluator(image)
         # For each loop head, the registers and slots that a round of the loop changes.
         self._varying: dict[Node, set[Hashable]] = {}
         # Those of them that may come round holding a stack address.
         self._tainted: dict[Node, set[Hashable]] = {}
-        self._states_in: dict[Node, _State] = {}
-        self._states_out: dict[Node, _State] = {}
+        self._states_in: dict[Node, State] = {}
+        self._states_out: dict[Node, State] = {}
 
     def run(self) -> None:
         """Assume that loops change nothing, and withdraw that until every back edge agrees."""
@@ -100,40 +92,23 @@ class _Numbering:
             node.stack = stack if stack.is_stack else None
             node.frame_floor = call.frame_floor if call else node.stack
             if node.instruction is None:
-                graph.is_balanced &= stack == self._entry_stack
+                graph.is_balanced &= stack == self._values.entry_stack
             else:
                 state = self._step(node, state)
             graph.has_escapes |= state.escaped
             states[node] = state
 
-    def _unknown(self, key: Hashable, sources: frozenset[int], alignment: int = 1) -> Unknown:
-        unknown = self._unknowns.get(key)
-        if unknown is None:
-            unknown = self._unknowns[key] = Unknown(len(self._unknowns), sources, alignment)
-        return unknown
-
-    def _fixed(self, name: str, alignment: int = 1, *, is_stack: bool = False) -> Value:
-        unknown = self._unknown(name, frozenset(), alignment)
-        unknown.is_stack = unknown.may_be_stack = is_stack
-        return unknown.value
-
-    def _fresh(
-        self, node: Node, what: Hashable, *, is_stack: bool = False, may_be_stack: bool = False
-    ) -> Value:
-        key = (node.number, what, is_stack, may_be_stack)
-        unknown = self._unknowns.get(key) or self._unknown(key, frozenset([node.number]))
-        unknown.is_stack, unknown.may_be_stack = is_stack, is_stack or may_be_stack
-        return unknown.value
-
-    def _at_entry(self, node: Node) -> _State:
-        registers = [self._fresh(node, number) for number in range(16)]
+    def _at_entry(self, node: Node) -> State:
+        registers = [self._values.fresh(node, number) for number in range(16)]
         function, first = self._graph.function, node.successors[0].instruction
         is_start = first is not None and first.address == function.start
         is_call = is_start and self._starts_as_function and not function.opaque
-        registers[RSP] = self._entry_stack if is_call else self._fresh(node, RSP, is_stack=True)
-        return _State(registers, {}, escaped=not is_call)
+        registers[RSP] = (
+            self._values.entry_stack if is_call else self._values.fresh(node, RSP, is_stack=True)
+        )
+        return State(registers, {}, escaped=not is_call)
 
-    def _join(self, node: Node) -> _State:
+    def _join(self, node: Node) -> State:
         states = [self._states_out[n] for n in node.predecessors if n in self._states_out]
         varying, tainted = self._varying.get(node, set()), self._tainted.get(node, set())
         escaped = _ESCAPED in varying or any(state.escaped for state in states)
@@ -146,7 +121,9 @@ class _Numbering:
             may_be = number in tainted or any(value.may_be_stack for value in inputs)
             escaped |= may_be and number in (RSP, RBP)
             what = ("join", number)
-            registers[number] = self._fresh(node, what, is_stack=is_stack, may_be_stack=may_be)
+            registers[number] = self._values.fresh(
+                node, what, is_stack=is_stack, may_be_stack=may_be
+            )
         slots = {}
         places = [place for state in states for place in state.slots]
         for place in dict.fromkeys([*places, *(t for t in tainted if isinstance(t, Value))]):
@@ -155,8 +132,10 @@ class _Numbering:
             if values[0] is not None and place not in varying and len(set(values)) == 1:
                 slots[place] = values[0]
             elif may_be or None not in values:
-                slots[place] = self._fresh(node, ("join", place), may_be_stack=may_be)
-        state = self._states_in[node] = _State(registers, slots, escaped, _is_loose(registers))
+                slots[place] = self._values.fresh(node, ("join", place), may_be_stack=may_be)
+        state = self._states_in[node] = State(
+            registers, slots, escaped, holds_loose_pointer(registers)
+        )
         return state
 
     def _widen(self, tail: Node, head: Node) -> bool:
@@ -182,34 +161,7 @@ class _Numbering:
             varying.add(_FOREIGN_STACK)
         return len(varying) + len(tainted) > known
 
-    def _address(self, node: Node, place: Memory, registers: list[Value]) -> Value:
-        base, index, scale, displacement = place
-        value: Value | None = ZERO
-        if base >= 0:
-            value = registers[base]
-        elif base == s.RIP:
-            assert node.instruction is not None
-            value = self._load_base.plus(node.instruction.address)
-        elif base != s.NO_REGISTER:
-            value = self._thread if base == s.THREAD else None
-        if value is not None and index >= 0:
-            value = value.add(registers[index], scale)
-        if value is None:
-            may_be_stack = any(n >= 0 and registers[n].may_be_stack for n in (base, index))
-            return self._fresh(node, "address", may_be_stack=may_be_stack)
-        return value.plus(displacement)
-
-    def _is_private(self, node: Node, address: Value, size: int, escaped: bool) -> bool:
-        if not size or not address.is_stack:
-            return False
-        end, floor = address.offset + size, node.frame_floor
-        if floor is not None and floor.terms == address.terms and end <= floor.offset:
-            # Below the outermost frame lies a helper's, which is known not to escape.
-            if node.context.call is not None:
-                return True
-        return not escaped and end <= 0
-
-    def _step(self, node: Node, state: _State) -> _State:
+    def _step(self, node: Node, state: State) -> State:
         instruction = node.instruction
         assert instruction is not None
         meaning = s.semantics_of(instruction.data)
@@ -223,25 +175,25 @@ class _Numbering:
         changes: dict[int, Value | None] = {}
         stored = None
         if on_stack or meaning.move is not _OTHER:
-            changes, stored = self._evaluate(node, meaning, state)
+            changes, stored = self._values.evaluate(node, meaning, state)
         if on_stack:
             self._note_pointers(node, [v for n, v in changes.items() if n != RSP])
-            escaped |= _loses_track(meaning, registers, changes, stored)
+            escaped |= loses_track(meaning, registers, changes, stored)
         if meaning.effect is _LOAD and not on_stack and meaning.accesses[0].place.base >= 0:
             node.loads_shared = True
         elif meaning.accesses:
-            slots, escaped = self._access(node, meaning, _State(registers, slots, escaped), stored)
+            slots, escaped = self._access(node, meaning, State(registers, slots, escaped), stored)
         if node.effect is _UNKNOWN:
-            slots, escaped = {}, escaped or _is_exposed(state)
+            slots, escaped = {}, escaped or is_exposed(state)
         if meaning.written:
             registers = registers.copy()
             for number in meaning.written:
-                registers[number] = changes.get(number) or self._fresh(node, number)
+                registers[number] = changes.get(number) or self._values.fresh(node, number)
         if node.effect is _UNKNOWN and instruction.decoded.mnemonic in _SYSTEM_CALLS:
-            registers = [self._fresh(node, 0), *registers[1:]]
-        return _State(registers, slots, escaped, on_stack and _is_loose(registers))
+            registers = [self._values.fresh(node, 0), *registers[1:]]
+        return State(registers, slots, escaped, on_stack and holds_loose_pointer(registers))
 
-    def _transfer(self, node: Node, meaning: Semantics, state: _State) -> _State | None:
+    def _transfer(self, node: Node, meaning: Semantics, state: State) -> State | None:
         """Calls and returns; other control flow is evaluated like any instruction."""
         assert node.instruction is not None
         flow, (registers, slots, escaped, is_loose) = node.instruction.flow, state
@@ -251,13 +203,13 @@ class _Numbering:
             for number, value in enumerate(registers):
                 # A constant could decide a branch, and a global register variable may have changed.
                 if number in _CALL_CLOBBERS or not value.terms:
-                    registers[number] = self._fresh(node, number)
+                    registers[number] = self._values.fresh(node, number)
             # Nothing follows a call that never returns, so what it could learn does not matter.
-            escaped |= bool(node.successors) and _is_exposed(state)
-            return _State(registers, {}, escaped, _is_loose(registers))
+            escaped |= bool(node.successors) and is_exposed(state)
+            return State(registers, {}, escaped, holds_loose_pointer(registers))
         if not node.successors and flow in (Flow.RETURN, Flow.COMPUTED_JUMP):
             node.effect, node.loads_shared = Effect.UNKNOWN, True
-            self._graph.is_balanced &= stack == self._entry_stack
+            self._graph.is_balanced &= stack == self._values.entry_stack
             return state
         if flow not in (Flow.CALL, Flow.RETURN):
             return None
@@ -269,80 +221,16 @@ class _Numbering:
             for place, value in slots.items()
             if place.terms != stack.terms or place.offset >= stack.offset + 8 * (flow is Flow.CALL)
         }
-        return _State(registers, slots, escaped, is_loose)
-
-    def _read(self, node: Node, operand: s.Operand, state: _State) -> Value | None:
-        if isinstance(operand, int):
-            return state.registers[operand]
-        if isinstance(operand, Constant):
-            return ZERO.plus(operand.value)
-        assert operand is not None
-        return self._slot(node, self._address(node, operand, state.registers), state)
-
-    def _slot(self, node: Node, address: Value, state: _State) -> Value | None:
-        is_private = self._is_private(node, address, 8, state.escaped)
-        return state.slots.get(address) if is_private else None
-
-    def _evaluate(
-        self, node: Node, meaning: Semantics, state: _State
-    ) -> tuple[dict[int, Value | None], Value | None]:
-        """The new values of registers, and the value stored to memory, as far as they are known."""
-        move, (first, second), registers = meaning.move, meaning.operands, state.registers
-        stack = registers[RSP]
-        if move is Move.LEAVE:
-            return {RSP: registers[RBP].plus(8), RBP: self._slot(node, registers[RBP], state)}, None
-        if move in (Move.OTHER, Move.PUSH, Move.POP):
-            changes: dict[int, Value | None] = {}
-            if meaning.stack_change and RSP not in meaning.read:
-                assert node.instruction is not None
-                if node.instruction.data != b"\x5c":  # pop rsp
-                    changes[RSP] = stack.plus(meaning.stack_change)
-            if isinstance(first, int) and move is Move.POP:
-                changes[first] = self._slot(node, stack, state)
-            elif isinstance(first, int):
-                return changes, registers[first]
-            return changes, None
-        if move is Move.NARROW:
-            assert isinstance(first, int) and isinstance(second, int)
-            source = registers[second]
-            return {first: source if not source.terms and 0 <= source.offset < 256 else None}, None
-        if move is Move.LEA:
-            assert isinstance(second, Memory)
-            result: Value | None = self._address(node, second, registers)
-        elif move is Move.COPY:
-            result = self._read(node, second, state)
-        else:
-            left, right = self._read(node, first, state), self._read(node, second, state)
-            result = self._combine(node, move, left, right) if left and right else None
-            if first == RSP and stack.is_stack and not (result and result.is_stack):
-                if move in (Move.AND, Move.SUBTRACT):  # realignment and alloca
-                    result = self._fresh(node, RSP, is_stack=True)
-        return ({first: result}, None) if isinstance(first, int) else ({}, result)
-
-    def _combine(self, node: Node, move: Move, left: Value, right: Value) -> Value | None:
-        if move in (Move.ADD, Move.SUBTRACT):
-            return left.add(right, 1 if move is Move.ADD else -1)
-        if move is Move.SHIFT:
-            return ZERO.add(left, 1 << (right.offset & 63))
-        mask = right.offset
-        if not left.terms or not mask:
-            return ZERO.plus(left.offset & mask)
-        lowest = mask & -mask
-        if mask == -lowest and left.alignment >= lowest:
-            return Value(left.terms, left.offset & mask)
-        unknown = self._unknown((left, mask), left.sources, min(lowest, LINE))
-        unknown.rounds = left if mask | LINE - 1 == -1 else None
-        unknown.steps = {None} if left.stride != 0 else set()
-        return unknown.value
+        return State(registers, slots, escaped, is_loose)
 
     def _access(
-        self, node: Node, meaning: Semantics, state: _State, stored: Value | None
+        self, node: Node, meaning: Semantics, state: State, stored: Value | None
     ) -> tuple[dict[Value, Value], bool]:
         registers, slots, escaped, _ = state
         is_visible = False
         node.address, node.is_dram_store = None, True
         for access in meaning.accesses:
-            address = self._address(node, access.place, registers)
+            address = self._values.address(node, access.place, registers)
             if meaning.effect is Effect.FLUSH:
                 node.address, node.size = address, 1
                 continue
@@ -352,10 +240,10 @@ class _Numbering:
                 escaped = True
                 self._note_pointers(node, [address])
             is_push = access.place[:2] == (RSP, s.NO_REGISTER) and meaning.move in _STACK_MOVES
-            is_private = self._is_private(node, address, access.size, escaped)
+            is_private = is_private_slot(node, address, access.size, escaped)
             is_kept = is_private and stored is not None and len(slots) < _MAX_SLOTS
             if address.is_stack:
-                rest = _without(slots, address, access.size)
+                rest = without(slots, address, access.size)
                 for place in slots.keys() - rest.keys():
                     # A saved stack address may only be read or replaced whole.
                     is_whole = (place, access.size) == (address, 8) and meaning.move in _COPIES
@@ -392,7 +280,7 @@ class _Numbering:
             self._graph.stack_bytes.add((base, offset))
 
     def _image_address(self, address: Value) -> int | None:
-        return address.offset if address.terms == self._load_base.terms else None
+        return address.offset if address.terms == self._values.load_base.terms else None
 
     def _is_constant(self, access: Access, address: Value) -> bool:
         inside = self._image_address(address)
@@ -401,40 +289,5 @@ class _Numbering:
     def _is_dram(self, address: Value) -> bool:
         inside = self._image_address(address)
         if inside is None:
-            return address.is_stack or address.terms == self._thread.terms
+            return address.is_stack or address.terms == self._values.thread.terms
         return any(0 <= inside - load.address < load.memory_size for load in self._image.loads)
-
-
-def _is_loose(registers: list[Value]) -> bool:
-    return any(registers[number].may_be_stack for number in _ORDINARY_REGISTERS)
-
-
-def _is_exposed(state: _State) -> bool:
-    """Whether unknown code could pick up a stack address, from a register or as an argument."""
-    return state.is_loose or any(value.may_be_stack for value in state.slots.values())
-
-
-def _loses_track(
-    meaning: Semantics,
-    registers: list[Value],
-    changes: dict[int, Value | None],
-    stored: Value | None,
-) -> bool:
-    """Whether an instruction makes something of a stack address that is not followed."""
-    if RSP in meaning.written and not ((stack := changes.get(RSP)) and stack.is_stack):
-        return True
-    if meaning.move is not _OTHER:
-        if any(value and value.may_be_stack for value in (stored, *changes.values())):
-            return False
-    return any(registers[number].may_be_stack for number in meaning.read)
-
-
-def _without(slots: dict[Value, Value], address: Value, size: int) -> dict[Value, Value]:
-    """The slots that a store cannot have touched."""
-    return {
-        place: value
-        for place, value in slots.items()
-        if size
-        and place.terms == address.terms
-        and not place.offset - size < address.offset < place.offset + 8
-    }

@@ -15,7 +15,9 @@ NAMED_FENCES = (Effect.SFENCE, Effect.MFENCE)
 FENCES = (*NAMED_FENCES, Effect.LOCKED)
 FULL_FENCES = (Effect.MFENCE, Effect.LOCKED)
 # A walk from one site stops here and proves nothing, which keeps the work linear in the sites.
-_WALK_LIMIT = 1500
+_WALK_LIMIT = 1000
+# How many other flushes a walk that starts from every flush may cross.
+FEW_FLUSHES = 16
 
 
 def among(*effects: Effect) -> Test:
@@ -50,9 +52,9 @@ class Window(NamedTuple):
         return bool(self.ends) and all(map(test, self.ends))
 
 
-def window(start: Node, forward: bool, passes: Test) -> Window:
+def window(start: Node, forward: bool, passes: Test, max_flushes: int = _WALK_LIMIT) -> Window:
     """What every path from `start` crosses, and where each stops. No ends means no proof."""
-    inside, ends, seen, waiting = [], [], set(), [start]
+    inside, ends, seen, waiting, flushes = [], [], set(), [start], 0
     while waiting:
         for node in _next(waiting.pop(), forward):
             if node not in seen:
@@ -60,9 +62,10 @@ def window(start: Node, forward: bool, passes: Test) -> Window:
                 if passes(node):
                     inside.append(node)
                     waiting.append(node)
+                    flushes += node.effect is Effect.FLUSH
                 else:
                     ends.append(node)
-        if len(inside) > _WALK_LIMIT:
+        if len(inside) > _WALK_LIMIT or flushes > max_flushes:
             return Window(inside, [])
     return Window(inside, ends)
 

@@ -17,10 +17,11 @@ from collections.abc import Iterator
 
 from bento.facts.graph import Node
 from bento.facts.semantics import Effect
-from bento.facts.values import distance, same_line
+from bento.facts.values import distance, line_of, same_line
 from bento.facts.windows import (
     BACKWARD,
     FENCES,
+    FEW_FLUSHES,
     FORWARD,
     NAMED_FENCES,
     QUIET_EFFECTS,
@@ -78,7 +79,9 @@ def place_fences(draft: Draft) -> Iterator[Step]:
         return
     exposed = filter(among(Effect.FLUSH), spread(draft.merged, FORWARD, is_quiet))
     needy = sorted({*converted, *exposed}, key=lambda node: node.number)
-    ordered = {node for node in needy if _follows_store_to_its_line(node)}
+    stored = {line_of(n.address).terms for n in draft.graph.having(Effect.STORE) if n.address}
+    hopeful = (node for node in needy if node.address and line_of(node.address).terms in stored)
+    ordered = set(filter(_follows_store_to_its_line, hopeful))
     for flushes, passes in (
         ([node for node in needy if node not in ordered], is_quiet),
         ([node for node in needy if node in ordered], among(*QUIET_EFFECTS, Effect.STORE)),
@@ -116,7 +119,7 @@ def _is_leading_fence(node: Node) -> bool:
 
 
 def _follows_store_to_its_line(flush: Node) -> bool:
-    before = window(flush, BACKWARD, is_quiet)
+    before = window(flush, BACKWARD, is_quiet, FEW_FLUSHES)
     between = {node.number for node in (flush, *before.inside)}
 
     def orders(store: Node) -> bool:

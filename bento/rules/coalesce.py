@@ -17,12 +17,10 @@ from iced_x86 import Code
 from bento.facts.graph import Edge, Graph, Node
 from bento.facts.semantics import THREAD, UNKNOWN_BASE, Effect, semantics_of
 from bento.facts.values import LINE, distance, line_of, same_line
-from bento.facts.windows import BACKWARD, FORWARD, Window, is_quiet, spread, window
+from bento.facts.windows import BACKWARD, FEW_FLUSHES, FORWARD, Window, is_quiet, spread, window
 from bento.flow import Flow
 from bento.rules.draft import Draft, Insert, Remark, Replace, Step
 from bento.rules.ops import RED_ZONE, CoalescedFlush, HoldNothing, ReleaseLine
-
-_MAX_FLUSHES_CROSSED = 16
 
 
 def drop_proved(draft: Draft) -> Iterator[Step]:
@@ -36,7 +34,7 @@ def drop_proved(draft: Draft) -> Iterator[Step]:
 
 
 def _meets_its_line(draft: Draft, flush: Node, forward: bool) -> bool:
-    address, crossed = flush.address, 0
+    address = flush.address
     assert address is not None
 
     def is_twin(node: Node, between: set[int]) -> bool:
@@ -45,19 +43,19 @@ def _meets_its_line(draft: Draft, flush: Node, forward: bool) -> bool:
         return same_line(address, node.address, between)
 
     def passes(node: Node) -> bool:
-        nonlocal crossed
         if node.effect is not Effect.FLUSH:
             return is_quiet(node) if forward else node.effect is Effect.QUIET
-        crossed += 1
-        return node is not flush and crossed <= _MAX_FLUSHES_CROSSED and not is_twin(node, set())
+        return node is not flush and not is_twin(node, set())
 
-    found = window(flush, forward, passes)
+    found = window(flush, forward, passes, FEW_FLUSHES)
     between = {node.number for node in (*found.inside, *(found.ends if forward else [flush]))}
     return found.ends_only_in(lambda node: is_twin(node, between))
 
 
 def guard_unproved(draft: Draft) -> Iterator[Step]:
-    for members, holding in _groups(draft):
+    groups = _groups(draft)
+    has_room = bool(groups) and _red_zone_is_accounted_for(draft.graph)
+    for members, holding in groups:
         entries = [
             Edge(before, node)
             for node in _in_order(holding | members)
@@ -72,7 +70,7 @@ def guard_unproved(draft: Draft) -> Iterator[Step]:
             if after not in holding and after not in members
         ]
         slots = _Slots(draft.graph, holding | members | {edge.target for edge in exits})
-        if slots.held is None:
+        if slots.held is None or not has_room:
             for node in members:
                 yield Remark(node, "there is no safe place to compare its line with the next")
             continue
@@ -163,7 +161,7 @@ class _Slots:
         stacks = [node.stack for node in nodes] + [node.frame_floor for node in nodes]
         bases = {stack.base if stack else None for stack in stacks}
         base = bases.pop()
-        if bases or base is None or not self._red_zone_is_accounted_for(base.number):
+        if bases or base is None:
             return
         self._base = base.number
         self._ceiling = min(node.frame_floor.offset for node in nodes if node.frame_floor)
@@ -190,10 +188,11 @@ class _Slots:
         offsets = range((top - RED_ZONE + 7) // 8 * 8, self._ceiling - 7, 8)
         return [offset for offset in offsets if (self._base, offset) not in self._graph.stack_bytes]
 
-    def _red_zone_is_accounted_for(self, base: int) -> bool:
-        """Compilers keep nothing there in a function with calls; a leaf must show every use."""
-        graph = self._graph
-        if any(i.flow is Flow.CALL for i in graph.function.instructions.values()):
-            return not graph.points_below_stack
-        is_one_frame = all(used == base for used, _ in graph.stack_bytes)
-        return is_one_frame and graph.is_balanced and not graph.has_escapes
+
+def _red_zone_is_accounted_for(graph: Graph) -> bool:
+    """Compilers keep nothing there in a function with calls; a leaf must show every use."""
+    if any(i.flow is Flow.CALL for i in graph.function.instructions.values()):
+        return not graph.points_below_stack
+    bases = {node.stack.terms if node.stack else None for node in graph.nodes if node.instruction}
+    is_one_frame = len(bases) == 1
+    return is_one_frame and graph.is_balanced and not graph.has_escapes
