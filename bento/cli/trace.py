@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 
 import click
@@ -48,6 +49,8 @@ def command(
 
     The command keeps its standard streams. The status is 1 if the command fails.
     """
+    if summary and os.path.realpath(summary) == os.path.realpath(output):
+        raise click.UsageError("--summary and -o name the same file")
     result = trace(
         words, output, engine=engine, pm=pm, stores=stores, no_aslr=no_aslr, timeout=timeout
     )

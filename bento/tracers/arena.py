@@ -53,7 +53,8 @@ class ArenaSession(Session):
     def trace(self) -> None:
         collector = shipped("analysis/bento-collector")
         with TemporaryDirectory(prefix="bento-") as folder, _shared_memory() as arena:
-            if os.statvfs(folder).f_flag & os.ST_NOEXEC:
+            # A search path for libraries has no way to quote its separators.
+            if os.statvfs(folder).f_flag & os.ST_NOEXEC or {*folder} & {*":;"}:
                 parent = os.path.dirname(folder)
                 raise BentoError(f"programs cannot run from {parent}: set TMPDIR to another folder")
             self.launch = self.prepare(Path(folder).resolve(), arena)

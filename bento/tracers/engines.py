@@ -37,6 +37,8 @@ def record(run: Run, output: StrPath) -> Trace:
             if session.outcome is None:
                 raise
             interruption = error
+        if os.path.realpath(output) in session.pool_paths():
+            raise BentoError(f"the trace would overwrite the command's pool, {output}")
         session.conclude()
     if interruption:
         raise interruption

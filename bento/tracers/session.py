@@ -50,7 +50,6 @@ class Session(ABC):
         self._mappings: dict[object, tuple[int, Mapping]] = {}
         self._layouts: dict[tuple[Region, ...], int] = {}
         self._ranges: dict[tuple[int, Region], list[int]] = {}
-        self._has_pm = False
         self._started = time.monotonic()
 
     @abstractmethod
@@ -121,8 +120,11 @@ class Session(ABC):
     def region_at(self, pid: int, address: int) -> Region | None:
         return next((r for r in self.regions.get(pid, ()) if r.start <= address < r.end), None)
 
+    def pool_paths(self) -> set[str]:
+        return {mapping.path for _, mapping in self._mappings.values() if mapping.pm}
+
     def conclude(self) -> None:
-        if self.run.pm and not self._has_pm:
+        if self.run.pm and not self.pool_paths():
             self.add_gap(Gap("pm", f"no mapped file matched --pm {' '.join(self.run.pm)}"))
         assert self.outcome is not None
         self.writer.define(self.outcome)
@@ -206,7 +208,6 @@ class Session(ABC):
         if known is None or is_pm:
             mapping = Mapping(name, is_pm, region.shared)
             known = self._mappings[key] = self.writer.define(mapping), mapping
-            self._has_pm |= is_pm
         return known
 
     def _is_pm(self, region: Region) -> bool:

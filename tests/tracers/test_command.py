@@ -75,6 +75,12 @@ def test_bad_input_leaves_an_earlier_trace_alone(tmp_path, words, cause):
     assert (tmp_path / "old").read_text() == "kept"
 
 
+def test_the_trace_never_replaces_the_pool(build, tmp_path):
+    done = bento("trace", "-o", "pool", build(), "basic", "pool", cwd=tmp_path, status=2)
+    assert "would overwrite the command's pool" in done.stderr
+    assert (tmp_path / "pool").read_bytes()[64] == 3
+
+
 def test_where_ptrace_is_forbidden(build, tmp_path):
     confined = compile_program(tmp_path / "confined", PROGRAMS / "without_ptrace.c")
     trace = [confined, sys.executable, "-m", "bento", "trace", "-o", tmp_path / "t"]
