@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +27,7 @@ from bento.events import (
 _POOL_BYTES = 1 << 30
 _THREADS, _SITES = 4, 200
 _CHUNK = 100_000
+_MOST_EVENTS_REPEATED = 10_000_000
 _UPDATE = (Kind.CLFLUSH, Kind.CLFLUSH, Kind.CLWB, Kind.MFENCE)
 _STORING_UPDATE = (Kind.STORE, Kind.STORE, Kind.CLWB, Kind.SFENCE)
 
@@ -54,11 +56,12 @@ def measure(settings: Settings) -> Result:
 def _report(folder: Path, events: int, detail: Detail) -> tuple[float, float]:
     trace, output = folder / "synthetic.trace", folder / "report.json"
     _write_trace(trace, events, detail)
-    cost = time_bento("report", trace, "--format", "json", "-o", output)
+    rounds = 1 if events > _MOST_EVENTS_REPEATED else 3
+    costs = [time_bento("report", trace, "--format", "json", "-o", output) for _ in range(rounds)]
     trace.unlink()
     if json.loads(output.read_text())["events"] != events:
         raise BentoError(f"the report did not count all {events:,} events")
-    return cost
+    return median(seconds for seconds, _ in costs), max(peak for _, peak in costs)
 
 
 def _write_trace(path: Path, events: int, detail: Detail) -> None:
