@@ -20,7 +20,6 @@ from bento.facts.stack import (
 from bento.facts.values import Value
 from bento.flow import Flow
 
-_CALL_CLOBBERS = (0, 1, 2, 6, 7, 8, 9, 10, 11)
 _CANARY = Memory(s.THREAD, s.NO_REGISTER, 1, 0x28)
 _MAX_SLOTS = 64
 _ESCAPED = "escaped"
@@ -199,14 +198,14 @@ class _Numbering:
         flow, (registers, slots, escaped, is_loose) = node.instruction.flow, state
         stack = registers[RSP]
         if node.is_call:
-            registers = registers.copy()
-            for number, value in enumerate(registers):
-                # A constant could decide a branch, and a global register variable may have changed.
-                if number in _CALL_CLOBBERS or not value.terms:
-                    registers[number] = self._values.fresh(node, number)
+            # Even a callee-saved register may change, as a global register variable.
+            registers = [
+                value if n in (RSP, RBP) and value.may_be_stack else self._values.fresh(node, n)
+                for n, value in enumerate(registers)
+            ]
             # Nothing follows a call that never returns, so what it could learn does not matter.
             escaped |= bool(node.successors) and is_exposed(state)
-            return State(registers, {}, escaped, holds_loose_pointer(registers))
+            return State(registers, {}, escaped)
         if not node.successors and flow in (Flow.RETURN, Flow.COMPUTED_JUMP):
             node.effect, node.loads_shared = Effect.UNKNOWN, True
             self._graph.is_balanced &= stack == self._values.entry_stack
