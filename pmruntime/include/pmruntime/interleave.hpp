@@ -174,28 +174,35 @@ class group {
                 fence();
                 running.swap(waiting);
             }
-            prefetch_for(running);
+            warm_up_pages(running);
             std::size_t kept = 0;
-            for (operation &each : running)
-                if (step(each, waiting))
-                    std::swap(running[kept++].handle_, each.handle_);
+            for (std::size_t i = 0; i < running.size() + lookahead; i++) {
+                if (i < running.size())
+                    load_range(running[i]);
+                if (i >= lookahead && step(running[i - lookahead], waiting))
+                    std::swap(running[kept++].handle_, running[i - lookahead].handle_);
+            }
             running.erase(running.begin() + kept, running.end());
         }
     }
 
   private:
-    // A prefetch that misses the TLB holds up what follows it. Issued back to back, first lines
-    // first, the page walks of a whole group overlap.
-    static void prefetch_for(std::vector<operation> &running) {
-        for (operation &each : running)
-            if (auto &wish = each.handle_.promise(); wish.wanted_to)
+    // A processor may drop prefetches when too many are under way, so each range is loaded only
+    // this many operations before its turn.
+    static constexpr std::size_t lookahead = 5;
+
+    // A prefetch that misses the TLB holds up what follows it. Back to back, the walks overlap.
+    static void warm_up_pages(const std::vector<operation> &running) {
+        for (const operation &each : running)
+            if (const auto &wish = each.handle_.promise(); wish.wanted_to)
                 prefetch_now(reinterpret_cast<void *>(wish.wanted_from));
-        for (operation &each : running) {
-            auto &wish = each.handle_.promise();
-            std::uintptr_t end = std::exchange(wish.wanted_to, 0);
-            for (auto line = wish.wanted_from + PMR_LINE; line < end; line += PMR_LINE)
-                prefetch_now(reinterpret_cast<void *>(line));
-        }
+    }
+
+    static void load_range(operation &each) {
+        auto &wish = each.handle_.promise();
+        std::uintptr_t end = std::exchange(wish.wanted_to, 0);
+        for (auto line = wish.wanted_from; line < end; line += PMR_LINE)
+            prefetch_now(reinterpret_cast<void *>(line));
     }
 
     // Runs an operation to its next co_await. Returns whether it can go on without a fence.
