@@ -9,6 +9,7 @@ enum {
     MAX_SEEKING_STEPS = 1000,
     MAX_COMPARED_PAGES = 32, /* a scatter of 16 elements that each cross a page */
     BELOW_STACK_POINTER = 4096,
+    LARGEST_STACK = 1 << 30,
     DIRECTION_FLAG = 1 << 10,
 };
 
@@ -103,6 +104,7 @@ static int step_over(struct task *task, struct instruction *instruction) {
 struct store {
     struct user_regs_struct before;
     uint64_t start, end;
+    bool uses_sp, uses_bp;
     size_t page_count;
     struct {
         uint64_t start;
@@ -117,10 +119,12 @@ static void set_bounds(struct store *store, const struct description *is, uint64
     store->end = store->start + size;
 }
 
+/* On a stack that the program made itself, as for a coroutine, only the current frame is known. */
 static bool is_on_own_stack(const struct task *task, const struct store *store) {
-    return store->start + BELOW_STACK_POINTER >= store->before.rsp &&
-           (store->start < store->before.rsp + 64 ||
-            (store->start < task->stack_top && task->stack_top - store->before.rsp < 1u << 30));
+    uint64_t sp = store->before.rsp, bp = store->before.rbp, top = task->stack_top;
+    if (top - sp >= LARGEST_STACK)
+        top = store->uses_bp && bp - sp < MAX_FRAME ? bp : sp;
+    return store->uses_sp || (store->start + BELOW_STACK_POINTER >= sp && store->start < top);
 }
 
 static void keep_for_comparison(struct task *task, struct store *store, uint64_t page) {
@@ -197,6 +201,8 @@ static void observe_store(struct task *task, struct instruction *instruction) {
     const struct description *is = &instruction->is;
     store.before = task->registers;
     store.page_count = 0;
+    store.uses_sp = is->base == offsetof(struct user_regs_struct, rsp) / 8 + 1;
+    store.uses_bp = is->base == offsetof(struct user_regs_struct, rbp) / 8 + 1;
     set_bounds(&store, is, is->traits & IS_REPEATED ? store.before.rcx : 1);
     bool is_private = is_on_own_stack(task, &store);
     if (steps_always(task) && !is_private)

@@ -118,16 +118,20 @@ bool record_stores(struct task *task, struct event event, uint64_t start, uint64
     return any;
 }
 
-/* For at most a page, given what it held before. */
+/* For at most a page of whole words, given what it held before. */
 bool record_changes(struct task *task, struct event event, uint64_t start, const uint8_t *before,
                     size_t size) {
     uint8_t after[PAGE_BYTES];
     bool any = false;
     if (!read_memory(task, start, after, size))
         return false;
-    for (size_t low = 0, high; low < size; low = high + 1) {
-        for (high = low; high < size && before[high] != after[high];)
-            high++;
+    /* An aligned word does not tear, so its changes are one store. */
+    for (size_t word = 0; word < size; word += sizeof(uint64_t)) {
+        size_t low = word, high = word + sizeof(uint64_t);
+        while (low < high && before[low] == after[low])
+            low++;
+        while (low < high && before[high - 1] == after[high - 1])
+            high--;
         any |= record_stores(task, event, start + low, start + high);
     }
     return any;

@@ -22,6 +22,13 @@ static bool changes_paths(uint64_t number) {
     case SYS_renameat2:
     case SYS_mkdir:
     case SYS_mkdirat:
+    case SYS_rmdir:
+    case SYS_link:
+    case SYS_linkat:
+    case SYS_symlink:
+    case SYS_symlinkat:
+    case SYS_mknod:
+    case SYS_mknodat:
         return true;
     }
     return false;

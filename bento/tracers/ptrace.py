@@ -155,11 +155,14 @@ class PtraceSession(Session):
         if call.number in (Number.FSYNC, Number.FDATASYNC):
             yield from _synced(mapping, 0, 0 if pool is None else os.fstat(pool).st_size)
         elif pool is not None:
+            position, flags = call.position_and_flags()
             is_positioned = call.number in _POSITIONED and call.arguments[3] < 1 << 63
-            start = call.arguments[3] if is_positioned else call.file_position() - call.result
+            start = call.arguments[3] if is_positioned else position - call.result
             for offset in range(start, start + call.result, _LONGEST_STORE):
                 data = os.pread(pool, min(_LONGEST_STORE, start + call.result - offset), offset)
                 yield Event(Kind.STORE, 0, 0, mapping, offset, flags=Flag.KERNEL, data=data)
+            if flags & os.O_DSYNC:
+                yield from _synced(mapping, start, start + call.result)
         elif file == self._output and call.arguments[0] != 2 and call.result:
             self._output_bytes += call.result
             yield Event(Kind.OUTPUT, offset=self._output_bytes, size=call.result)

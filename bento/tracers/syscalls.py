@@ -30,7 +30,9 @@ class Number(IntEnum):
     RENAME = 82
     MKDIR = 83
     CREAT = 85
+    LINK = 86
     UNLINK = 87
+    SYMLINK = 88
     SETUID = 105
     SETREUID = 113
     SETRESUID = 117
@@ -39,6 +41,8 @@ class Number(IntEnum):
     MKDIRAT = 258
     UNLINKAT = 263
     RENAMEAT = 264
+    LINKAT = 265
+    SYMLINKAT = 266
     PWRITEV = 296
     RENAMEAT2 = 316
     EXECVEAT = 322
@@ -77,6 +81,12 @@ class Syscall(NamedTuple):
             places = [(arguments[0], arguments[1]), (arguments[2], arguments[3])]
         elif number == Number.RENAME:
             places = [(_CURRENT_FOLDER, arguments[0]), (_CURRENT_FOLDER, arguments[1])]
+        elif number in (Number.LINK, Number.SYMLINK):
+            places = [(_CURRENT_FOLDER, arguments[1])]
+        elif number == Number.LINKAT:
+            places = [(arguments[2], arguments[3])]
+        elif number == Number.SYMLINKAT:
+            places = [(arguments[1], arguments[2])]
         elif number >= Number.OPENAT:
             places = [(arguments[0], arguments[1])]
         else:
@@ -93,6 +103,7 @@ class Syscall(NamedTuple):
             return None
         return Path(start, name) if name else None
 
-    def file_position(self) -> int:
+    def position_and_flags(self) -> tuple[int, int]:
         """Of the descriptor in the first argument."""
-        return int(Path(self.descriptor_path().replace("/fd/", "/fdinfo/")).read_text().split()[1])
+        fields = Path(self.descriptor_path().replace("/fd/", "/fdinfo/")).read_text().split()
+        return int(fields[1]), int(fields[3], 8)

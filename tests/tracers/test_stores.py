@@ -57,6 +57,14 @@ def test_kinds_of_store_output_and_msync(build, tmp_path):
     assert effects == [(Kind.OUTPUT, 5, 5), (Kind.MSYNC, 4096, 4096)]
 
 
+def test_synchronous_writes_links_and_masked_stores(build, tmp_path):
+    seen, link = [], tmp_path / "link"
+    trace = play(build(), "syncs", tmp_path, link, detail=Detail.STORES, before_change=seen.append)
+    events = [(e.kind, e.offset, e.size) for e in trace.events() if e.mapping]
+    assert events == [(Kind.STORE, 70, 6), (Kind.MSYNC, 70, 6), (Kind.STORE, 0, 8)]
+    assert link in seen
+
+
 def test_a_change_that_no_store_explains_is_stated(build, tmp_path):
     assert gaps(play(build(), "truncates", tmp_path, detail=Detail.STORES)) == ["stores"]
 

@@ -272,6 +272,16 @@ static void stores(void) {
     msync(bytes + 4096, 100, MS_SYNC);
 }
 
+static void syncs(void) {
+    REQUIRE(pwrite(open(arguments[-1], O_RDWR | O_DSYNC), "kernel", 6, 70) == 6);
+    REQUIRE(link(arguments[-1], arguments[0]) == 0);
+    /* Of these eight bytes, only the first and the last change. */
+    __asm__ volatile("movq %1, %%xmm0; movq %2, %%xmm1; maskmovdqu %%xmm1, %%xmm0"
+                     :
+                     : "D"(pool), "r"(0x0100000000000001), "r"(-1L)
+                     : "xmm0", "xmm1", "memory");
+}
+
 static void truncates(void) {
     pool[0] = 1;
     REQUIRE(truncate(arguments[-1], 0) == 0 && truncate(arguments[-1], POOL_BYTES) == 0);
@@ -299,7 +309,7 @@ int main(int count, char **words) {
                   SCENE(faults),    SCENE(dies),    SCENE(hangs),    SCENE(remaps), SCENE(execs),
                   SCENE(generates), SCENE(heap),    SCENE(operands), SCENE(stores), SCENE(window),
                   SCENE(truncates), SCENE(opens),   SCENE(clones),   SCENE(floods), SCENE(traps),
-                  SCENE(usurps),    SCENE(stops)};
+                  SCENE(usurps),    SCENE(stops),   SCENE(syncs)};
     REQUIRE(count >= 3);
     pool = map_pool(words[2]);
     arguments = words + 3;
