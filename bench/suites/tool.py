@@ -1,9 +1,9 @@
 """bento's own speed and memory."""
 
-from bench import crashing, patching, reporting
+from bench import crashing, patching, reporting, tracing
 from bench.harness import Result, Settings
 
-_PARTS = (patching.measure, crashing.measure, reporting.measure)
+_PARTS = (patching.measure, tracing.measure, reporting.measure, crashing.measure)
 
 
 def run(settings: Settings) -> Result:

@@ -34,13 +34,6 @@ def build(tmp_path_factory):
     return build
 
 
-@pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
-        yield
-
-
 @pytest.fixture(params=["ptrace", "probe"])
 def engine(request):
     return request.param
