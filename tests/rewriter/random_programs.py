@@ -93,6 +93,9 @@ HELPERS = {
     "store_only": "mov [rdi], r9; ret",
     "stream_only": "movnti [rdi], r9; ret",
     "write_back": "clwb [rdi]; ret",
+    "advance_pointer": "add qword ptr [rdi], 64; ret",
+    "flush_or_abort": "test rdi, rdi; jz 1f; clflush [rdi]; ret; 1: push rax; call abort@PLT",
+    "fence_if_small": "cmp esi, 64; jae 1f; mfence; 1: clflush [rdi]; ret",
     "load_only": "add r9, [rdi]; ret",
     "compute": "lea r8, [r8+r9+3]; ret",
 }
@@ -158,7 +161,7 @@ class _Function:
     def block(self, length, depth):
         choices = [(self.plain, 10), (self.other_store, 1), (self.arithmetic, 2), (self.idiom, 5)]
         choices += [(self.live_flags, 1), (self.live_registers, 1), (self.system_call, 0.2)]
-        choices += [(self.flush_loop, 1), (self.pointer_in_slot, 0.5)]
+        choices += [(self.flush_loop, 1), (self.pointer_in_slot, 0.5), (self.slot_by_pointer, 0.7)]
         if not self.leaf:
             choices += [(self.call, 4), (self.call_own_helper, 3)]
         if depth:
@@ -242,6 +245,26 @@ class _Function:
         change = self.rng.choice(["add qword ptr [{}], 64", "xor byte ptr [{}+1], 1", "nop"])
         flush = f"mov rax, [{slot}]; clflush [rax]"
         return f"mov [{slot}], rbx; {flush}; {change.format(slot)}; {flush}"
+
+    def slot_by_pointer(self):
+        """A register that may point to the stack or the pool, and a slot changed through it."""
+        slot, other = self.rng.choice(self.slots), self.rng.choice(self.slots)
+        detour = self.rng.choice(
+            [
+                "nop",
+                "test r8b, 8; cmovnz rdi, rbx",
+                "test r8b, 8; jz 5f; mov rdi, rbx; 5:",
+                "movq xmm1, rdi; movq rdi, xmm1",
+                "mov rax, rdi; xchg rax, rdi",
+                "not rdi; not rdi",
+                f"mov [{other}], rdi; mov rdi, [{other}]; mov [{other}], rbx",
+            ]
+        )
+        change = self.rng.choice(["mov [rdi], r13", "add qword ptr [rdi], 64"])
+        if not self.leaf and self.rng.random() < 0.4:
+            change = "call advance_pointer"
+        flush = f"mov rax, [{slot}]; clflush [rax]"
+        return f"mov [{slot}], rbx; lea rdi, [{slot}]; {detour}; {flush}; {change}; {flush}"
 
     def flush_loop(self):
         size = self.rng.choice([8, 64, 130])

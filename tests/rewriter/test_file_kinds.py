@@ -206,3 +206,16 @@ def test_gdb_stops_in_new_code_and_finds_its_callers(program, tmp_path):
     assert re.search(r"=> .*clwb", session.stdout), session.stdout + session.stderr
     assert re.search(r"#0 .*(commit_with_a_token|flush)", session.stdout), session.stdout
     assert "<function called from gdb>" in session.stdout, session.stdout
+
+
+@pytest.mark.parametrize("command", ["gcc -O0", "gcc -O2 -static-pie", "clang -O2"])
+def test_the_stack_unwinds_from_moved_code(tmp_path, command):
+    """Without inlined helpers, whose frames are documented to stop an unwinder."""
+    program, output = build(tmp_path, f"{command} -DUNWIND_EVERY_STEP"), tmp_path / "out"
+    rules = tmp_path / "rules.toml"
+    rules.write_text('format = 1\nname = "local"\nrules = ["clwb", "coalesce", "cheap-fences"]\n')
+    bento.patch(program, output, rules=rules)
+    before = execute(program, INPUTS)
+    assert_converted(before, execute(output, INPUTS))
+    run("strip", output)
+    assert_converted(before, execute(output, INPUTS))

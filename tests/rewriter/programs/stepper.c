@@ -72,9 +72,35 @@ static void log_step(const greg_t *registers) {
     memcpy(step->code, code, size);
 }
 
+#ifdef UNWIND_EVERY_STEP
+#include <unwind.h>
+
+/* Succeeds at step_call's frame, if the registers that it set have been restored. */
+static _Unwind_Reason_Code visit_frame(struct _Unwind_Context *frame, void *arrived) {
+    enum { DWARF_RBX = 3, DWARF_RBP = 6 };
+    if (_Unwind_GetIP(frame) == (uintptr_t)step_returned)
+        *(int *)arrived =
+            _Unwind_GetGR(frame, DWARF_RBX) == 7 && _Unwind_GetGR(frame, DWARF_RBP) == 7;
+    return _URC_NO_REASON;
+}
+
+static void check_unwinding(const greg_t *registers) {
+    /* A jump may be an island, which has no entry of its own. It cannot fault. */
+    if (*(unsigned char *)registers[REG_RIP] == 0xe9)
+        return;
+    int arrived = 0;
+    _Unwind_Backtrace(visit_frame, &arrived);
+    if (!arrived)
+        errx(4, "cannot unwind from %llx in %s", registers[REG_RIP], header.name);
+}
+#else
+static void check_unwinding(UNUSED const greg_t *registers) {}
+#endif
+
 static void on_trap(UNUSED int signal_number, UNUSED siginfo_t *info, void *context) {
     greg_t *r = ((ucontext_t *)context)->uc_mcontext.gregs;
     log_step(r);
+    check_unwinding(r);
     /* No trap follows a system call, which would hide the next instruction. */
     while (memcmp((void *)r[REG_RIP], "\x0f\x05", 2) == 0) {
         r[REG_RAX] = syscall(r[REG_RAX], r[REG_RDI], r[REG_RSI], r[REG_RDX], r[REG_R10], r[REG_R8],
