@@ -60,17 +60,22 @@ class Sample:
 Runs = Mapping[Setup, list[dict[str, Sample]]]
 
 LIMITED = [Setup(store, PERCENTS[0]) for store in (*MODES, "in-place")]
-SETUPS = [
-    Setup("sync-each-write"),
-    Setup("sync-each-second"),
-    *(Setup(mode, percent) for mode in MODES for percent in (*PERCENTS, None)),
-    Setup("in-place", PERCENTS[0]),
-    Setup("in-place"),
-]
+FILE_LOGS = ("sync-each-write", "sync-each-second")
+
+
+def _setups(percents: Sequence[int]) -> list[Setup]:
+    return [
+        *map(Setup, FILE_LOGS),
+        *(Setup(mode, percent) for mode in MODES for percent in (*percents, None)),
+        Setup("in-place", percents[0]),
+        Setup("in-place"),
+    ]
 
 
 def run(settings: Settings) -> Result:
     records, operations = (20_000, 200_000) if settings.quick else (50_000, 600_000)
+    percents = (PERCENTS[0], PERCENTS[-1]) if settings.quick else PERCENTS
+    setups = _setups(percents)
     long = _phases(settings.pool / "long", records, operations)
     scripts = {
         "sync-each-write": _phases(settings.pool / "synced", records, operations // 400),
@@ -79,14 +84,14 @@ def run(settings: Settings) -> Result:
     data_bytes = records * RECORD_BYTES
     jobs = {
         setup: partial(_run_store, setup, settings, scripts.get(setup.store, long), data_bytes)
-        for setup in SETUPS
+        for setup in setups
     }
     runs = interleave(jobs, ROUNDS - settings.quick)
     _check_answers(runs)
 
     throughput = {
         str(setup): {letter: estimate(_rates(runs, setup, letter)) for letter in LETTERS}
-        for setup in SETUPS
+        for setup in setups
     }
     slowdown = {
         setup: {
@@ -95,7 +100,7 @@ def run(settings: Settings) -> Result:
             )
             for letter in LETTERS
         }
-        for setup in SETUPS
+        for setup in setups
         if setup.percent
     }
     header = ["", *LETTERS.upper()]
@@ -103,12 +108,12 @@ def run(settings: Settings) -> Result:
     print_table("Thousand operations a second", header, rows)
     print_table("Limited over unlimited", header, [(s, *r.values()) for s, r in slowdown.items()])
     disk = _compare_with_disk(settings, runs, data_bytes * PERCENTS[0] // 100)
-    _draw(settings, throughput)
+    _draw(settings, percents, throughput)
 
     means = {s.store: geometric_mean(e.median for e in slowdown[s].values()) for s in LIMITED}
     ratios = {"limited_over_unlimited": geometric_mean(means[mode] for mode in MODES)}
     ratios |= {f"{store}_limited_over_unlimited": mean for store, mean in means.items()}
-    for log in ("sync-each-write", "sync-each-second"):
+    for log in FILE_LOGS:
         ratios[f"a_limited_over_{log}"] = geometric_mean(
             paired_ratio(_rates(runs, setup, "a"), _rates(runs, Setup(log), "a")).median
             for setup in LIMITED[: len(MODES)]
@@ -207,15 +212,15 @@ def _compare_with_disk(settings: Settings, runs: Runs, window: int) -> dict[str,
     return {"mb_per_s": disk, "needed_mb_per_s": needed}
 
 
-def _draw(settings: Settings, throughput: Mapping[str, Mapping[str, Estimate]]) -> None:
+def _draw(
+    settings: Settings, percents: Sequence[int], throughput: Mapping[str, Mapping[str, Estimate]]
+) -> None:
     with chart(settings, "softpm", "YCSB by save window", panels=len(LETTERS)) as panels:
         for panel, letter in zip(panels, LETTERS, strict=True):
-            series = {
-                log: [throughput[log][letter]] * len(PERCENTS) for log in map(str, SETUPS[:2])
-            }
+            series = {log: [throughput[log][letter]] * len(percents) for log in FILE_LOGS}
             for mode in MODES:
-                series[mode] = [throughput[str(Setup(mode, size))][letter] for size in PERCENTS]
-                series[str(Setup(mode))] = [throughput[str(Setup(mode))][letter]] * len(PERCENTS)
-            lines(panel, PERCENTS, series)
-            panel.set(title=letter.upper(), xlabel="window, % of the data", xticks=PERCENTS)
+                series[mode] = [throughput[str(Setup(mode, size))][letter] for size in percents]
+                series[str(Setup(mode))] = [throughput[str(Setup(mode))][letter]] * len(percents)
+            lines(panel, percents, series)
+            panel.set(title=letter.upper(), xlabel="window, % of the data", xticks=percents)
         panels[0].set(ylabel="operations a second")
