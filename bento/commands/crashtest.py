@@ -33,9 +33,9 @@ def crashtest(
 
     `{}` in the checker stands for an image's path. `env` adds variables for both programs.
     """
-    settings = Settings([*map(os.fspath, pm)], budget, seed, reading, jobs)
+    settings = Settings([os.fspath(word) for word in pm], budget, seed, reading, jobs)
     require_usable(keep)
     require_usable(keep_all)
-    launch = Launch([*map(os.fspath, command)], env or {}, start_from=start_from)
+    launch = Launch([os.fspath(word) for word in command], env or {}, start_from=start_from)
     with recorded(launch, Checker(checker, timeout, env), settings) as oracle:
         return crash_test(oracle, settings, keep, keep_all, progress)

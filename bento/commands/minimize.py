@@ -20,6 +20,7 @@ from bento.rewriter.results import PatchResult
 from bento.support.errors import BentoError
 from bento.support.files import StrPath, atomic_output
 from bento.support.standin import stand_in
+from bento.support.userfiles import refuse_to_overwrite
 from bento.verification.runs import is_library
 
 NO_RULES = "none"
@@ -58,11 +59,12 @@ def minimize(
         raise BentoError("give at least one workload, and one checker for all or one for each")
     if library and not all(workloads):
         raise BentoError(f"{binary} is a library: give the whole command after --")
+    program = [] if library else [str(binary)]
     work = [
-        Job([*map(os.fspath, words if library else [binary, *words])], judges[n % len(judges)])
+        Job(program + [os.fspath(word) for word in words], judges[n % len(judges)])
         for n, words in enumerate(workloads)
     ]
-    settings = Settings([*map(os.fspath, pm)], budget, seed, reading, jobs)
+    settings = Settings([os.fspath(word) for word in pm], budget, seed, reading, jobs)
     require_usable(keep)
     result = MinimizeResult(binary, os.fspath(rules), sorted(assume))
     minimizer = Minimizer(result, work, settings, library, env or {}, keep, progress)
@@ -74,6 +76,7 @@ def minimize(
         rule_set = "safe" if rules == NO_RULES else rules
         patched = patch(binary, start, rules=rule_set, assume=assume, force=force)
         minimizer.test_afresh(binary, "original", seed)
+        refuse_to_overwrite(output, [pool for test in result.tests for pool in test.pools])
         minimizer.minimize(binary if rules == NO_RULES else start, minimized, _skipped(patched))
         shutil.copyfile(minimized, draft)
         shutil.copymode(binary, draft)

@@ -78,6 +78,11 @@ def caveats(recording: Recording) -> list[str]:
     found = [gap.message for gap in recording.trace.gaps]
     for path, alias in recording.aliases.items():
         found = [message.replace(path, alias) for message in found]
+    if recording.has_unwatched_window:
+        found.append(
+            "a flush or non-temporal store stayed unfenced for too long to follow: if a locked "
+            "instruction completed it, that was missed, and a failure may be a false alarm"
+        )
     if recording.output and not recording.output_before(recording.writes[-1].step):
         found.append(
             "all output came after the last PM store: if it acknowledges earlier operations, "
@@ -109,6 +114,8 @@ def _trace(launch: Launch, pm: Sequence[str], folder: Path) -> tuple[Trace, dict
         sizes = {path: os.path.getsize(path) for path in paths if os.path.isfile(path)}
     if trace.outcome is not None and trace.outcome.status:
         raise BentoError(f"{launch.command[0]} {trace.outcome}, with no crash: it must succeed")
+    if missed := next((gap for gap in trace.gaps if gap.kind == "stores"), None):
+        raise BentoError(f"the images would not be the pool's: {missed.message}")
     return trace, sizes
 
 

@@ -105,6 +105,11 @@ class Minimizer:
                 fixed[site.address] = f"patch skips it: {skipped[origin]}"
             elif orders_threads(program, site) and "single-threaded" not in self.result.assume:
                 fixed[site.address] = "it orders threads; see --assume single-threaded"
+            elif "single-threaded" not in self.result.assume and any(
+                Frame(module, site.address) in oracle.recording.after_streaming
+                for oracle, module in workloads
+            ):
+                fixed[site.address] = "it orders non-temporal stores; see --assume single-threaded"
             elif any(
                 Frame(module, site.address) in oracle.recording.serving_other_memory
                 for oracle, module in workloads

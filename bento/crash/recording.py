@@ -63,7 +63,8 @@ class Recording:
         self.aliases: dict[str, str] = {}  # the names to show for temporary builds
         # Flushes and fences that also serve memory which no image holds.
         self.serving_other_memory: set[Frame] = set()
-        self._streaming: set[int] = set()
+        self.after_streaming: set[Frame] = set()  # fences after non-temporal stores to anywhere
+        self.has_unwatched_window = False
         self._flushing_elsewhere: set[int] = set()
         self.output_steps: list[int] = []
         self._output_totals = [0]
@@ -123,6 +124,7 @@ class Recording:
         elif event.kind in (*FLUSHES, *FENCES, Kind.LOCKED, Kind.MSYNC):
             self._add_barrier(event, event.kind)
         else:
+            self.has_unwatched_window |= event.kind == Kind.UNWATCHED
             return
         self.steps += 1
 
@@ -135,10 +137,10 @@ class Recording:
             self._flushing_elsewhere.add(event.thread)
             self.serving_other_memory.add(self.instruction(event.site))
         elif kind in FENCES:
-            streamed = Flag.NON_TEMPORAL in event.flags and event.thread not in self._streaming
-            if streamed or event.thread in self._flushing_elsewhere:
+            if Flag.NON_TEMPORAL in event.flags:
+                self.after_streaming.add(self.instruction(event.site))
+            if event.thread in self._flushing_elsewhere:
                 self.serving_other_memory.add(self.instruction(event.site))
-            self._streaming.discard(event.thread)
             self._flushing_elsewhere.discard(event.thread)
 
     def _add_store(self, event: Event) -> None:
@@ -146,7 +148,6 @@ class Recording:
         route = Route.CACHED
         if Flag.NON_TEMPORAL in event.flags:
             route = Route.NON_TEMPORAL
-            self._streaming.add(event.thread)
         elif event.flags & (Flag.STRING | Flag.KERNEL):
             route = Route.STRING
         for word in range(span.start // WORD, -(-span.stop // WORD)) if span else ():

@@ -46,10 +46,13 @@ class Decisions:
     edits: Choices = field(default_factory=dict)
     evidence: dict[int, list[Coverage]] = field(default_factory=dict)  # one for each workload
     objections: dict[int, Objection] = field(default_factory=dict)  # to the next weaker form
+    final: set[int] = field(default_factory=set)  # they persist what only the exit follows
     inherent: Objection | None = None  # a failure that needs no edit at all
 
     def outcome(self, address: int, kind: Kind) -> tuple[Action, str]:
         """What became of a site that was tried, and why."""
+        if address in self.final and address not in self.edits:
+            return "kept", "it persists the last store before the exit, which no checker can judge"
         if address not in self.edits:
             weaker = f"as {_WEAKER[kind].name.lower()}" if kind in _WEAKER else "without it"
             return "kept", f"{weaker}, the checker rejects a crash state"
@@ -97,6 +100,8 @@ class Search:
                     raise _Refuted
                 if isinstance(answer, Objection):
                     decisions.objections[address] = answer
+                elif not any(c.states for c in answer) and _at_exit(edited) > _at_exit(current):
+                    decisions.final.add(address)
                 else:
                     decisions.edits[address], decisions.evidence[address] = form, answer
                     current = edited
@@ -126,3 +131,7 @@ class Search:
                 return self._known[-1]
             evidence.append(trial.coverage)
         return evidence
+
+
+def _at_exit(timelines: list[Timeline]) -> int:
+    return sum(timeline.unsafe_at_exit() for timeline in timelines)

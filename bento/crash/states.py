@@ -15,6 +15,9 @@ _FRUITLESS_DRAWS = 500
 # states keep all but the latest few, and the line that they are about.
 _EFFORT = 1_000_000
 _LATEST_WRITES = 256
+_LONG_WINDOW = 6
+
+_Kind = tuple[int, int, bool, int]
 
 
 @dataclass(frozen=True)
@@ -82,22 +85,25 @@ def _distinct(
 class _Sampler:
     """Draws states about one write at a time, going round the kinds of write.
 
-    A kind is a call path, the call path that makes the write durable, and whether output comes
-    first. So a rare miss, such as an entry that straddles two lines, is a kind of its own.
+    A kind is a call path, the call path that makes the write durable, how long that takes, and
+    whether output comes first. So a rare miss, such as an entry that straddles two lines, is a kind
+    of its own.
     """
 
     def __init__(self, timeline: Timeline, rng: random.Random, beyond: Timeline | None) -> None:
         self._timeline, self._rng, self._effort = timeline, rng, _EFFORT
         recording = timeline.recording
         self._windows: dict[int, range] = {}
-        self._kinds: dict[tuple[int, int, bool], list[int]] = defaultdict(list)
+        self._kinds: dict[_Kind, list[int]] = defaultdict(list)
         for index, write in enumerate(recording.writes):
             start = beyond.last_unsafe[index] if beyond else write.step
             end = timeline.last_unsafe[index]
             if start < end and (window := timeline.points_between(start, end)):
                 self._windows[index] = window
                 acknowledged = recording.output_before(end) > recording.output_before(write.step)
-                self._kinds[write.site, timeline.persisted_by[index], acknowledged].append(index)
+                span = min(len(window), _LONG_WINDOW)
+                kind = write.site, timeline.persisted_by[index], acknowledged, span
+                self._kinds[kind].append(index)
         self.paths = {site for kind in self._kinds for site in kind[:2] if site}
         self.covered: set[int] = set()
         self.points: Iterable[int] = range(len(timeline.crash_points))
@@ -117,7 +123,7 @@ class _Sampler:
                     self.covered.update(filter(None, kind[:2]))
                     yield move(self._rng.choice(self._kinds[kind]))
 
-    def _new_code_first(self) -> list[tuple[int, int, bool]]:
+    def _new_code_first(self) -> list[_Kind]:
         """Kinds with an instruction not met before, then those with a new path, then the rest."""
         instruction = self._timeline.recording.instruction
         kinds = list(self._kinds)

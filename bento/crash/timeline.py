@@ -71,6 +71,9 @@ class Timeline:
             lines[self._lines[index]].append(index)
         return lines
 
+    def unsafe_at_exit(self) -> int:
+        return self.last_unsafe.count(self.recording.steps)
+
     def unsafe_in_line(self, step: int, line: int) -> list[int]:
         executed = self.recording.writes_before(step)
         in_line = np.flatnonzero(self.recording.lines[:executed] == line)

@@ -129,3 +129,10 @@ def test_the_wasteful_variants_lose_flushes_and_the_rest_are_needed(variant):
     assert result.executed_flushes_after < 0.6 * result.executed_flushes_before
     flushes = [site for site in result.sites if site.executed and "fence" not in site.kind]
     assert all(site.needed_by for site in flushes if site.action != "removed")
+
+
+def test_the_pool_is_not_taken_for_the_output(program):
+    path = program("wasteful")
+    with pytest.raises(bento.BentoError, match="also an input"):
+        bento.minimize(path, "pool", [path, "check", "{}"], [["append", "pool"]])
+    assert not os.listdir()

@@ -45,7 +45,7 @@ def test_the_model_agrees_that_the_result_is_sound_and_minimal(tmp_path_factory)
         for address, kind, _ in candidates:
             now = decisions.edits.get(address, kind)
             weaker = {Kind.CLFLUSH: Kind.CLWB, Kind.MFENCE: Kind.SFENCE}.get(now)
-            if now is not None:
+            if now is not None and address not in decisions.final:
                 assert crash_states(edited(program, {**decisions.edits, address: weaker})) > allowed
                 assert address in decisions.objections
             kept, removed = kept + (now is not None), removed + (now is None)
@@ -73,3 +73,9 @@ def test_an_edit_that_a_small_sample_let_through_is_taken_back(tmp_path):
 def test_a_failure_that_needs_no_edit_is_reported_as_such(tmp_path):
     _, decisions = search("a=1; SF; b=1", crash_states("a=1; FL a; b=1"), tmp_path)
     assert decisions.inherent.state.lost == (0,)
+
+
+def test_the_flush_that_only_the_exit_follows_stays(tmp_path):
+    program = "a=1; WB a; SF; b=1; WB b; SF"
+    _, decisions = search(program, crash_states(program), tmp_path)
+    assert (decisions.edits, decisions.final) == ({}, {5, 6})

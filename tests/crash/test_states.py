@@ -138,3 +138,23 @@ def test_shrinking_does_not_wait_for_many_time_outs(tmp_path):
 
     assert shrink(Timeline(recording), State(recording.steps), hang) == asked[-1]
     assert len(asked) == 4
+
+
+def test_a_store_that_waits_longer_than_its_like_is_sampled_early(tmp_path):
+    events = []
+    for count in range(1, 500):
+        entry, flush, *commit = events_of(f"a={count}; FL a; b={count}; FL b")
+        events += [entry, *commit] if count == 333 else [entry, flush, *commit]
+    timeline = Timeline(recording_of(events, tmp_path))
+    late = 2 * 332
+    assert any(
+        late in state.lost and timeline.recording.writes_before(state.step) > late + 1
+        for state in select_states(timeline, 10, 0).states
+    )
+
+
+def test_a_fence_after_streaming_and_an_unwatched_window_are_noted(tmp_path):
+    store, fence = events_of("nt a=1; SF")
+    events = [store, Event(Kind.UNWATCHED), fence._replace(flags=Flag.NON_TEMPORAL)]
+    recording = recording_of(events, tmp_path)
+    assert (recording.after_streaming, recording.has_unwatched_window) == ({Frame(1, 2)}, True)
