@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
-from bento.facts.semantics import Effect
+from bento.facts.semantics import NO_REGISTER, RSP, Effect, Memory, semantics_of
 from bento.facts.values import Value
 from bento.flow import Flow, Function, Instruction
 
 _MAX_EXPANDED_NODES = 20_000
+_BELOW_STACK = range(-15, 0)
 
 
 @dataclass(eq=False)
@@ -31,6 +33,15 @@ class Context:
         """The addresses of the calls that lead here."""
         call = self.call
         return (*call.context.calls, call.instruction.address) if call and call.instruction else ()
+
+    @cached_property
+    def reads_return_addresses(self) -> bool:
+        """Speculative load hardening checks the one that each call leaves below the stack."""
+        return any(
+            access.reads and _is_return_slot(access.place)
+            for instruction in self.function.instructions.values()
+            for access in semantics_of(instruction.data).accesses
+        )
 
 
 class Node:
@@ -144,12 +155,16 @@ class Graph:
             if resume is None:
                 return False
         helper = self._helper_at(target, (*context.calls, instruction.address))
-        if helper is None:
+        if helper is None or (instruction.flow is Flow.CALL and context.reads_return_addresses):
             return False
         node.callee = Context(helper, node, returns_outside=resume is None)
         self._expand(node.callee, reachable_from_start(helper), resume)
         _link(node, node.callee.nodes[target])
         return True
+
+
+def _is_return_slot(place: Memory) -> bool:
+    return (place.base, place.indexer) == (RSP, NO_REGISTER) and place.displacement in _BELOW_STACK
 
 
 def _link(source: Node, target: Node) -> None:
