@@ -92,10 +92,10 @@ def caveats(recording: Recording) -> list[str]:
 
 
 def _trace(launch: Launch, pm: Sequence[str], folder: Path) -> tuple[Trace, dict[str, int]]:
-    with files_kept() as before_change, (folder / "output").open("wb") as output:
+    with files_kept() as keeper, (folder / "output").open("wb") as output:
         if launch.start_from is not None:
             pool = _named_pool(pm, launch.start_from)
-            before_change(pool)
+            keeper.before_change(pool)
             copy_file(launch.start_from, pool)
         run = Run(
             launch.command,
@@ -107,7 +107,7 @@ def _trace(launch: Launch, pm: Sequence[str], folder: Path) -> tuple[Trace, dict
             env={**os.environ, **launch.env},
             stdin=launch.stdin,
             stdout=output,
-            before_change=before_change,
+            before_change=keeper.before_change,
         )
         trace = record(run, folder / "trace")
         paths = [mapping.path for mapping in trace.mappings if mapping.pm]

@@ -47,3 +47,12 @@ def shipped(name: str) -> Path:
         if (root / name).exists():
             return root / name
     raise BentoError(f"{name} is missing from this bento: it was built without a C compiler")
+
+
+def identity(path: StrPath | int) -> tuple[int, int] | None:
+    """The device and inode of a path or a descriptor."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino

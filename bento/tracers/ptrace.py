@@ -9,7 +9,7 @@ from functools import partial
 from bento.elf import abi
 from bento.events import Event, Flag, Gap, Kind, TraceWriter, read_trace
 from bento.flow.instructions import signed
-from bento.support.files import shipped
+from bento.support.files import identity, shipped
 from bento.tracers import pools
 from bento.tracers.cache import CacheEntry, Prepared
 from bento.tracers.channel import Handler, Request, taking_words, words
@@ -25,14 +25,6 @@ _LONGEST_STORE = 1 << 16
 _LONGEST_SYNC = 1 << 30
 _POSITIONED = (Number.PWRITE, Number.PWRITEV, Number.PWRITEV2)
 _MS_SYNC = 4
-
-
-def _identity(path: str | int) -> tuple[int, int] | None:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_dev, status.st_ino
 
 
 def _find_sites(binary: Binary) -> Prepared:
@@ -75,17 +67,17 @@ class PtraceSession(Session):
     def open_pool(self, index: int, region: Region) -> int:
         if self.run.detail and region.is_file and index not in self._pools:
             # The program's own descriptor reaches the file even if it has no name.
-            is_mapped_one = (_identity(self._last_mapped) or (0, 0))[1] == region.identity[1]
+            is_mapped_one = (identity(self._last_mapped) or (0, 0))[1] == region.identity[1]
             descriptor = pools.open_regular(self._last_mapped if is_mapped_one else region.path)
             self._pools[index] = descriptor
             if descriptor is not None:
-                self._pool_files[_identity(descriptor)] = index
+                self._pool_files[identity(descriptor)] = index
                 for offset, piece in pools.data_pieces(descriptor):
                     self.writer.add_content(index, offset, piece)
         return self._pools.get(index) or 0
 
     def _breakpoints(self, pid: int, tid: int, start: int, end: int) -> list[int]:
-        self._output = self._output or _identity(f"/proc/{tid}/fd/1")
+        self._output = self._output or identity(f"/proc/{tid}/fd/1")
         regions, answer = self.regions.get(pid, []), list[int]()
         for region in regions:
             if not region.is_code or region.end <= start or end <= region.start:
@@ -114,9 +106,9 @@ class PtraceSession(Session):
             self.add_gap(gap)
         marks = dict.fromkeys(array("q", found.content), 0)
         for path, address in self.run.calls:
-            if _identity(os.fspath(path)) == _identity(os.fspath(image.path)):
+            if identity(path) == identity(image.path):
                 marks[address] = Trait.STARTS_CALL
-        is_program = _identity(f"/proc/{tid}/exe") == _identity(os.fspath(image.path))
+        is_program = identity(f"/proc/{tid}/exe") == identity(image.path)
         if is_program and self.run.detail and "all" in self.run.pm:
             marks[image.header.entry] = Trait.STARTS_PROGRAM
         return marks
@@ -135,7 +127,7 @@ class PtraceSession(Session):
     def _before(self, call: Syscall) -> None:
         if self.run.before_change:
             for path in call.changed_paths():
-                self.run.before_change(path)
+                self.run.before_change(path, call.has_open(path))
 
     def _after(self, call: Syscall) -> None:
         if call.number == Number.MMAP:
@@ -149,7 +141,7 @@ class PtraceSession(Session):
         if call.number == Number.MSYNC:
             yield from self._msync(call)
             return
-        file = _identity(call.descriptor_path())
+        file = identity(call.descriptor_path())
         mapping = self._pool_files.get(file, 0)
         pool = self._pools.get(mapping)
         if call.number in (Number.FSYNC, Number.FDATASYNC):

@@ -36,8 +36,9 @@ class Run:
     stdout: Stream = None
     stderr: Stream = None
     timeout: float | None = None
-    # These two are for ptrace. The first is called before the command changes or creates a path.
-    before_change: Callable[[Path], None] | None = None
+    # These two are for ptrace. The first is called before the command changes or creates a path,
+    # with whether the command has that file open.
+    before_change: Callable[[Path, bool], None] | None = None
     calls: Sequence[tuple[StrPath, int]] = ()  # functions to follow, as (file, address)
 
     def launch(self) -> Launch:

@@ -5,7 +5,8 @@ from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
 
-from bento.tracers.maps import read_memory
+from bento.support.files import identity
+from bento.tracers.maps import read_memory, read_regions
 
 _PATH_MAX = 4096
 _CURRENT_FOLDER = -100 % (1 << 32)
@@ -77,14 +78,13 @@ class Syscall(NamedTuple):
             )
         if not flags & _CHANGING:
             return []
-        if number in (Number.RENAMEAT, Number.RENAMEAT2):
+        # A hard link's source counts, since the file can be written through its new name.
+        if number in (Number.RENAMEAT, Number.RENAMEAT2, Number.LINKAT):
             places = [(arguments[0], arguments[1]), (arguments[2], arguments[3])]
-        elif number == Number.RENAME:
+        elif number in (Number.RENAME, Number.LINK):
             places = [(_CURRENT_FOLDER, arguments[0]), (_CURRENT_FOLDER, arguments[1])]
-        elif number in (Number.LINK, Number.SYMLINK):
+        elif number == Number.SYMLINK:
             places = [(_CURRENT_FOLDER, arguments[1])]
-        elif number == Number.LINKAT:
-            places = [(arguments[2], arguments[3])]
         elif number == Number.SYMLINKAT:
             places = [(arguments[1], arguments[2])]
         elif number >= Number.OPENAT:
@@ -92,6 +92,13 @@ class Syscall(NamedTuple):
         else:
             places = [(_CURRENT_FOLDER, arguments[0])]
         return [path for place in places if (path := self._path(*place))]
+
+    def has_open(self, path: Path) -> bool:
+        """Through a descriptor or a mapping."""
+        if (file := identity(path)) is None:
+            return False
+        mapped = {Path(region.path) for region in read_regions(self.tid) if region.is_file}
+        return file in map(identity, [*Path(f"/proc/{self.tid}/fd").glob("*"), *mapped])
 
     def _path(self, folder: int, address: int) -> Path | None:
         name = os.fsdecode(read_memory(self.tid, address, _PATH_MAX).partition(b"\0")[0])

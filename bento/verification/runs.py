@@ -71,7 +71,7 @@ class Workload:
         streams = {stream: self.folder / f"{name}.{stream}" for stream in ("output", "error")}
         library = is_library(self.original)
         with (
-            files_kept() as before_change,
+            files_kept() as keeper,
             self.stdin.open("rb") as stdin,
             streams["output"].open("wb") as stdout,
             streams["error"].open("wb") as stderr,
@@ -88,7 +88,7 @@ class Workload:
                 stdout=stdout,
                 stderr=stderr,
                 timeout=self.timeout,
-                before_change=before_change,
+                before_change=keeper.before_change,
                 calls=[(subject, address) for address in calls],
             )
             seen = Observation(record(run, self.folder / f"{name}.trace"), subject, streams)

@@ -58,11 +58,12 @@ def test_kinds_of_store_output_and_msync(build, tmp_path):
 
 
 def test_synchronous_writes_links_and_masked_stores(build, tmp_path):
-    seen, link = [], tmp_path / "link"
-    trace = play(build(), "syncs", tmp_path, link, detail=Detail.STORES, before_change=seen.append)
+    is_open, link = {}, tmp_path / "link"
+    note = is_open.__setitem__
+    trace = play(build(), "syncs", tmp_path, link, detail=Detail.STORES, before_change=note)
     events = [(e.kind, e.offset, e.size) for e in trace.events() if e.mapping]
     assert events == [(Kind.STORE, 70, 6), (Kind.MSYNC, 70, 6), (Kind.STORE, 0, 8)]
-    assert link in seen
+    assert is_open == {tmp_path / "pool": True, link: False}
 
 
 def test_a_change_that_no_store_explains_is_stated(build, tmp_path):
@@ -92,7 +93,9 @@ def test_stores_to_the_heap(build, tmp_path):
 
 def test_a_file_is_announced_before_it_changes(build, tmp_path):
     seen = []
-    play(build(), "basic", tmp_path, before_change=lambda path: seen.append((path, path.exists())))
+    play(
+        build(), "basic", tmp_path, before_change=lambda path, _: seen.append((path, path.exists()))
+    )
     assert seen == [(tmp_path / "pool", False)]
 
 
