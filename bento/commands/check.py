@@ -33,6 +33,8 @@ from bento.support.userfiles import refuse_to_overwrite
 from bento.tracers import Run, record
 
 SCHEMA = 1
+# Gaps that are known to hide flushes or fences, so that a count would be too low.
+_MISSED_CODE = ("dlopen", "unprobed", "threads", "user")
 
 
 @dataclass(frozen=True)
@@ -127,8 +129,9 @@ def _check_run(analysis: Analysis) -> Iterator[Check]:
     silence = no_flush_seen(analysis.trace, analysis.tally)
     message = f"{silence}. {KINDS['no-flush'].advice}" if silence else seen
     yield Check("no-flush", "flushes seen", silence is None, message)
-    if damage:
-        yield Check("incomplete-trace", "trace", False, damage)
+    missed = (gap.message for gap in analysis.trace.gaps if gap.kind in _MISSED_CODE)
+    if cause := damage or next(missed, None):
+        yield Check("incomplete-trace", "trace", False, cause)
 
 
 def _write_reports(result: CheckResult, analysis: Analysis, settings: Settings) -> None:
