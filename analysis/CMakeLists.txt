@@ -4,7 +4,7 @@ target_compile_definitions(bento-recorder PUBLIC _GNU_SOURCE)
 
 add_executable(bento-observer
   observer/code.c observer/execute.c observer/main.c observer/memory.c observer/signals.c
-  observer/stores.c observer/syscalls.c observer/tasks.c)
+  observer/stores.c observer/syscalls.c observer/tasks.c observer/watch.c)
 target_link_libraries(bento-observer bento-recorder)
 
 add_executable(bento-collector probe/collector.c)

@@ -1,41 +1,14 @@
-/* Carrying out one instruction under observation, and deciding whether to watch the next. */
+/* Carrying out one instruction under observation. */
 #include <sys/ptrace.h>
 
 #include "observer.h"
 
 enum {
-    MAX_WINDOW_STEPS = 5000,
-    MAX_WINDOW_STORES = 32,
-    MAX_SEEKING_STEPS = 1000,
     MAX_COMPARED_PAGES = 32, /* a scatter of 16 elements that each cross a page */
     BELOW_STACK_POINTER = 4096,
     LARGEST_STACK = 1 << 30,
     DIRECTION_FLAG = 1 << 10,
 };
-
-static bool steps_always(const struct task *task) {
-    return settings.all_is_pm && settings.detail >= DETAIL_STORES && task->process->started;
-}
-
-bool must_step(const struct task *task) {
-    return task->unfenced || task->seeking_store || steps_always(task);
-}
-
-static void watch(struct task *task, bool unfenced, bool seeking_store) {
-    task->unfenced = unfenced && settings.detail >= DETAIL_STORES;
-    task->seeking_store = seeking_store && settings.detail >= DETAIL_ORDER;
-    task->steps = task->visible_stores = 0;
-}
-
-static void count_step(struct task *task) {
-    if (steps_always(task) || !must_step(task))
-        return;
-    unsigned limit = task->unfenced ? MAX_WINDOW_STEPS : MAX_SEEKING_STEPS;
-    if (++task->steps > limit || task->visible_stores >= MAX_WINDOW_STORES) {
-        record(&task->thread, (struct event){.kind = EVENT_UNWATCHED});
-        watch(task, false, false);
-    }
-}
 
 static void skip(struct task *task, const struct description *is) {
     task->registers.rip = is->address + is->length;
@@ -49,15 +22,14 @@ static bool observe_flush(struct task *task, const struct description *is) {
         return false;
     uint32_t site = site_at(task, &task->registers);
     record_flush(&task->thread, is->kind, site, address, hash_line(line));
-    bool is_weak = is->kind != EVENT_CLFLUSH;
-    watch(task, task->unfenced || is_weak || settings.detail >= DETAIL_ORDER, task->seeking_store);
+    watch_flush(task, address, is->kind != EVENT_CLFLUSH);
     return true;
 }
 
 static void observe_fence(struct task *task, const struct description *is) {
     record_fence(&task->thread, is->kind, site_at(task, &task->registers));
     restore_lifted();
-    watch(task, false, true);
+    watch_fence(task);
 }
 
 /* Only the outermost of nested calls is recorded. */
@@ -223,20 +195,20 @@ static void observe_store(struct task *task, struct instruction *instruction) {
     for (size_t i = 0; i < store.page_count; i++)
         reaches_pm |=
             record_changes(task, event, store.pages[i].start, store.pages[i].bytes, PAGE_BYTES);
+    if (is_locked)
+        watch_fence(task);
     if (reaches_pm) {
-        watch(task, (task->unfenced || bypasses) && !is_locked, true);
+        watch_pm_store(task, store.start, store.page_count ? store.start + is->size : store.end,
+                       bypasses);
         return;
     }
-    if (is_locked) {
+    if (is_locked)
         record(&task->thread, (struct event){.kind = EVENT_LOCKED, .site = event.site});
-        watch(task, false, true);
-    }
     if (is_visible) {
         event.kind = EVENT_VISIBLE_STORE;
         event.size = store.end - store.start;
         record_at(&task->thread, event, store.start, NULL);
-        task->visible_stores++;
-        task->seeking_store = false;
+        watch_visible_store(task);
     }
 }
 

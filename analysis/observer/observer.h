@@ -36,7 +36,7 @@ struct description {
     uint64_t segment, base, index, scale, displacement, size, source, alignment;
 };
 
-enum { MAX_EXITS = 8 };
+enum { MAX_EXITS = 8, MAX_UNFLUSHED = 1024 };
 
 struct instruction {
     struct description is; /* all zero if not decoded yet */
@@ -86,7 +86,10 @@ struct task {
     uint32_t syscall_site;
 
     uint64_t stack_top;
-    bool unfenced, seeking_store; /* the two reasons to step */
+    /* The reasons to step. Only `unfenced` is one below DETAIL_ORDER. */
+    bool unfenced, seeking_store, after_clflush;
+    size_t unflushed_count;
+    uint64_t unflushed[MAX_UNFLUSHED]; /* lines of PM */
     unsigned steps, visible_stores;
     uint64_t call_stack; /* rsp after the return from a followed call, or zero */
 };
@@ -138,8 +141,16 @@ bool record_stores(struct task *task, struct event event, uint64_t start, uint64
 bool record_changes(struct task *task, struct event event, uint64_t start, const uint8_t *before,
                     size_t size);
 
-/* execute.c */
+/* watch.c */
+bool steps_always(const struct task *task);
 bool must_step(const struct task *task);
+void count_step(struct task *task);
+void watch_flush(struct task *task, uint64_t address, bool is_weak);
+void watch_fence(struct task *task);
+void watch_pm_store(struct task *task, uint64_t start, uint64_t end, bool bypasses_cache);
+void watch_visible_store(struct task *task);
+
+/* execute.c */
 void run_stretch(struct task *task, const struct instruction *start);
 void execute(struct task *task, struct instruction *instruction);
 

@@ -54,7 +54,8 @@ def gather(
 def _count(program: Path, phases: Sequence[Phase], folder: Path) -> dict[str, PerOperation]:
     pool, counts = folder / "traced.pool", {}
     for phase in phases:
-        command = [program, "time", "--keys", str(2 * _TRACED_OPERATIONS), pool, phase.path]
+        words = [program, "time", "--keys", 2 * _TRACED_OPERATIONS, pool, phase.path]
+        command = [str(word) for word in words]
         trace = record(Run(command, "ptrace", stdout=subprocess.DEVNULL), folder / "trace")
         if trace.gaps or not trace.outcome or trace.outcome.status:
             cause = trace.gaps[0].message if trace.gaps else f"it {trace.outcome}"

@@ -16,6 +16,7 @@ from bento.findings.silence import no_flush_seen
 from bento.support.documents import unknown_name
 from bento.support.errors import BentoError
 from bento.support.files import StrPath
+from bento.support.text import counted
 from bento.verification.comparison import Comparison, compare
 from bento.verification.replay import Assumptions
 from bento.verification.runs import Observation, Workload, is_library
@@ -99,6 +100,11 @@ def verify(
         model = Assumptions(*(name in result.assume for name in ASSUMPTIONS))
         found = compare(old, new, model, not ignore_output)
         result.points = found.points
+        if found.unwatched:
+            result.warnings.append(
+                f"the fence came too late to follow for {counted(found.unwatched, 'store')}: "
+                "stores to other memory in those windows were not all compared"
+            )
         if found.differences or found.weakenings:
             noise: list[Violation] = []
             for _ in range(_REPEATS_WITH_THREADS if len(old.trace.threads) > 1 else 1):

@@ -11,14 +11,15 @@ POINTER = 8
 _THREAD_ID = 4
 Name = tuple[str, int]
 
-_PRINTED_POINTER = re.compile(rb"0x([0-9a-f]{5,12})\b")
+_PRINTED_POINTER = re.compile(rb"\b(?:0x)?([0-9a-fA-F]{5,16})\b")
+_ADDRESS_BITS = 48  # programs keep tags in the bits above
 
 
 class AddressSpace:
     def __init__(self, trace: Trace, subject: str) -> None:
         """`subject` is the real path of the file that differs between the runs."""
         self._mappings = trace.mappings
-        self._subject = subject
+        self.subject = subject
         self.pools = [n for n, memory in enumerate(trace.mappings) if memory.pm and memory.shared]
         self.thread_ids = [thread.tid for thread in trace.threads]
         self._bases: dict[str, int] = {}
@@ -49,7 +50,7 @@ class AddressSpace:
         if area.mapping in self.pools:
             yield self.locate(area.mapping, address - area.start + area.file_offset)
         elif path:
-            label = "subject" if path == self._subject else os.path.basename(path)
+            label = "subject" if path == self.subject else os.path.basename(path)
             yield label, address - self._bases[path]
         if not area.path:
             yield "anonymous", address - self._anonymous_base
@@ -79,9 +80,14 @@ class Pointers:
         return None if len(old) == len(new) else min(len(old), len(new))
 
     def same_text(self, old: bytes, new: bytes) -> bool:
+        # A program that reads /proc/self/exe learns which build it is.
+        new = new.replace(os.fsencode(self._second.subject), os.fsencode(self._first.subject))
         a, b = _PRINTED_POINTER.split(old), _PRINTED_POINTER.split(new)
-        pairs = zip(a[1::2], b[1::2], strict=False)
-        return a[::2] == b[::2] and all(self._same(int(x, 16), int(y, 16)) for x, y in pairs)
+        return a[::2] == b[::2] and all(map(self._same_digits, a[1::2], b[1::2]))
+
+    def _same_digits(self, old: bytes, new: bytes) -> bool:
+        bases = (16, 10) if (old + new).isdigit() else (16,)
+        return any(self._same(int(old, base), int(new, base)) for base in bases)
 
     def _ends_of_equal_fields(self, old: bytes, new: bytes, at: int) -> Iterator[int]:
         """The pointers and thread ids that cover the byte `at`, and that mean the same."""
@@ -94,4 +100,7 @@ class Pointers:
         return (old, new) in zip(self._first.thread_ids, self._second.thread_ids, strict=False)
 
     def _same(self, old: int, new: int) -> bool:
+        (old_tag, old), (new_tag, new) = (divmod(word, 1 << _ADDRESS_BITS) for word in (old, new))
+        if old_tag != new_tag:
+            return False
         return old == new or not set(self._first.names(old)).isdisjoint(self._second.names(new))

@@ -23,6 +23,7 @@ class Comparison:
     """In when it became durable. These are looked for only where the stores are the same."""
     stores: int
     points: int
+    unwatched: int
 
 
 def compare(old: Observation, new: Observation, assumed: Assumptions, output: bool) -> Comparison:
@@ -63,6 +64,7 @@ def compare(old: Observation, new: Observation, assumed: Assumptions, output: bo
         explain(weaker, old.trace, new.trace),
         sum(len(history.stores) for history, _ in histories),
         sum(pair.points for pair in pairs),
+        0 if assumed.single_threaded else sum(pair.unwatched for pair in pairs),
     )
 
 

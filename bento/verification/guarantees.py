@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from bento.events import Event
+from bento.events import Event, Flag
 from bento.verification.addresses import Name, Pointers
 from bento.verification.history import NEVER, Flush, History, Point, Store, Write
 from bento.verification.replay import Assumptions
@@ -46,15 +46,22 @@ class ThreadPair:
     def points(self) -> int:
         return sum(position != NEVER for position in self._positions)
 
+    @property
+    def unwatched(self) -> int:
+        """Stores for which the observer stopped looking between the flush and the fence."""
+        pairs = (
+            (old, self._new.stores[self._positions[at]]) for at, old in self._old.stores.items()
+        )
+        return sum(not (old.watched_to_fence and new.watched_to_fence) for old, new in pairs)
+
     def breaches(self) -> Iterator[Breach]:
         latest: dict[Name, Store] = {}
         for index, old in self._old.stores.items():
             new = self._new.stores[self._positions[index]]
             if breach := self._late(old, new) or self._exposed(old, new):
                 yield breach
-            if old.in_order and new.in_order:
-                earlier = latest.get(new.line)
-                if earlier and earlier.issued > new.issued:
+            if old.in_order and (new.in_order or _bypasses(new)):
+                if (earlier := latest.get(new.line)) and _may_overtake(new, earlier):
                     yield Breach("reordered-store", None, earlier, new.event)
                 latest[new.line] = new
         yield from self._abandoned_help()
@@ -80,22 +87,25 @@ class ThreadPair:
     def _exposed(self, old: Write, new: Write) -> Breach | None:
         """Others can see something before the store is durable, which they saw only after it.
 
-        Up to the flush, the observer reports only the first visible store. From there it reports
-        them all, so those can be counted.
+        Addresses differ between builds, so visible events are counted, from the earliest step
+        since which the observer has reported them all.
         """
-        if old.durable == NEVER or not old.watched:
+        if old.durable == NEVER or not old.watched_to_fence:
             return None
-        old_early, new_early = (w.seen_at_flush > w.seen_at_issue for w in (old, new))
-        allowed = old.seen_when_durable - old.seen_at_flush
-        if old.seen_when_durable == old.seen_at_issue:
-            first = new.seen_at_issue
-        elif old_early and not new_early:
-            return None  # The flush moved up, past stores that were not counted.
+        if old.watched_to_flush:
+            since, first = old.seen_at_issue, new.seen_at_issue
+        elif not new.watched_to_flush:
+            since, first = old.seen_at_flush, new.seen_at_flush
         else:
-            first = new.seen_at_flush + allowed
-        if first >= min(new.seen_when_durable, len(self._new.visible)):
-            return None
-        return Breach("early-acknowledgement", old, new, self._new.visible[first])
+            return None  # The flush moved up, past stores that were not counted.
+        extra = first + old.seen_when_durable - since
+        if extra < min(new.seen_when_durable, len(self._new.visible)):
+            return Breach("early-acknowledgement", old, new, self._new.visible[extra])
+        if extra == new.seen_when_durable:
+            before = self._old.visible[since : old.seen_when_durable + 1]
+            if early := _traded(before, self._new.visible[first : extra + 1]):
+                return Breach("early-acknowledgement", old, new, early)
+        return None
 
     def _abandoned_help(self) -> Iterator[Breach]:
         """A thread that persisted another's stores must still do so."""
@@ -108,7 +118,7 @@ class ThreadPair:
             flushes, since = by_line[old.line], self._after(old.issued)
             start = bisect_left(flushes, since, key=lambda flush: flush.issued)
             peers = [f for f in flushes[start : start + 64] if f.issued == flushes[start].issued]
-            absent = Flush(old.event, old.line, since, NEVER)
+            absent = Flush(old.event, old.line, since, NEVER, 0)
             breaches = [
                 self._late(old, new) or self._exposed(old, new) for new in peers or [absent]
             ]
@@ -135,6 +145,26 @@ class ThreadPair:
         while time and self._positions[time - 1] == NEVER:
             time -= 1
         return self._positions[time - 1] + 1 if time else 0
+
+
+def _bypasses(store: Store) -> bool:
+    return bool(store.event.flags & Flag.NON_TEMPORAL)
+
+
+def _may_overtake(later: Store, earlier: Store) -> bool:
+    """For two stores to one line, which persisted in that order in the original."""
+    if earlier.issued > later.issued:
+        return True
+    unordered = earlier.event is not later.event and (_bypasses(earlier) or _bypasses(later))
+    return unordered and earlier.durable > later.issued
+
+
+def _traded(old: list[Event], new: list[Event]) -> Event | None:
+    """Given the events up to the first after the fence: one that changed sides with another."""
+    before, after = ([(e.kind, e.offset, e.size) for e in events] for events in (old, new))
+    if len(old) < 2 or before[-1:] == after[-1:] or sorted(before) != sorted(after):
+        return None
+    return new[after.index(before[-1])]
 
 
 def _match(old: list[Point], new: list[Point]) -> list[int]:

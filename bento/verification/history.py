@@ -36,14 +36,16 @@ class Write:
     """This and the other times are the index of the next point."""
     seen_at_issue: int
     """This and the other `seen` fields count the thread's visible events so far."""
+    gaps: int
+    """How often the observer had stopped looking for those, by its latest step."""
     flush: Event | None = None
     flushed: int = NEVER
     seen_at_flush: int = NEVER
     fence: Event | None = None
     durable: int = NEVER
     seen_when_durable: int = NEVER
-    watched: bool = True
-    """The observer did not stop looking for visible stores before it was durable."""
+    watched_to_flush: bool = True
+    watched_to_fence: bool = True
 
 
 @dataclass(eq=False)
@@ -92,6 +94,7 @@ class History:
         self._last_store: tuple[Event, set[Name]] | None = None
         self._last_bypassing: Event | None = None
         self._lost_sight_at = -1
+        self._gaps = 0
         self._call: _Call | None = None
         self._net: list[tuple[Store, list[Store]]] = []
 
@@ -114,7 +117,7 @@ class History:
                 self._unfenced.append(store)
             else:
                 self._unflushed[store.line].append(store)
-        if not self._call:
+        if not self._call and not event.flags & Flag.LOCKED:
             self._last_store = event, lines
             self._last_bypassing = event if bypasses else self._last_bypassing
 
@@ -128,7 +131,9 @@ class History:
             self._unfenced += writes
             store, lines = self._last_store or (None, set())
             flush.overtakes = self._last_bypassing or (None if line in lines else store)
-            flush.follows_a_gap = not lines or self._lost_sight_at == len(self.points)
+            watched = any(write.watched_to_flush for write in writes[1:])
+            may_have_missed = not lines or self._lost_sight_at == len(self.points)
+            flush.follows_a_gap = may_have_missed and not watched
             return
         # An unfenced clwb of this line is overtaken too; a non-temporal store is not.
         earlier = [w for w in self._unfenced if w.line == line and w.flush is not w.event]
@@ -152,11 +157,17 @@ class History:
         """Note an event that another thread or the outside world could observe."""
         if not self._call:
             self.visible.append(event)
-            if event.kind != Kind.SYSCALL:
+            if event.kind != Kind.SYSCALL and not event.flags & Flag.LOCKED:
                 self._last_store = event, set()
 
     def lose_sight(self) -> None:
         self._lost_sight_at = len(self.points)
+        self._gaps += 1
+
+    def is_pending(self, line: Name) -> bool:
+        """Whether one of the thread's stores to the line is not durable yet."""
+        unfenced = (write for write in self._unfenced if write.durable == NEVER)
+        return bool(self._unflushed.get(line)) or any(write.line == line for write in unfenced)
 
     def point(self, what: Hashable, event: Event) -> None:
         self.points.append(Point((what, self._occurrences[what]), event, len(self.points)))
@@ -197,12 +208,14 @@ class History:
         self.point("exit", Event(Kind.SYSCALL))
         for store, parts in self._net:
             last = max(parts, key=lambda part: part.durable)
-            store.flush, store.fence, store.watched = last.flush, last.fence, last.watched
+            store.flush, store.fence = last.flush, last.fence
+            store.watched_to_flush = last.watched_to_flush
+            store.watched_to_fence = last.watched_to_fence
             store.flushed, store.seen_at_flush = last.flushed, last.seen_at_flush
             store.durable, store.seen_when_durable = last.durable, last.seen_when_durable
 
-    def _now(self) -> tuple[int, int]:
-        return len(self.points), len(self.visible)
+    def _now(self) -> tuple[int, int, int]:
+        return len(self.points), len(self.visible), self._gaps
 
     def _add_store(self, store: Store, place: Name) -> None:
         self.stores[len(self.points)] = store
@@ -210,13 +223,14 @@ class History:
 
     def _mark_flushed(self, write: Write, event: Event) -> None:
         write.flush = event
-        write.flushed, write.seen_at_flush = self._now()
+        write.watched_to_flush = write.gaps == self._gaps
+        write.flushed, write.seen_at_flush, write.gaps = self._now()
 
     def _mark_durable(self, write: Write, event: Event) -> None:
         if write.durable == NEVER:
             write.fence = event
-            write.watched = self._lost_sight_at < write.issued + isinstance(write, Store)
-            write.durable, write.seen_when_durable = self._now()
+            write.watched_to_fence = write.gaps == self._gaps
+            write.durable, write.seen_when_durable, write.gaps = self._now()
             if self._call:
                 self._call.completed.append(write)
 

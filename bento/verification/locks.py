@@ -1,7 +1,7 @@
 """Leading fences that the observer cannot see.
 
-Before a flush it single-steps only as far as the first visible store, so it misses a locked
-instruction that follows. Such a flush is given the benefit of the doubt if the code has one nearby.
+Unless a PM store awaits its flush, it steps only as far as the first visible store, so it misses a
+locked instruction that follows. A flush gets the benefit of the doubt if the code has one nearby.
 """
 
 from functools import cache

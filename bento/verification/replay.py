@@ -64,9 +64,12 @@ def replay(
         if kind in FENCES or (is_locked(event) and lock_is_fence(event)):
             history.fence(event)
         if kind in FLUSHES and (place := pm_place(event)):
-            writers = unflushed.pop(line_of(place), {})
-            writers.pop(event.thread, None)
-            history.flush(event, line_of(place), next(iter(writers.values()), None))
+            line = line_of(place)
+            writers = unflushed.pop(line, {})
+            if own := writers.pop(event.thread, None):
+                unflushed[line][event.thread] = own  # Until its fence, others may still help.
+            helped = (store for n, store in writers.items() if histories[n].is_pending(line))
+            history.flush(event, line, next(helped, None))
         elif kind == Kind.STORE and (place := pm_place(event)):
             history.store(event, place)
             unflushed[line_of(place)][event.thread] = event

@@ -107,7 +107,7 @@ def _wording(breach: Breach, old_trace: Trace, new_trace: Trace) -> tuple[str, s
         "early-acknowledgement": "its fence comes after that",
     }.get(breach.kind)
     if cause is None:
-        message = f"the store to {lost} came before {moment} in the original, and now follows it"
+        message = f"the store to {lost} had to persist before {moment}, and now need not"
     else:
         message = f"the original made {lost} durable before {moment}; now {cause}"
     return message, f"{effect}, but the store to {lost} is lost"

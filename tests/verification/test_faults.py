@@ -40,6 +40,7 @@ def test_a_sound_conversion_is_verified(ledger, pool, flags):
         ("NO_LEAD", "missing-leading-fence", "another thread misses the store to pool+0xc0"),
         ("NO_LEAD_AFTER_DRAM", "missing-leading-fence", "another thread misses"),
         ("SWAPPED_IN_LINE", "reordered-store", "the store to pool+0x80 is lost"),
+        ("STREAMED_IN_LINE", "reordered-store", "the store to pool+0x80 is lost"),
     ],
 )
 def test_a_lost_guarantee_is_caught(ledger, pool, fault, kind, moment):
@@ -47,6 +48,26 @@ def test_a_lost_guarantee_is_caught(ledger, pool, fault, kind, moment):
     assert kinds(result) == {kind}, result.to_json()
     assert moment in result.violations[0].crash_state
     assert result.to_json()["violations"][0]["site"]["file"].endswith(("ledger.c", "pm.h"))
+
+
+@pytest.mark.parametrize(
+    ("statistics", "fault"),
+    [
+        (3, "STORE_BEFORE_FLUSH"),
+        (1, "TRADED_WITH_STATISTIC"),
+        (100, "STORE_BEFORE_FENCE"),
+    ],
+)
+def test_other_stores_hide_no_early_acknowledgement(ledger, pool, statistics, fault):
+    flags = f"-DSTATISTICS={statistics}", "-DLATE_STATISTICS"
+    assert bento.verify(ledger(*flags), ledger(*flags), [pool]).passed
+    result = bento.verify(ledger(*flags), ledger(*flags, f"-DFAULT={fault}"), [pool])
+    assert kinds(result) == {"early-acknowledgement"}
+
+
+def test_a_window_too_long_to_follow_is_stated(ledger, pool):
+    build = ledger("-DSTATISTICS=6000", "-DLATE_STATISTICS", "-DENTRIES=1")
+    assert "too late to follow for 1 store" in bento.verify(build, build, [pool]).warnings[0]
 
 
 @pytest.mark.parametrize(

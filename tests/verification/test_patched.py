@@ -49,7 +49,7 @@ def situations(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("name", "flushes"),
-    [("threads", 33), ("fork", 6), ("signal", 6), ("lock", 4), ("temporary", 3)],
+    [("threads", 33), ("fork", 6), ("signal", 6), ("lock", 4), ("temporary", 3), ("addresses", 3)],
 )
 def test_what_differs_between_any_two_runs_is_no_violation(situations, tmp_path, name, flushes):
     result = bento.verify(*situations, [tmp_path / "poolXXXXXX", name])

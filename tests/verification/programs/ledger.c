@@ -8,7 +8,11 @@
 #define ENTRIES 3
 #endif
 
-volatile uint64_t acknowledged;
+#ifndef STATISTICS
+#define STATISTICS 0 /* stores to DRAM before the commit's flush, and perhaps after it */
+#endif
+
+volatile uint64_t acknowledged, statistic;
 int locked;
 static word *pool;
 
@@ -48,6 +52,8 @@ enum {
     OTHER_STATUS,
     NO_HELP,
     SWAPPED_IN_LINE,
+    STREAMED_IN_LINE,
+    TRADED_WITH_STATISTIC,
 };
 #define WHEN(fault, action)                                                                        \
     if (FAULT == fault)                                                                            \
@@ -62,11 +68,21 @@ static void say(const char *text) {
     }
 }
 
+static void keep_statistics(void) {
+    for (int left = STATISTICS; left > 0; left--) {
+        statistic++;
+    }
+}
+
 OUT_OF_LINE void append(uint64_t value) {
     word *entry = pool + (2 + 2 * *pool) * LINE_WORDS, *tail = entry + LINE_WORDS;
     WHEN(SWAPPED_IN_LINE, entry[1] = value);
     entry[0] = value;
-    UNLESS(SWAPPED_IN_LINE, entry[1] = value + (FAULT == OTHER_VALUE));
+    if (FAULT == STREAMED_IN_LINE) {
+        stream(entry + 1, value);
+    } else {
+        UNLESS(SWAPPED_IN_LINE, entry[1] = value + (FAULT == OTHER_VALUE));
+    }
     *tail = value;
     UNLESS(NO_LEAD, { LEAD(); });
     FLUSH(entry);
@@ -77,15 +93,22 @@ OUT_OF_LINE void append(uint64_t value) {
     }
     *pool += 1; /* the commit */
     WHEN(FENCE_AFTER_STORE, FENCE());
-    WHEN(STORE_BEFORE_FLUSH, {
-        acknowledged = value;
+    keep_statistics();
+    WHEN(STORE_BEFORE_FLUSH, acknowledged = value);
+    if (STATISTICS || FAULT == STORE_BEFORE_FLUSH) {
         LEAD();
-    });
+    }
     FLUSH(pool);
+#ifdef LATE_STATISTICS
+    UNLESS(TRADED_WITH_STATISTIC, keep_statistics());
+#endif
     WHEN(WRITE_BEFORE_FENCE, say("ok\n"));
     WHEN(STORE_BEFORE_FENCE, acknowledged = value);
+    WHEN(TRADED_WITH_STATISTIC, acknowledged = value);
     FENCE();
-    if (FAULT != STORE_BEFORE_FENCE && FAULT != STORE_BEFORE_FLUSH) {
+    if (FAULT == TRADED_WITH_STATISTIC) {
+        keep_statistics();
+    } else if (FAULT != STORE_BEFORE_FENCE && FAULT != STORE_BEFORE_FLUSH) {
         acknowledged = value;
     }
     UNLESS(WRITE_BEFORE_FENCE, say("ok\n"));

@@ -60,6 +60,13 @@ int main(int argc, char **argv) {
         wait(NULL);
     } else if (strcmp(name, "lock") == 0) {
         led_by_a_lock(pool + 100 * LINE_WORDS);
+    } else if (strcmp(name, "addresses") == 0) {
+        char self[4096] = "";
+        uintptr_t heap = (uintptr_t)malloc(1);
+        pool[100 * LINE_WORDS] = heap | 0xbeefUL << 48;
+        if (readlink("/proc/self/exe", self, sizeof self) > 0) {
+            printf("%s %lx %lu\n", self, heap, heap);
+        }
     } else if (strcmp(name, "signal") == 0) {
         signal(SIGUSR1, put);
         raise(SIGUSR1);
