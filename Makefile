@@ -19,9 +19,11 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	clang-format --dry-run --Werror $(C_FILES)
+	@clang-format --dry-run --Werror $(C_FILES)
 
+# As pip does for an installed copy; otherwise PYTHONDONTWRITEBYTECODE doubles every start-up.
 setup: .venv/installed
+	$(BIN)/python -m compileall -q bento
 
 .venv/installed: pyproject.toml scripts/debian-packages.txt
 	scripts/install-packages

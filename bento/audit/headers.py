@@ -3,17 +3,19 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from elftools.elf.elffile import ELFFile
+from elftools.elf.structs import ELFStructs
 
 from bento.elf import Image, Span
 
 
 def header_problems(original: Image, path: Path, added: Span) -> Iterator[str]:
+    structs = ELFStructs(little_endian=True, elfclass=64)
+    structs.create_basic_structs()
+    structs.create_advanced_structs()
     with path.open("rb") as file:
-        elf = ELFFile(file)
-        table = elf.header.e_phoff
-        file.seek(table)
-        headers = [elf.structs.Elf_Phdr.parse_stream(file) for _ in range(elf.header.e_phnum)]
+        header = structs.Elf_Ehdr.parse_stream(file)
+        file.seek(header.e_phoff)
+        headers = [structs.Elf_Phdr.parse_stream(file) for _ in range(header.e_phnum)]
     loads = [
         (h.p_vaddr, h.p_offset, h.p_filesz, h.p_memsz, h.p_flags)
         for h in headers

@@ -1,5 +1,6 @@
 """The `bento` command: finds the subcommand, and turns errors into one line and a status."""
 
+import gc
 import signal
 import sys
 from importlib import import_module
@@ -10,6 +11,7 @@ import click
 
 from bento.cli.output import BAD_INPUT
 from bento.support.errors import BentoError
+from bento.support.memory import collector_paused
 from bento.support.text import printable
 from bento.support.version import __version__
 
@@ -36,7 +38,9 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = import_module(f"bento.cli.{cmd_name}").command
+        with collector_paused():
+            command: click.Command = import_module(f"bento.cli.{cmd_name}").command
+            gc.freeze()
         return command
 
 
@@ -72,3 +76,5 @@ def main() -> None:
         _fail(str(error))
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    finally:
+        gc.freeze()  # Python would otherwise free every graph, object by object, before it exits.

@@ -1,3 +1,4 @@
+import gc
 from typing import Any
 
 import click
@@ -27,6 +28,7 @@ from bento.support.text import printable
 @planning_options
 def command(binary: str, output: str | None, as_json: bool, **options: Any) -> int:
     """Write a drop-in replacement for BINARY that persists faster."""
+    gc.disable()  # All that it builds is needed until the process ends.
     result = patch(binary, output, **options)
     for warning in result.warnings:
         warn(warning)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from bento.facts.semantics import NO_REGISTER, RSP, Effect, Memory, semantics_of
 from bento.facts.values import Value
 from bento.flow import Flow, Function, Instruction
+from bento.flow.instructions import NEXT
 
 _MAX_EXPANDED_NODES = 20_000
 _BELOW_STACK = range(-15, 0)
@@ -134,7 +135,7 @@ class Graph:
         for node in list(nodes.values()):
             instruction = node.instruction
             assert instruction is not None
-            if instruction.flow is Flow.NEXT and instruction.end in nodes:
+            if instruction.flow is NEXT and instruction.end in nodes:
                 _link(node, nodes[instruction.end])
             elif instruction.flow is Flow.RETURN:
                 if resume is not None:
@@ -182,7 +183,29 @@ def reachable_from_start(function: Function) -> list[int]:
     return sorted(seen)
 
 
-def reverse_postorder(graph: Graph) -> list[Node]:
+def loops_and_stretches(graph: Graph) -> Iterator[tuple[list[Node], list[Edge]]]:
+    """The nodes in reverse postorder, cut so that each back edge lies within one piece."""
+    order = _reverse_postorder(graph)
+    position = {node: index for index, node in enumerate(order)}
+    back_edges = sorted(
+        (position[head], index)
+        for index, tail in enumerate(order)
+        for head in tail.successors
+        if position[head] <= index
+    )
+    start, end, edges = 0, 0, list[Edge]()
+    for head, tail in back_edges:
+        if head >= end:
+            yield order[start:end], edges
+            yield order[end:head], []
+            start, edges = head, []
+        end = max(end, tail + 1)
+        edges.append(Edge(order[tail], order[head]))
+    yield order[start:end], edges
+    yield order[end:], []
+
+
+def _reverse_postorder(graph: Graph) -> list[Node]:
     order: list[Node] = []
     seen = bytearray(len(graph.nodes))
     stack: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(graph.entries))]

@@ -1,13 +1,14 @@
 """Value numbering over a graph: addresses, the private stack, and each node's real effect."""
 
 from collections.abc import Callable, Hashable
+from itertools import count
 
 from iced_x86 import Mnemonic
 
 from bento.elf import Image
 from bento.facts import semantics as s
 from bento.facts.evaluation import Evaluator
-from bento.facts.graph import Graph, Node, reverse_postorder
+from bento.facts.graph import Edge, Graph, Node, loops_and_stretches
 from bento.facts.semantics import RBP, RSP, Access, Effect, Memory, Move, Semantics
 from bento.facts.stack import (
     State,
@@ -19,6 +20,7 @@ from bento.facts.stack import (
 )
 from bento.facts.values import Value
 from bento.flow import Flow
+from bento.flow.instructions import NEXT
 
 _CANARY = Memory(s.THREAD, s.NO_REGISTER, 1, 0x28)
 _MAX_SLOTS = 64
@@ -26,7 +28,7 @@ _ESCAPED = "escaped"
 _FOREIGN_STACK = "foreign stack"
 _PASSES_BEFORE_GIVING_UP = 12
 # Looking a member up on its enum is slow, and these are tested for every instruction.
-_UNKNOWN, _LOAD, _OTHER, _NEXT = Effect.UNKNOWN, Effect.LOAD, Move.OTHER, Flow.NEXT
+_UNKNOWN, _LOAD, _OTHER = Effect.UNKNOWN, Effect.LOAD, Move.OTHER
 _SYSTEM_CALLS = (Mnemonic.SYSCALL, Mnemonic.INT)
 _STACK_MOVES = (Move.PUSH, Move.POP)
 _COPIES = (*_STACK_MOVES, Move.COPY, Move.LEAVE)
@@ -55,23 +57,22 @@ class _Numbering:
         self._states_out: dict[Node, State] = {}
 
     def run(self) -> None:
+        graph = self._graph
+        graph.stack_bytes, graph.has_escapes, graph.is_balanced = set(), False, True
+        for nodes, back_edges in loops_and_stretches(graph):
+            self._settle(nodes, back_edges)
+
+    def _settle(self, nodes: list[Node], back_edges: list[Edge]) -> None:
         """Assume that loops change nothing, and withdraw that until every back edge agrees."""
-        order = reverse_postorder(self._graph)
-        position = {node: index for index, node in enumerate(order)}
-        back_edges = [
-            (node, head)
-            for node in order
-            for head in node.successors
-            if position[head] <= position[node]
-        ]
-        self._varying = {head: set() for _, head in back_edges}
-        passes = 0
-        while True:
-            self._pass(order)
+        heads = {head: self._varying.setdefault(head, set()) for _, head in back_edges}
+        for passes in count(1):
+            self._pass(nodes)
             if not sum(self._widen(tail, head) for tail, head in back_edges):
                 return
-            if (passes := passes + 1) == _PASSES_BEFORE_GIVING_UP:
-                for varying in self._varying.values():
+            for node in nodes:
+                del self._states_out[node]
+            if passes == _PASSES_BEFORE_GIVING_UP:
+                for varying in heads.values():
                     varying.update(set(range(16)) - {RSP}, [_ESCAPED])
 
     def registers_after(self, node: Node) -> list[Value]:
@@ -79,8 +80,7 @@ class _Numbering:
 
     def _pass(self, order: list[Node]) -> None:
         graph, states = self._graph, self._states_out
-        states.clear()
-        graph.stack_bytes, graph.has_escapes, graph.is_balanced = set(), False, True
+        last_stack = known_stack = None
         for node in order:
             before = node.predecessors
             if not before:
@@ -88,7 +88,9 @@ class _Numbering:
                 continue
             state = states[before[0]] if len(before) == 1 else self._join(node)
             stack, call = state.registers[RSP], node.context.call
-            node.stack = stack if stack.is_stack else None
+            if stack is not last_stack:
+                last_stack, known_stack = stack, stack if stack.is_stack else None
+            node.stack = known_stack
             node.frame_floor = call.frame_floor if call else node.stack
             if node.instruction is None:
                 graph.is_balanced &= stack == self._values.entry_stack
@@ -112,30 +114,39 @@ class _Numbering:
         varying, tainted = self._varying.get(node, set()), self._tainted.get(node, set())
         escaped = _ESCAPED in varying or any(state.escaped for state in states)
         registers = states[0].registers.copy()
-        differing = {n for st in states[1:] for n in range(16) if st.registers[n] != registers[n]}
-        for number in differing.union(n for n in varying if isinstance(n, int)):
-            inputs = [state.registers[number] for state in states]
+        was_loose = bool(tainted) or any(state.is_loose for state in states)
+        for number, inputs in enumerate(zip(*(state.registers for state in states), strict=True)):
+            if inputs.count(inputs[0]) == len(inputs) and number not in varying:
+                continue
             is_stack = number == RSP and _FOREIGN_STACK not in varying
             is_stack = is_stack and all(value.is_stack for value in inputs)
-            may_be = number in tainted or any(value.may_be_stack for value in inputs)
+            may_be = (was_loose or number in (RSP, RBP)) and (
+                number in tainted or any(value.may_be_stack for value in inputs)
+            )
             escaped |= may_be and number in (RSP, RBP)
             what = ("join", number)
             registers[number] = self._values.fresh(
                 node, what, is_stack=is_stack, may_be_stack=may_be
             )
+        slots = self._join_slots(node, [state.slots for state in states])
+        is_loose = was_loose and holds_loose_pointer(registers)
+        state = self._states_in[node] = State(registers, slots, escaped, is_loose)
+        return state
+
+    def _join_slots(self, node: Node, inputs: list[dict[Value, Value]]) -> dict[Value, Value]:
+        varying, tainted = self._varying.get(node, set()), self._tainted.get(node, set())
+        if not varying and inputs.count(inputs[0]) == len(inputs):
+            return inputs[0]
         slots = {}
-        places = [place for state in states for place in state.slots]
+        places = [place for known in inputs for place in known]
         for place in dict.fromkeys([*places, *(t for t in tainted if isinstance(t, Value))]):
-            values = [state.slots.get(place) for state in states]
+            values = [known.get(place) for known in inputs]
             may_be = place in tainted or any(value and value.may_be_stack for value in values)
             if values[0] is not None and place not in varying and len(set(values)) == 1:
                 slots[place] = values[0]
             elif may_be or None not in values:
                 slots[place] = self._values.fresh(node, ("join", place), may_be_stack=may_be)
-        state = self._states_in[node] = State(
-            registers, slots, escaped, holds_loose_pointer(registers)
-        )
-        return state
+        return slots
 
     def _widen(self, tail: Node, head: Node) -> bool:
         assumed, found = self._states_in[head], self._states_out[tail]
@@ -165,7 +176,7 @@ class _Numbering:
         assert instruction is not None
         meaning = s.semantics_of(instruction.data)
         node.effect, node.loads_shared = meaning.effect, meaning.effect is _UNKNOWN
-        if instruction.flow is not _NEXT and (after := self._transfer(node, meaning, state)):
+        if instruction.flow is not NEXT and (after := self._transfer(node, meaning, state)):
             return after
         registers, slots, escaped, is_loose = state
         on_stack = meaning.uses_frame or is_loose
@@ -178,12 +189,18 @@ class _Numbering:
         if on_stack:
             self._note_pointers(node, [v for n, v in changes.items() if n != RSP])
             escaped |= loses_track(meaning, registers, changes, stored)
-        if meaning.effect is _LOAD and not on_stack and meaning.accesses[0].place.base >= 0:
+        if not on_stack and meaning.effect is _LOAD and meaning.accesses[0].place.base >= 0:
             node.loads_shared = True
+        elif not on_stack and meaning.is_plain_store:
+            access = meaning.accesses[0]
+            node.address = self._values.address(node, access.place, registers)
+            node.size, node.is_dram_store = access.size, self._is_dram(node.address)
         elif meaning.accesses:
             slots, escaped = self._access(node, meaning, State(registers, slots, escaped), stored)
         if node.effect is _UNKNOWN:
             slots, escaped = {}, escaped or is_exposed(state)
+        elif not (meaning.written or on_stack):
+            return state
         if meaning.written:
             registers = registers.copy()
             for number in meaning.written:
@@ -278,15 +295,12 @@ class _Numbering:
         for offset in range(address.offset // 8 * 8, address.offset + size, 8):
             self._graph.stack_bytes.add((base, offset))
 
-    def _image_address(self, address: Value) -> int | None:
-        return address.offset if address.terms == self._values.load_base.terms else None
-
     def _is_constant(self, access: Access, address: Value) -> bool:
-        inside = self._image_address(address)
-        return access.place == _CANARY or (inside is not None and self._image.is_read_only(inside))
+        in_image = address.terms == self._values.load_base.terms
+        return access.place == _CANARY or (in_image and self._image.is_read_only(address.offset))
 
     def _is_dram(self, address: Value) -> bool:
-        inside = self._image_address(address)
-        if inside is None:
-            return address.is_stack or address.terms == self._values.thread.terms
-        return any(0 <= inside - load.address < load.memory_size for load in self._image.loads)
+        if address.terms != self._values.load_base.terms:
+            return address.terms == self._values.thread.terms or address.is_stack
+        loads = self._image.loads
+        return any(0 <= address.offset - load.address < load.memory_size for load in loads)

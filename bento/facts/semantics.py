@@ -73,6 +73,7 @@ class Semantics(NamedTuple):
     read: tuple[int, ...]  # the registers used as values, not just to address memory
     stack_change: int
     uses_frame: bool  # whether it involves rsp or rbp in any way
+    is_plain_store: bool  # it only writes, always, one operand of a fixed size
 
 
 def _named(*names: str) -> frozenset[int]:
@@ -106,6 +107,7 @@ _MOVES = {
     Mnemonic.PUSH: Move.PUSH,
     Mnemonic.POP: Move.POP,
 }
+_ONLY_WRITES = (OpAccess.WRITE, OpAccess.COND_WRITE)
 _PLAIN_FLOWS = (
     FlowControl.NEXT,
     FlowControl.CONDITIONAL_BRANCH,
@@ -181,7 +183,7 @@ def semantics_of(data: bytes) -> Semantics:
         Access(
             _place(decoded, m.segment, m.base, m.index, m.scale, m.displacement),
             0 if is_unbounded else iced.MemorySizeExt.size(m.memory_size),
-            reads=m.access not in (OpAccess.WRITE, OpAccess.COND_WRITE),
+            reads=m.access not in _ONLY_WRITES,
             writes=m.access in WRITES,
             always_writes=m.access in (OpAccess.WRITE, OpAccess.READ_WRITE),
         )
@@ -191,11 +193,8 @@ def semantics_of(data: bytes) -> Semantics:
     effect = _effect(decoded, accesses)
     if effect is Effect.FLUSH:
         accesses = (Access(_explicit_place(decoded), 1, False, False, False),)
-    written = {
-        _number(full_register(used.register))
-        for used in info.used_registers()
-        if used.access in WRITES
-    }
+    uses = [(_number(full_register(use.register)), use.access) for use in info.used_registers()]
+    written = {number for number, access in uses if access in WRITES}
     as_values = [
         decoded.op_register(n)
         for n in range(decoded.op_count)
@@ -204,17 +203,13 @@ def semantics_of(data: bytes) -> Semantics:
     if mnemonic == Mnemonic.LEA or any(a.place.base == UNKNOWN_BASE for a in accesses):
         as_values.append(decoded.memory_base)
     as_values.append(decoded.memory_index if mnemonic != Mnemonic.NOP else Register.NONE)
-    implied = {
-        _number(full_register(used.register))
-        for used in info.used_registers()
-        if used.access not in (OpAccess.WRITE, OpAccess.COND_WRITE)
-    }
+    implied = {number for number, access in uses if access not in _ONLY_WRITES}
     read = {_number(full_register(register)) for register in as_values}
     read |= implied - {RSP} - {access.place.base for access in accesses}
     # These read a register that may also be the base of their operand.
     read |= implied - {RSP} if mnemonic in _EXCHANGES else set()
     move, operands = _move(decoded)
-    used = {_number(full_register(used.register)) for used in info.used_registers()}
+    only = accesses[0] if len(accesses) == 1 and effect is not Effect.UNKNOWN else None
     return Semantics(
         effect,
         move,
@@ -223,7 +218,8 @@ def semantics_of(data: bytes) -> Semantics:
         tuple(sorted(number for number in written if number >= 0)),
         tuple(sorted(number for number in read if number >= 0)),
         decoded.stack_pointer_increment,
-        uses_frame=RSP in used or RBP in used,
+        uses_frame=any(number in (RSP, RBP) for number, _ in uses),
+        is_plain_store=bool(only and only.always_writes and only.size and not only.reads),
     )
 
 

@@ -65,7 +65,10 @@ class Value(NamedTuple):
 
     @property
     def may_be_stack(self) -> bool:
-        return any(unknown.may_be_stack for unknown, _ in self.terms)
+        terms = self.terms
+        if len(terms) == 1:
+            return terms[0][0].may_be_stack
+        return any(unknown.may_be_stack for unknown, _ in terms)
 
     @property
     def alignment(self) -> int:

@@ -1,6 +1,7 @@
 """Walks over a graph, and the placing of the fewest fences around a window."""
 
 from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
 from typing import NamedTuple
 
 from bento.facts.graph import Edge, Node
@@ -8,6 +9,10 @@ from bento.facts.semantics import TIMERS, Effect
 
 Test = Callable[[Node], bool]
 FORWARD, BACKWARD = True, False
+_ONWARD: dict[bool, Callable[[Node], list[Node]]] = {
+    FORWARD: attrgetter("successors"),
+    BACKWARD: attrgetter("predecessors"),
+}
 
 QUIET_EFFECTS = (Effect.QUIET, Effect.LOAD, Effect.FLUSH)
 # The fences that both vendors document as ordering clwb.
@@ -27,16 +32,12 @@ def among(*effects: Effect) -> Test:
 is_quiet = among(*QUIET_EFFECTS)
 
 
-def _next(node: Node, forward: bool) -> list[Node]:
-    return node.successors if forward else node.predecessors
-
-
 def spread(starts: Iterable[Node], forward: bool, passes: Test) -> set[Node]:
     """The nodes one step or more from `starts`, up to and including those that stop the walk."""
     reached: set[Node] = set()
-    waiting = list(starts)
+    waiting, onward = list(starts), _ONWARD[forward]
     while waiting:
-        for node in _next(waiting.pop(), forward):
+        for node in onward(waiting.pop()):
             if node not in reached:
                 reached.add(node)
                 if passes(node):
@@ -55,14 +56,15 @@ class Window(NamedTuple):
 def window(start: Node, forward: bool, passes: Test, max_flushes: int = _WALK_LIMIT) -> Window:
     """What every path from `start` crosses, and where each stops. No ends means no proof."""
     inside, ends, seen, waiting, flushes = [], [], set(), [start], 0
+    onward, flush = _ONWARD[forward], Effect.FLUSH
     while waiting:
-        for node in _next(waiting.pop(), forward):
+        for node in onward(waiting.pop()):
             if node not in seen:
                 seen.add(node)
                 if passes(node):
                     inside.append(node)
                     waiting.append(node)
-                    flushes += node.effect is Effect.FLUSH
+                    flushes += node.effect is flush
                 else:
                     ends.append(node)
         if len(inside) > _WALK_LIMIT or flushes > max_flushes:
@@ -92,7 +94,7 @@ def fence_edges(
     seen, waiting, edges = set(needy), list(needy), []
     while waiting:
         node = waiting.pop()
-        for other in _next(node, forward):
+        for other in _ONWARD[forward](node):
             if other not in hopeful:
                 edges.append(Edge(node, other) if forward else Edge(other, node))
             elif other not in seen and not satisfies(other):

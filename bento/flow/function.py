@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import iced_x86 as iced
-from iced_x86 import Code, Mnemonic, OpKind
+from iced_x86 import Mnemonic, OpKind
 
 from bento.elf import Span
 from bento.flow.instructions import (
     IMMEDIATES,
+    NEXT,
     Flow,
     Instruction,
     decode_one,
@@ -22,6 +23,8 @@ from bento.flow.instructions import (
 from bento.flow.layout import MAX_FUNCTION_SIZE, Bounds, Layout
 from bento.flow.references import CALL, LEA
 from bento.flow.tables import MAX_ENTRIES, JumpTracer, Table, Unknown
+
+_SHORTEST_WITH_ADDRESS = 5
 
 
 class Undecoded(NamedTuple):
@@ -61,7 +64,7 @@ class Function:
     def successors(self, instruction: Instruction) -> list[int]:
         """The fall-through comes first. Addresses may lie outside the function."""
         flow = instruction.flow
-        if flow is Flow.NEXT:
+        if flow is NEXT:
             return [instruction.end]
         if flow is Flow.CALL:
             return [] if instruction.address in self.dead_ends else [instruction.end]
@@ -144,24 +147,36 @@ class FunctionDecoder:
         return {address for address in entries if address in function}
 
     def _descend(self, roots: Iterable[int]) -> None:
-        function, decoder, start = self.function, self._decoder, self.function.start
-        instructions, waiting = function.instructions, list(roots)[::-1]
+        instructions, waiting = self.function.instructions, list(roots)[::-1]
         while waiting:
             address = waiting.pop()
-            if address in instructions or not start <= address < start + len(self._data):
-                continue
-            decoder.position, decoder.ip = address - start, address % (1 << 64)
-            decoded = decoder.decode()
-            if decoded.code == Code.INVALID:
-                function.invalid.append(address)
-                continue
-            instruction = Instruction(decoded, self._data[address - start : decoder.position])
-            instructions[address] = instruction
-            if instruction.flow is not Flow.NEXT:
-                waiting += self._note_control_flow(instruction)
-            elif len(instruction.data) >= 5:
+            if address not in instructions and 0 <= address - self._bounds.start < len(self._data):
+                if last := self._decode_straight_on(address):
+                    waiting += self._note_control_flow(last)
+                    waiting += self.function.successors(last)[::-1]
+
+    def _decode_straight_on(self, address: int) -> Instruction | None:
+        """Returns the transfer of control that ends the run, unless known code comes first."""
+        decoder, data, instructions = self._decoder, self._data, self.function.instructions
+        offset = decoder.position = address - self._bounds.start
+        decoder.ip = address % (1 << 64)
+        for decoded in decoder:
+            if not decoded:
+                self.function.invalid.append(address)
+                break
+            end = decoder.position
+            instruction = instructions[address] = Instruction(decoded, data[offset:end], address)
+            if instruction.flow is not NEXT:
+                return instruction
+            if end - offset >= _SHORTEST_WITH_ADDRESS and self._may_name_address(decoded):
                 self._note_operands(instruction)
-            waiting += function.successors(instruction)[::-1]
+            offset, address = end, instruction.end
+            if address in instructions:
+                break
+        return None
+
+    def _may_name_address(self, decoded: iced.Instruction) -> bool:
+        return decoded.is_ip_rel_memory_operand or not self._layout.image.is_position_independent
 
     def _note_control_flow(self, instruction: Instruction) -> list[int]:
         function, target = self.function, instruction.target

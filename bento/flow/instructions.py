@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import iced_x86 as iced
-from iced_x86 import Code, FlowControl, Mnemonic, OpKind, Register
+from iced_x86 import FlowControl, Mnemonic, OpKind, Register
 
 # iced's registers are integers, which its stubs describe with a private type.
 Reg = Any
@@ -38,6 +38,8 @@ class Flow(Enum):
     STOP = auto()
 
 
+# Looking a member up on its enum is slow, and this one is tested for every instruction.
+NEXT = Flow.NEXT
 SITE_KINDS = {getattr(Mnemonic, kind.name): kind for kind in Kind}
 WRITES = frozenset(
     getattr(iced.OpAccess, name)
@@ -73,15 +75,15 @@ _NOPS = [
 class Instruction:
     __slots__ = ("address", "data", "decoded", "end", "flow", "kind", "target")
 
-    def __init__(self, decoded: iced.Instruction, data: bytes) -> None:
+    def __init__(self, decoded: iced.Instruction, data: bytes, address: int) -> None:
         self.decoded = decoded
         self.data = data
-        self.address: int = signed(decoded.ip)
-        self.end: int = self.address + len(data)
+        self.address = address
+        self.end = address + len(data)
         mnemonic = decoded.mnemonic
         self.kind = SITE_KINDS.get(mnemonic)
         flow = _FLOWS_BY_MNEMONIC.get(mnemonic) or _FLOWS.get(decoded.flow_control)
-        self.flow = flow or Flow.NEXT
+        self.flow = flow or NEXT
         self.target: int | None = None
         if flow and decoded.op0_kind == OpKind.NEAR_BRANCH64:
             self.target = signed(decoded.near_branch_target)
@@ -109,7 +111,7 @@ def decoder_at(data: bytes, address: int) -> iced.Decoder:
 
 def decode_one(data: bytes, address: int) -> Instruction:
     decoded = decoder_at(data, address).decode()
-    return Instruction(decoded, data[: decoded.len])
+    return Instruction(decoded, data[: decoded.len], address)
 
 
 def nops(size: int) -> bytes:
@@ -138,23 +140,20 @@ class Sweep(NamedTuple):
 
     boundaries: frozenset[int]
     branches: list[tuple[int, int]]  # the source and target of each direct jump or call
-    sites: list[int]
     is_clean: bool
 
 
 def sweep(data: bytes, start: int) -> Sweep:
-    boundaries, branches, sites = [], [], []
+    boundaries, branches = [], []
     is_valid, wrap = True, (start < 0) << 64
     for decoded in decoder_at(data, start):
         address = decoded.ip - wrap
         boundaries.append(address)
         if target := decoded.near_branch_target:
             branches.append((address, signed(target)))
-        elif decoded.mnemonic in SITE_KINDS:
-            sites.append(address)
-        elif decoded.code == Code.INVALID or data.startswith(b"\0\0", address - start):
+        elif not decoded or data.startswith(b"\0\0", address - start):
             is_valid = False
     known = frozenset(boundaries)
     end = start + len(data)
     in_step = all(target in known for _, target in branches if start <= target < end)
-    return Sweep(known, branches, sites, is_valid and in_step)
+    return Sweep(known, branches, is_valid and in_step)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from bento.elf import Image, demangle
 from bento.flow.function import Function, FunctionDecoder, Undecoded
-from bento.flow.instructions import Flow, Instruction, Kind, sweep
+from bento.flow.instructions import SITE_KINDS, Flow, Instruction, Kind, decoder_at, sweep
 from bento.flow.layout import MAX_FUNCTION_SIZE, Bounds, Layout
 from bento.flow.references import LEA
 
@@ -156,8 +156,12 @@ class Program:
         if is_trampoline and self.layout.record and not bounds.is_moved_code:
             # e9patch maps one page at many addresses, and only the recorded copies run.
             return False
-        swept = sweep(self.image.read(bounds.start, bounds.end - bounds.start), bounds.start)
-        return bool(swept.sites) or not swept.is_clean or not bounds.starts_with_code
+        data = self.image.read(bounds.start, bounds.end - bounds.start)
+        if not bounds.starts_with_code or any(
+            d.mnemonic in SITE_KINDS for d in decoder_at(data, 0)
+        ):
+            return True
+        return not sweep(data, bounds.start).is_clean
 
 
 def _hiding_places(function: Function, candidates: list[int]) -> Iterator[Undecoded]:

@@ -139,9 +139,7 @@ class Draft:
         near: set[Node] = set()
         is_fence = among(*NAMED_FENCES)
         for direction in (FORWARD, BACKWARD):
-            reached = spread(
-                flushes, direction, lambda n: n.effect not in (*FENCES, Effect.UNKNOWN)
-            )
+            reached = spread(flushes, direction, among(*set(Effect) - {*FENCES, Effect.UNKNOWN}))
             first = set(filter(is_fence, reached))
             near |= first
             near.update(
