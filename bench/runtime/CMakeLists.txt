@@ -16,7 +16,16 @@ add_library(pmr_measure_objects OBJECT
 target_compile_definitions(pmr_measure_objects PRIVATE _GNU_SOURCE)
 target_include_directories(pmr_measure_objects PRIVATE ${pmruntime_SOURCE_DIR}/include)
 target_link_libraries(pmr_measure_objects PUBLIC PkgConfig::PMDK)
-foreach(flavour pmruntime pmruntime_legacy)
+
+get_target_property(sources pmruntime SOURCES)
+list(TRANSFORM sources PREPEND ${pmruntime_SOURCE_DIR}/)
+add_library(pmruntime_ordered STATIC ${sources})
+target_compile_definitions(pmruntime_ordered PRIVATE _GNU_SOURCE PMR_ORDERED)
+target_include_directories(pmruntime_ordered PRIVATE ${pmruntime_SOURCE_DIR}/include)
+set_target_properties(pmruntime_ordered PROPERTIES
+  C_VISIBILITY_PRESET hidden POSITION_INDEPENDENT_CODE ON)
+
+foreach(flavour pmruntime pmruntime_legacy pmruntime_ordered)
   string(REPLACE pmruntime "" suffix ${flavour})
   add_executable(pmr_measure${suffix})
   target_link_libraries(pmr_measure${suffix} PRIVATE pmr_measure_objects ${flavour})

@@ -13,6 +13,13 @@ enum { IS_LEGACY = 1 };
 enum { IS_LEGACY = 0 };
 #endif
 
+/* For the benchmark: the cheapest fence that also holds later loads back, as a patch must. */
+#ifdef PMR_ORDERED
+#define TUNED_FENCE "sfence; lock notb -136(%%rsp)"
+#else
+#define TUNED_FENCE "sfence"
+#endif
+
 extern pmr_cpu pmri_cpu __attribute__((visibility("hidden")));
 
 #define FLUSH_EACH(instruction, line, end)                                                         \
@@ -37,5 +44,5 @@ ALWAYS_INLINE void fence(void) {
     if (IS_LEGACY || pmri_cpu.flush == PMR_CLFLUSH)
         __asm__ volatile("mfence" : : : "memory");
     else
-        __asm__ volatile("sfence" : : : "memory");
+        __asm__ volatile(TUNED_FENCE : : : "memory");
 }

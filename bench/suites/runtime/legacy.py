@@ -20,15 +20,16 @@ from bench.harness import (
 from bench.harness.charts import bars, chart
 from bench.runtime import AS_PM, measure
 from bench.suites.runtime.common import mean_ratio, rounds
-from bench.suites.runtime.logs import APPENDS, KINDS
+from bench.suites.runtime.logs import KINDS
 
 # Each primitive's name in pmr_workload, and the command whose first figure times it.
 PRIMITIVES: dict[str, tuple[str, list[object]]] = {
-    **{f"log-{kind}-padded": ("append", [kind, 120, APPENDS]) for kind in KINDS},
-    "pages-cow": ("pages", [2048, 2048, 4000, "whole:4:1"]),
-    "pages-microlog": ("pages", [2048, 2048, 4000, "microlog:4:1"]),
+    **{f"log-{kind}-padded": ("append", [kind, 120, 200_000]) for kind in KINDS},
+    "pages-cow": ("pages", [2048, 2048, 10_000, "whole:4:1"]),
+    "pages-microlog": ("pages", [2048, 2048, 20_000, "microlog:4:1"]),
     **{
-        f"cells-{kind}-16": ("cells", [kind, 16, 100_000, 20_000]) for kind in ("cow", "log", "fam")
+        f"cells-{kind}-16": ("cells", [kind, 16, 100_000, 100_000])
+        for kind in ("cow", "log", "fam")
     },
 }
 # Non-temporal stores leave few flushes to patch, so both builds are also run without them.
@@ -87,14 +88,29 @@ def _over_tuned(
     ]
     return {
         build: [paired_ratio(each["tuned"], each[build]) for each in times]
-        for build in ("legacy", "patched")
+        for build in programs
+        if build != "tuned"
     }
+
+
+def _for_comparison(settings: Settings, legacy: Path) -> dict[str, Path]:
+    """The best source build that orders loads as a patch must, and a patch that need not."""
+    # Only the program's other commands start threads.
+    bento.patch(legacy, settings.pool / "single", assume=["single-threaded"], force=True)
+    ordered = built("bench/runtime/pmr_measure_ordered")
+    return {"ordered": ordered, "single": settings.pool / "single"}
 
 
 def run(settings: Settings) -> Result:
     checked = _check_patched(settings)
     legacy, patched = _patch(settings, "pmr_measure_legacy")
-    programs = {"tuned": built("bench/runtime/pmr_measure"), "legacy": legacy, "patched": patched}
+    programs = {
+        "tuned": built("bench/runtime/pmr_measure"),
+        "legacy": legacy,
+        "patched": patched,
+    }
+    if not settings.quick:
+        programs |= _for_comparison(settings, legacy)
     speeds = {name: _over_tuned(settings, programs, env) for name, (_, env) in MODES.items()}
 
     with chart(settings, "runtime-legacy", "The legacy flavour, patched", panels=2) as panels:
@@ -111,7 +127,10 @@ def run(settings: Settings) -> Result:
             panel.set(title=title, ylabel="speed over the tuned build's")
             panel.tick_params(axis="x", labelrotation=90)
 
+    ratios = {name: mean_ratio(speeds[name]["patched"]) for name in MODES}
+    for build in () if settings.quick else ("ordered", "single"):
+        ratios[f"{build}_over_tuned"] = mean_ratio(speeds["patched_over_tuned"][build])
     return Result(
-        {name: mean_ratio(speeds[name]["patched"]) for name in MODES},
+        ratios,
         {"legacy": {"primitives": list(PRIMITIVES), "checked": checked, "over_tuned": speeds}},
     )
