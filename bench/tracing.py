@@ -3,6 +3,7 @@
 import sys
 import time
 from functools import partial
+from statistics import median
 
 from bench.harness import (
     Result,
@@ -24,7 +25,7 @@ def _seconds(*command: str, env: dict[str, str] | None = None) -> float:
 
 
 def measure(settings: Settings) -> Result:
-    updates, rounds = (3_000_000, 1) if settings.quick else (10_000_000, 3)
+    updates, rounds = (3_000_000, 1) if settings.quick else (20_000_000, 5)
     load = [str(built("bench/flushing/flushing")), str(settings.pool / "flushing.pool")]
     output = settings.pool / "flushing.trace"
     trace = [sys.executable, "-m", "bento", "trace", "-o", str(output), "--"]
@@ -33,20 +34,29 @@ def measure(settings: Settings) -> Result:
     env = {"XDG_CACHE_HOME": caches, "PYTHONPYCACHEPREFIX": caches, "PYTHONDONTWRITEBYTECODE": ""}
     traced = partial(_seconds, *trace, env=env)
     traced(*load, "clwb", "1")
-    ratios, rows = {}, []
+    ratios, rows = dict[str, float](), []
     for flush in ("clflush", "clwb"):
         command = [*load, flush, str(updates)]
-        runs = {"native": partial(_seconds, *command), "probe": partial(traced, *command)}
+        runs = {
+            "native": partial(_seconds, *command),
+            "probe": partial(traced, *command),
+            "start-up": partial(traced, *load, flush, "1"),
+        }
         samples = interleave(runs, rounds, warm_up=False)
-        ratio = paired_ratio(samples["probe"], samples["native"])
-        ratios[f"trace_probe_{flush}"] = ratio.median
-        size = output.stat().st_size / (2 * updates)
-        rows.append([flush, f"{min(samples['native']):.2f}", f"{ratio.median:.2f}x", f"{size:.1f}"])
-    header = ["flush", "native, s", "traced", "bytes an event"]
-    print_table(f"bento trace, {updates:,} updates, start-up included", header, rows)
+        start_up = median(samples["start-up"])
+        whole = paired_ratio(samples["probe"], samples["native"]).median
+        running = paired_ratio([t - start_up for t in samples["probe"]], samples["native"]).median
+        ratios |= {f"trace_probe_{flush}": whole, f"trace_probe_{flush}_running": running}
+        rows.append([flush, f"{min(samples['native']):.2f}", f"{whole:.2f}x", f"{running:.2f}x"])
+    header = ["flush", "native, s", "traced", "less start-up"]
+    print_table(f"bento trace, {updates:,} updates", header, rows)
 
-    details = {"probe_start_up_seconds": traced(*load, "clwb", "1")}
     updates //= 500
+    traced(*load, "clwb", str(updates))
+    details = {
+        "probe_start_up_seconds": start_up,
+        "trace_bytes_an_event": output.stat().st_size / (2 * updates),
+    }
     for detail, events in ((Detail.FLUSHES, 2), (Detail.STORES, 3)):
         outcome = record(Run([*load, "clwb", str(updates)], detail=detail), output).outcome
         assert outcome is not None
