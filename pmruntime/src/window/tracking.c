@@ -56,7 +56,10 @@ static void update_heat(struct window *window, struct unit *unit) {
 void pmri_window_open_units(struct window *window, size_t first, size_t count) {
     for (struct unit *unit = &window->units[first]; unit < &window->units[first + count]; unit++) {
         if (!has_room_reserved(unit)) {
-            update_heat(window, unit);
+            if (count == 1)
+                update_heat(window, unit);
+            else /* A sequential writer needs its run for now, and will not come back to it. */
+                unit->keep_until = window->units_opened + 2 * count;
             window->reserved++;
             window->units_opened++;
         }
