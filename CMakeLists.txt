@@ -3,7 +3,8 @@ project(bento NONE)
 
 # What the installed command needs at run time lands here, in the component "wheel".
 set(BENTO_DATA_DIR bento/_data)
-install(DIRECTORY rules/ DESTINATION ${BENTO_DATA_DIR}/rules COMPONENT wheel EXCLUDE_FROM_ALL)
+# pmruntime goes as source, for its users to build with their own compiler.
+install(DIRECTORY rules pmruntime DESTINATION ${BENTO_DATA_DIR} COMPONENT wheel EXCLUDE_FROM_ALL)
 
 # Patching needs no native code, so a machine without a compiler can still install bento.
 include(CheckLanguage)
@@ -24,15 +25,9 @@ if(NOT SKBUILD)
   add_compile_options(-Werror)
 endif()
 
-foreach(part analysis pmruntime)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${part}/CMakeLists.txt)
-    add_subdirectory(${part})
-  endif()
-endforeach()
+add_subdirectory(analysis)
+add_subdirectory(pmruntime)
 if(NOT SKBUILD)
-  foreach(part targets bench)
-    if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${part}/CMakeLists.txt)
-      add_subdirectory(${part})
-    endif()
-  endforeach()
+  add_subdirectory(targets)
+  add_subdirectory(bench)
 endif()

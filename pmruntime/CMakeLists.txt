@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.20)
 project(pmruntime VERSION 1.0.0 LANGUAGES C)
 
-# Of pmruntime, bento's wheel needs only the routines that `bento patch --redirect` carries.
+# bento's wheel needs only the routines that `bento patch --redirect` carries to be compiled.
 if(DEFINED BENTO_DATA_DIR)
   set(routines ${PROJECT_SOURCE_DIR}/redirect/routines.S)
   add_custom_command(OUTPUT redirect.o

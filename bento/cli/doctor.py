@@ -37,6 +37,7 @@ def command(measure: bool, pool: str | None, as_json: bool) -> int:
     click.echo("Optional tools")
     for name, path in diagnosis.tools.items():
         click.echo(printable(f"  {name:<16} {path or f'not found; needed for {_USES[name]}'}"))
+    click.echo(printable(f"pmruntime's sources: {diagnosis.pmruntime}"))
     if diagnosis.measurement:
         _print_measurement(diagnosis.measurement)
     else:

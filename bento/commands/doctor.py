@@ -14,7 +14,7 @@ from bento.device.stopwatch import stopwatch
 from bento.elf.source import find_symbolizer
 from bento.rules.cpu import cpu_named, read_host
 from bento.support.errors import BentoError
-from bento.support.files import StrPath
+from bento.support.files import StrPath, shipped
 from bento.support.version import __version__
 
 SCHEMA = 1
@@ -30,6 +30,7 @@ class Diagnosis:
     profile: str
     instructions: dict[str, bool]
     tools: dict[str, str | None]
+    pmruntime: str  # the folder of its sources
     measurement: Measurement | None
     warnings: list[str]
 
@@ -72,6 +73,7 @@ def doctor(
             "e9patch": find_e9patch(),
             "pin": shutil.which("pin", path=os.environ.get("PIN_ROOT", "")),
         },
+        str(shipped("pmruntime")),
         measurement,
         warnings,
     )
