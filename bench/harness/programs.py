@@ -5,7 +5,8 @@ import shlex
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from bento import BentoError
@@ -24,6 +25,17 @@ def run_program(*command: object, env: Mapping[str, str] | None = None) -> str:
         last_line = (done.stderr.strip() or done.stdout.strip()).rpartition("\n")[2]
         raise BentoError(f"{shlex.join(words)} ended with status {done.returncode}: {last_line}")
     return done.stdout
+
+
+@contextmanager
+def one_core() -> Iterator[None]:
+    """Keep the programs started here on one core: cores differ in speed from moment to moment."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {max(allowed)})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
 
 
 def time_bento(*arguments: object) -> tuple[float, float]:

@@ -4,8 +4,10 @@
  * Runs files of YCSB operations, whose keys count from 1, on a new store. For each it prints the
  * seconds, a digest of all that was read, the bytes that the pool saved and the writers' waits.
  */
+#define _GNU_SOURCE
 #include <err.h>
 #include <inttypes.h>
+#include <sched.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -61,6 +63,16 @@ static void add_to_plan(struct plan *plan, struct script script) {
     }
 }
 
+/* Cores differ in speed from moment to moment. Threads that already run keep all of them. */
+static void stay_on_first_core(void) {
+    cpu_set_t cores;
+    if (sched_getaffinity(0, sizeof cores, &cores) != 0)
+        return;
+    for (int core = CPU_SETSIZE - 1; CPU_COUNT(&cores) > 1; core--)
+        CPU_CLR(core, &cores);
+    sched_setaffinity(0, sizeof cores, &cores);
+}
+
 int main(int argc, char **argv) {
     const struct store *store = stores;
     while (argc > 4 && store->name && strcmp(store->name, argv[1]) != 0)
@@ -75,6 +87,7 @@ int main(int argc, char **argv) {
     plan.loaded = scripts[4].count;
 
     pmr_pool *pool = store->open(&plan);
+    stay_on_first_core();
     pmr_window_stats before = {0}, after = {0};
     for (int i = 4; i < argc; i++, before = after) {
         struct timespec start, end;

@@ -8,7 +8,7 @@ from bench.harness.charts import chart, lines
 
 PLAIN = 0
 GROUPS = (1, 2, 4, 8, 16, 32, 64)
-# Fixed beforehand: the best of several noisy figures would flatter the ratio.
+# Always the largest group: picking the best of several noisy figures would flatter the ratio.
 HEADLINE_GROUP = 64
 OPERATIONS = ("insert", "lookup")
 PER_RUN = 40_000

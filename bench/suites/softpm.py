@@ -6,6 +6,8 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from statistics import geometric_mean, median
 
@@ -82,11 +84,12 @@ def run(settings: Settings) -> Result:
         "in-place": _phases(settings.pool / "short", records, operations // 12),
     }
     data_bytes = records * RECORD_BYTES
-    jobs = {
-        setup: partial(_run_store, setup, settings, scripts.get(setup.store, long), data_bytes)
-        for setup in setups
-    }
-    runs = interleave(jobs, ROUNDS - settings.quick)
+    runs: dict[Setup, list[dict[str, Sample]]] = {}
+    # A store's windows are compared with each other, so they run close together.
+    for store, windows in groupby(setups, key=attrgetter("store")):
+        phases = scripts.get(store, long)
+        jobs = {each: partial(_run_store, each, settings, phases, data_bytes) for each in windows}
+        runs |= interleave(jobs, ROUNDS - settings.quick)
     _check_answers(runs)
 
     throughput = {

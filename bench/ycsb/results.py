@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
-from bench.harness import Estimate, estimate, interleave, paired_ratio
+from bench.harness import Estimate, estimate, interleave, one_core, paired_ratio
 from bench.ycsb.operations import Phase, time_phases
 from bento import BentoError
 
@@ -40,6 +40,7 @@ class Bench:
         self._rounds = rounds
         self._first_answers: dict[Phase, tuple[str, Path]] = {}
 
+    @one_core()
     def measure(self, programs: Mapping[str, Path], phases: Sequence[Phase]) -> Row:
         runs = {build: partial(self._run, program, phases) for build, program in programs.items()}
         return Row(

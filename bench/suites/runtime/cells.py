@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from bench.harness import Result, Settings, built, interleave, paired_ratio, print_table
+from bench.harness import Result, Settings, built, interleave, one_core, paired_ratio, print_table
 from bench.harness.charts import chart, lines
 from bench.runtime import AS_PM, measure
 from bench.suites.runtime.common import millions_a_second, rounds
@@ -19,6 +19,7 @@ CELLS = 1_000_000
 ACCESSES = 50_000
 
 
+@one_core()
 def run(settings: Settings) -> Result:
     sizes = [16, 64] if settings.quick else [16, 32, 48, 64]
     program = built("bench/runtime/pmr_measure")

@@ -13,6 +13,7 @@ from bench.harness import (
     Settings,
     built,
     interleave,
+    one_core,
     paired_ratio,
     print_table,
     run_program,
@@ -72,6 +73,7 @@ def _check_patched(settings: Settings) -> list[str]:
     return subjects
 
 
+@one_core()
 def _over_tuned(
     settings: Settings, programs: dict[str, Path], env: dict[str, str]
 ) -> dict[str, list[Estimate]]:

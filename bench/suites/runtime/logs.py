@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from bench.harness import Result, Settings, interleave, paired_ratio, print_table
+from bench.harness import Result, Settings, interleave, one_core, paired_ratio, print_table
 from bench.harness.charts import chart, lines
 from bench.suites.runtime.common import mean_ratio, measure_tuned, millions_a_second, rounds
 
@@ -23,6 +23,7 @@ def _series(packing: str) -> dict[str, str]:
     }
 
 
+@one_core()
 def run(settings: Settings) -> Result:
     sizes = [56, 256, 512] if settings.quick else [56, 64, 120, 128, 192, 256, 384, 512]
     methods = list(_series("packed").values()) + [f"{kind}-padded" for kind in KINDS]
