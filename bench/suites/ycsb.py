@@ -77,7 +77,7 @@ def chosen_workloads(settings: Settings) -> list[Workload]:
 
 def run(settings: Settings) -> Result:
     workloads = chosen_workloads(settings)
-    rounds = settings.options["rounds"] or (FEWEST_ROUNDS if settings.quick else 9)
+    rounds = settings.options["rounds"] or (FEWEST_ROUNDS if settings.quick else 15)
     print(f"{workloads[0].recordcount:,} keys, {rounds} interleaved rounds")
     print("Patching, minimizing, tracing and verifying the targets...", flush=True)
     # The pool's folder may be small, or may not allow running programs.
@@ -120,7 +120,7 @@ def _prepare(
     folder = scratch / target
     folder.mkdir()
     programs = make_builds(target, _BUILDS[target], folder, quick)
-    phases = _runnable(target, traced_phases(workload, folder))
+    phases = _runnable(target, traced_phases(workload, folder, quick))
     return programs, gather(programs, phases, folder, quick)
 
 

@@ -35,9 +35,10 @@ class Evidence:
     check: str | None  # what the build passed, if bento made it
 
 
-def traced_phases(workload: Workload, folder: Path) -> list[Phase]:
+def traced_phases(workload: Workload, folder: Path, quick: bool = False) -> list[Phase]:
     """A short load and a short run of the workload."""
-    short = replace(workload, recordcount=_TRACED_OPERATIONS, operationcount=_TRACED_OPERATIONS)
+    count = _TRACED_OPERATIONS // 4 if quick else _TRACED_OPERATIONS
+    short = replace(workload, recordcount=count, operationcount=count)
     return write_phases([short], folder / "traced")
 
 
