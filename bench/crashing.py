@@ -15,18 +15,17 @@ FULL, SPARSE, LARGE, WRITING = (
     "1 GB, sparse",
     "64 MB, full of data, checker writes",
 )
-_RECORDS = 600
+_RECORDS, _BUDGET = 600, 2000
 
 
 def measure(settings: Settings) -> Result:
     """Time whole crash tests of the same stores, the recording and the first copies included."""
     scatter = built("bench/scatter/scatter")
-    budget, rounds = (1000, 1) if settings.quick else (2000, 3)
     full = settings.pool / "full.pool"
     full.write_bytes(random.Random(0).randbytes(64 * MEGABYTE))
     trivial, writing = ["true", "{}"], [str(scatter), "{}", "1"]
 
-    def rate(pool: Path, checker: list[str], images: int = budget) -> float:
+    def rate(pool: Path, checker: list[str], images: int = _BUDGET) -> float:
         start = time.perf_counter()
         result = bento.crashtest([scatter, pool, str(_RECORDS)], checker, budget=images)
         seconds = time.perf_counter() - start
@@ -34,15 +33,14 @@ def measure(settings: Settings) -> Result:
             raise bento.BentoError(f"the crash test of {pool} stopped after {result.tried} images")
         return images / seconds
 
-    rates = interleave(
-        {
-            FULL: partial(rate, full, trivial),
-            SPARSE: partial(rate, _sparse(settings.pool / "sparse.pool", 64), trivial),
-            LARGE: partial(rate, _sparse(settings.pool / "large.pool", 1024), trivial),
-            WRITING: partial(rate, full, writing, budget // 4),
-        },
-        rounds,
-    )
+    runs = {
+        FULL: partial(rate, full, trivial),
+        SPARSE: partial(rate, _sparse(settings.pool / "sparse.pool", 64), trivial),
+        LARGE: partial(rate, _sparse(settings.pool / "large.pool", 1024), trivial),
+    }
+    if not settings.quick:
+        runs[WRITING] = partial(rate, full, writing, _BUDGET // 4)
+    rates = interleave(runs, 1 if settings.quick else 3)
     medians = {name: estimate(samples).median for name, samples in rates.items()}
     rows = [[name, f"{median:,.0f}"] for name, median in medians.items()]
     print_table("bento crashtest", ["pool", "images a second"], rows)

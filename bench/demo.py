@@ -49,10 +49,10 @@ def _measure_targets() -> None:
         print("\n2. Patch three indexes, and run YCSB workload A (half reads, half updates).")
         print(f"   On: {describe(folder)}", flush=True)
         phases = write_phases([workload], folder)
-        bench = Bench(folder / "pool", _ROUNDS, write_warm_up(workload, folder))
+        bench = Bench(folder / "pool", write_warm_up(workload, folder))
         lines = []
         for index in INDEXES:
-            row = bench.measure(make_builds(index, [ORIGINAL, *_COLUMNS], _OUTPUT), phases)
+            row = bench.measure(make_builds(index, [ORIGINAL, *_COLUMNS], _OUTPUT), phases, _ROUNDS)
             lines.append([TITLES[index], *(row.speedup(build, "a") for build in _COLUMNS)])
     title = f"Throughput over the original's: the median [95% interval] of {_ROUNDS} paired runs"
     print_table(title, ["", *_COLUMNS.values()], lines)

@@ -47,11 +47,11 @@ def measure(settings: Settings) -> Result:
         f"{_FEW:,} sites": _program(folder / "few", _FEW),
         f"{_MANY:,} sites": _program(folder / "many", _MANY),
     }
-    for library in sorted(LIBRARIES.glob("libLLVM-*.so.1"))[-1:]:
+    for library in [] if settings.quick else sorted(LIBRARIES.glob("libLLVM-*.so.1"))[-1:]:
         inputs[f"{library.name}, no flush"] = library
     peaks: dict[Path, float] = {}
     runs = {name: partial(_patch, path, folder / "out", peaks) for name, path in inputs.items()}
-    samples = interleave(runs, 3 if settings.quick else 7)
+    samples = interleave(runs, 2 if settings.quick else 7)
     seconds = {name: estimate(times) for name, times in samples.items()}
     print_table(
         "bento patch",

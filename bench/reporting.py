@@ -36,7 +36,7 @@ def measure(settings: Settings) -> Result:
     """Random lines of a 1 GiB pool, which is the worst case for the passes that sort."""
     few = 1_000_000 if settings.quick else 10_000_000
     cases = [(few, Detail.FLUSHES), (10 * few, Detail.FLUSHES), (few, Detail.STORES)]
-    small, large, stores = runs = [_report(settings.pool, *case) for case in cases]
+    small, large, stores = runs = [_report(settings, *case) for case in cases]
     rows = [
         (f"{events:,}", detail.name.lower(), f"{seconds:.2f}", f"{peak:.0f}")
         for (events, detail), (seconds, peak) in zip(cases, runs, strict=True)
@@ -53,10 +53,10 @@ def measure(settings: Settings) -> Result:
     return Result(ratios, {"report_with_stores": with_stores})
 
 
-def _report(folder: Path, events: int, detail: Detail) -> tuple[float, float]:
-    trace, output = folder / "synthetic.trace", folder / "report.json"
+def _report(settings: Settings, events: int, detail: Detail) -> tuple[float, float]:
+    trace, output = settings.pool / "synthetic.trace", settings.pool / "report.json"
     _write_trace(trace, events, detail)
-    rounds = 1 if events > _MOST_EVENTS_REPEATED else 3
+    rounds = 1 if settings.quick or events > _MOST_EVENTS_REPEATED else 3
     costs = [time_bento("report", trace, "--format", "json", "-o", output) for _ in range(rounds)]
     trace.unlink()
     if json.loads(output.read_text())["events"] != events:

@@ -26,11 +26,12 @@ from bench.harness.charts import chart, lines
 from bench.ycsb.operations import Phase, write_phases
 from bench.ycsb.workload import standard_workload
 from bento import BentoError
+from bento.support.timing import FEWEST_ROUNDS
 
 NEEDS_DISK = True
 
 LETTERS = "abcdf"
-ROUNDS = 7
+ROUNDS, HEADLINE_ROUNDS = 7, 15
 RECORD_BYTES = 1000
 PAGE = 4096
 PERCENTS = (10, 25, 50, 100)
@@ -89,7 +90,8 @@ def run(settings: Settings) -> Result:
     for store, windows in groupby(setups, key=attrgetter("store")):
         phases = scripts.get(store, long)
         jobs = {each: partial(_run_store, each, settings, phases, data_bytes) for each in windows}
-        runs |= interleave(jobs, ROUNDS - settings.quick)
+        rounds = HEADLINE_ROUNDS if store in MODES else ROUNDS
+        runs |= interleave(jobs, FEWEST_ROUNDS if settings.quick else rounds)
     _check_answers(runs)
 
     throughput = {
@@ -118,7 +120,7 @@ def run(settings: Settings) -> Result:
     ratios |= {f"{store}_limited_over_unlimited": mean for store, mean in means.items()}
     for log in FILE_LOGS:
         ratios[f"a_limited_over_{log}"] = geometric_mean(
-            paired_ratio(_rates(runs, setup, "a"), _rates(runs, Setup(log), "a")).median
+            throughput[str(setup)]["a"].median / throughput[log]["a"].median
             for setup in LIMITED[: len(MODES)]
         )
     details = {

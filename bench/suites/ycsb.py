@@ -16,7 +16,14 @@ from bench.ycsb.builds import INDEXES, PATCHES, TITLES, make_builds, with_every_
 from bench.ycsb.evidence import Evidence, gather, traced_phases
 from bench.ycsb.figures import phase_title
 from bench.ycsb.operations import LOAD, Phase, write_phases, write_warm_up
-from bench.ycsb.results import ORIGINAL, Bench, Row, headline_ratios
+from bench.ycsb.results import (
+    HEADLINE_BUILDS,
+    ORIGINAL,
+    Bench,
+    Row,
+    headline_ratios,
+    worst_upper_bound,
+)
 from bench.ycsb.workload import LARGEST_COUNT, Workload, read_workload, standard_workload
 from bento import BentoError
 from bento.support.timing import FEWEST_ROUNDS
@@ -77,7 +84,9 @@ def chosen_workloads(settings: Settings) -> list[Workload]:
 
 def run(settings: Settings) -> Result:
     workloads = chosen_workloads(settings)
-    rounds = settings.options["rounds"] or (FEWEST_ROUNDS if settings.quick else 15)
+    main_phase = workloads[0].name
+    rounds = settings.options["rounds"] or (FEWEST_ROUNDS if settings.quick else 9)
+    headline_rounds = settings.options["rounds"] or (11 if settings.quick else 51)
     print(f"{workloads[0].recordcount:,} keys, {rounds} interleaved rounds")
     print("Patching, minimizing, tracing and verifying the targets...", flush=True)
     # The pool's folder may be small, or may not allow running programs.
@@ -87,26 +96,42 @@ def run(settings: Settings) -> Result:
         with ProcessPoolExecutor(min(len(_BUILDS), os.cpu_count() or 1)) as workers:
             prepared = dict(zip(_BUILDS, workers.map(prepare, _BUILDS), strict=True))
         phases = write_phases(workloads, folder / "timed")
-        bench = Bench(settings.pool / "pool", rounds, write_warm_up(workloads[0], folder))
+        bench = Bench(settings.pool / "pool", write_warm_up(workloads[0], folder))
         rows, evidence = {}, {}
         for target, (programs, evidence[target]) in prepared.items():
-            rows[target] = bench.measure(programs, _runnable(target, phases))
+            rows[target] = bench.measure(programs, _runnable(target, phases), rounds)
             _print_row(target, rows[target], evidence[target])
-        inserts = max(workloads[0].recordcount // 4, 1)
+        # Builds a few percent apart need many rounds, short enough to share the machine's drift.
+        headline = {
+            target: bench.measure(
+                {build: prepared[target][0][build] for build in HEADLINE_BUILDS},
+                phases[:2],
+                headline_rounds,
+            )
+            for target in INDEXES
+            if _runnable(target, phases[1:2])
+        }
+        _print_headline(headline, main_phase, headline_rounds)
+        inserts = max(workloads[0].recordcount // (10 if settings.quick else 4), 1)
         load = write_phases([replace(workloads[0], recordcount=inserts)], folder / "pairs")[:1]
-        pairs = {target: bench.measure(with_every_pair(target), load) for target in _FIGURE_1}
+        pairs = {
+            target: bench.measure(with_every_pair(target), load, rounds) for target in _FIGURE_1
+        }
 
-    main_phase = workloads[0].name
-    figures.draw_main(settings, {name: rows[name] for name in INDEXES}, main_phase)
+    figures.draw_main(settings, headline, main_phase)
     figures.draw_figure_1(settings, pairs, inserts)
     common = rows["woart"].phases
     shown = [name for name in "abd" if name in common] or common[-3:]
     figures.draw_figure_2(settings, {name: rows[name] for name in _FIGURE_2}, shown)
+    ratios = headline_ratios(list(headline.values()), main_phase)
+    ratios["worst_safe_over_original"] = worst_upper_bound(rows[name] for name in INDEXES)
     return Result(
-        headline_ratios([rows[name] for name in INDEXES], main_phase),
+        ratios,
         {
             "rounds": rounds,
             "workloads": workloads,
+            "headline_rounds": headline_rounds,
+            "headline": {name: _summary(row, ORIGINAL) for name, row in headline.items()},
             "targets": {name: _summary(row, ORIGINAL) for name, row in rows.items()},
             "evidence": evidence,
             "pairs": {name: _summary(row, "clflush-mfence") for name, row in pairs.items()},
@@ -139,6 +164,15 @@ def _summary(row: Row, baseline: str) -> dict[str, object]:
         }
         for build in row.samples
     }
+
+
+def _print_headline(rows: Mapping[str, Row], phase: str, rounds: int) -> None:
+    builds = HEADLINE_BUILDS[1:]
+    lines = [
+        [TITLES[target], *(row.speedup(build, phase) for build in builds)]
+        for target, row in rows.items()
+    ]
+    print_table(f"{phase_title(phase)} alone, in {rounds} rounds: speed-up", ["", *builds], lines)
 
 
 def _print_row(target: str, row: Row, evidence: Mapping[str, Evidence]) -> None:

@@ -45,7 +45,7 @@ def traced_phases(workload: Workload, folder: Path, quick: bool = False) -> list
 def gather(
     programs: Mapping[str, Path], phases: Sequence[Phase], folder: Path, quick: bool
 ) -> dict[str, Evidence]:
-    script = write_script(folder / "verify.script", crash_steps(8 if quick else 40))
+    script = write_script(folder / "verify.script", crash_steps(4 if quick else 40))
     return {
         build: Evidence(_count(program, phases, folder), _check(build, programs, script))
         for build, program in programs.items()

@@ -22,7 +22,6 @@ def phase_title(phase: str) -> str:
 
 
 def draw_main(settings: Settings, rows: Mapping[str, Row], phase: str) -> None:
-    rows = {name: row for name, row in rows.items() if phase in row.phases}
     title = f"YCSB {phase_title(phase)}: throughput over the original's"
     with chart(settings, "ycsb", title) as (panel,):
         series = {

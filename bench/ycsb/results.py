@@ -11,6 +11,8 @@ from bench.ycsb.operations import Phase, time_phases
 from bento import BentoError
 
 ORIGINAL = "original"
+HEADLINE_BUILDS = [ORIGINAL, "paper", "safe", "single", "expert"]
+_HEADLINE_PAIRS = [("safe", ORIGINAL), ("safe", "paper"), ("safe", "expert"), ("single", ORIGINAL)]
 
 
 @dataclass(frozen=True)
@@ -34,19 +36,18 @@ class Row:
 class Bench:
     """Holds every run of a phase, on any index, to the answers that the first one gave."""
 
-    def __init__(self, pool: Path, rounds: int, warm_up: Phase) -> None:
+    def __init__(self, pool: Path, warm_up: Phase) -> None:
         self._warm_up = warm_up
         self._pool = pool
-        self._rounds = rounds
         self._first_answers: dict[Phase, tuple[str, Path]] = {}
 
     @one_core()
-    def measure(self, programs: Mapping[str, Path], phases: Sequence[Phase]) -> Row:
+    def measure(self, programs: Mapping[str, Path], phases: Sequence[Phase], rounds: int) -> Row:
         runs = {build: partial(self._run, program, phases) for build, program in programs.items()}
         return Row(
             {
-                build: {phase.name: [each[phase.name] for each in rounds] for phase in phases}
-                for build, rounds in interleave(runs, self._rounds).items()
+                build: {phase.name: [each[phase.name] for each in timings] for phase in phases}
+                for build, timings in interleave(runs, rounds).items()
             }
         )
 
@@ -71,13 +72,11 @@ def mean_speedup(rows: Iterable[Row], build: str, phase: str, over: str = ORIGIN
 
 
 def headline_ratios(rows: Sequence[Row], phase: str) -> dict[str, float]:
-    having = [row for row in rows if phase in row.phases]
-    pairs = [("safe", ORIGINAL), ("safe", "paper"), ("safe", "expert"), ("single", ORIGINAL)]
-    ratios = {
-        f"{phase}_{build}_over_{over}": mean_speedup(having, build, phase, over)
-        for build, over in pairs
+    return {
+        f"{phase}_{build}_over_{over}": mean_speedup(rows, build, phase, over)
+        for build, over in _HEADLINE_PAIRS
     }
-    ratios["worst_safe_over_original"] = min(
-        row.speedup("host", each).high for row in rows for each in row.phases
-    )
-    return ratios
+
+
+def worst_upper_bound(rows: Iterable[Row]) -> float:
+    return min(row.speedup("host", phase).high for row in rows for phase in row.phases)

@@ -8,7 +8,7 @@ from bench.ycsb import figures
 from bench.ycsb.builds import FLUSH_FENCE_PAIRS, INDEXES, make_builds
 from bench.ycsb.evidence import gather, traced_phases
 from bench.ycsb.operations import write_phases, write_warm_up
-from bench.ycsb.results import Bench, Row, headline_ratios
+from bench.ycsb.results import Bench, Row, headline_ratios, worst_upper_bound
 from bench.ycsb.workload import standard_workload
 from bento import BentoError
 from tests.targets.programs import target
@@ -48,9 +48,9 @@ def test_the_ratios_are_geometric_means_and_the_worst_upper_bound():
             "a_safe_over_paper": 2,
             "a_safe_over_expert": 0.5,
             "a_single_over_original": 6,
-            "worst_safe_over_original": 0.9,
         }
     )
+    assert worst_upper_bound(rows) == pytest.approx(0.9)
 
 
 def test_a_build_with_other_answers_stops_the_suite(tmp_path):
@@ -59,10 +59,10 @@ def test_a_build_with_other_answers_stops_the_suite(tmp_path):
     liar.chmod(0o755)
     workload = replace(standard_workload("a"), recordcount=50, operationcount=50)
     phases = write_phases([workload], tmp_path)
-    bench = Bench(tmp_path / "pool", 1, write_warm_up(workload, tmp_path))
-    bench.measure({index: target(index) for index in INDEXES}, phases)
+    bench = Bench(tmp_path / "pool", write_warm_up(workload, tmp_path))
+    bench.measure({index: target(index) for index in INDEXES}, phases, 1)
     with pytest.raises(BentoError, match="different answers in workload a"):
-        bench.measure({"liar": liar}, phases)
+        bench.measure({"liar": liar}, phases, 1)
 
 
 def test_the_figures_are_drawn(tmp_path):
