@@ -1,6 +1,7 @@
 """Turns moved instructions and their edits into code for the assembler."""
 
 from collections.abc import Collection, Iterable
+from itertools import zip_longest
 from typing import NamedTuple
 
 from iced_x86 import Mnemonic
@@ -9,7 +10,7 @@ from bento.backends.assembler import Item, Jump, Label, Origin
 from bento.backends.encoding import encode, move_stack, relocatable
 from bento.facts.semantics import semantics_of
 from bento.flow import Flow, Function, Instruction
-from bento.flow.instructions import ENDBR64
+from bento.flow.instructions import ENDBR64, NEXT
 from bento.plan import Edit, FunctionPlan, Inline
 from bento.plan.edits import Ops
 from bento.rules.ops import Raw
@@ -52,12 +53,18 @@ class _Emitter:
 
     def emit_scope(self, scope: _Scope, addresses: list[int]) -> None:
         previous_end = None
-        for address in addresses:
+        for address, following in zip_longest(addresses, addresses[1:]):
             instruction = scope.function.instructions[address]
-            edit = scope.edits.get(address) or Edit(instruction)
             label = Label((*scope.calls, address))
             origin = scope.origin_of(address)
             self.items.append(origin)
+            is_plain = instruction.flow is NEXT and address not in scope.edits
+            if is_plain and following == instruction.end and not _does_nothing(instruction):
+                self.items += [label] if scope.calls else [entry_label(address), label]
+                self.items.append(relocatable(instruction.data, instruction.rip_target))
+                previous_end = following
+                continue
+            edit = scope.edits.get(address) or Edit(instruction)
             if not scope.calls:
                 arrival = [origin, entry_label(address), *_code(edit.arrival, instruction, origin)]
                 if edit.arrival and previous_end == address:
@@ -101,7 +108,7 @@ class _Emitter:
         else:
             if edit.body is not None:
                 items += _code(edit.body, instruction, origin)
-            elif instruction.decoded.mnemonic != Mnemonic.NOP and instruction.data != ENDBR64:
+            elif not _does_nothing(instruction):
                 items.append(relocatable(instruction.data, instruction.rip_target))
             if instruction.flow is Flow.NEXT:
                 items += [*after, Jump(scope.place_of(instruction.end))]
@@ -127,6 +134,10 @@ class _Emitter:
         if has_code:
             self.stubs += [stub, *taken, Jump(target)]
         self.items.append(Jump(stub if has_code else target, bytes([0x70 | condition])))
+
+
+def _does_nothing(instruction: Instruction) -> bool:
+    return instruction.decoded.mnemonic == Mnemonic.NOP or instruction.data == ENDBR64
 
 
 def _code(ops: Ops, instruction: Instruction, origin: Origin) -> list[Item]:

@@ -11,6 +11,7 @@ from bento.backends.assembler import (
     short_jump,
 )
 from bento.backends.emitter import emit, entry_label
+from bento.backends.encoding import encode
 from bento.backends.regions import REACH, Region, Springboards
 from bento.backends.writer import AddedCode, write_output
 from bento.elf import Span
@@ -129,6 +130,10 @@ class NativeBackend:
     def _in_place(self, plan: FunctionPlan, edit: Edit) -> bytes | None:
         instruction = edit.instruction
         if instruction.flow is not Flow.NEXT or edit.arrival:
+            return None
+        new_ops = (*edit.before, *(edit.body or ()), *edit.after)
+        size = sum(len(raw.data) for op in new_ops for raw in encode(op, instruction))
+        if size > len(instruction.data):
             return None
         return self._fitted(plan, [instruction], instruction.end)
 
