@@ -62,6 +62,12 @@ def test_exact_counts(build, tmp_path, scene, flushes, threads):
     assert len(story(trace)) == threads
 
 
+def test_callers_are_found_while_the_stack_pointer_is_moved(build, engine, tmp_path):
+    trace = play(build(), "operands", tmp_path, engine=engine)
+    paths = [functions(trace, event)[:2] for event in trace.events()]
+    assert paths == [["operands", "main"]] * 5
+
+
 @pytest.mark.parametrize("linking", ["plain", "static"])
 def test_threads_keep_their_own_events(build, tmp_path, linking):
     trace = agreed(build(linking), "threads", tmp_path)

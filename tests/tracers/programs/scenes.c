@@ -240,6 +240,8 @@ static void operands(void) {
     static __thread char own[64];
     static char global[64];
     uint64_t below = 0x1234, carry = 0;
+    /* Forces a frame pointer: the unwind tables do not know that the code below moves rsp. */
+    __asm__ volatile("" : : "r"(__builtin_frame_address(0)));
     __asm__ volatile("lea -128(%%rsp), %%rsp; mov %0, -8(%%rsp); stc;"
                      "clflush 64(%2,%3,8); clflush -8(%%rsp); clflush %4; clflush %5; sfence;"
                      "adc $0, %1; mov -8(%%rsp), %0; lea 128(%%rsp), %%rsp"
