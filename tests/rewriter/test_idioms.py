@@ -49,6 +49,11 @@ def loop(body, pointer="rdi"):
     return f"lea r8, [{pointer}+512]; 2: {body}; add {pointer}, 64; cmp {pointer}, r8; jb 2b"
 
 
+def hop(arriving, leaving):
+    """Visits two lines. One name stands for both, on either side of the jump back."""
+    return f"mov r9d, 2; 2: xor rdi, 64; {arriving}; dec r9d; jz 1f; {leaving}; jmp 2b; 1:"
+
+
 ALIGN = "and rdi, -64"
 FILL = "mov [rdi], rsi; mov [rdi+8], rsi; mov [rdi+16], rsi"
 THREE = "clflush [rdi]; clflush [rdi+8]; clflush [rdi+16]"
@@ -79,6 +84,9 @@ CONVERSION = {
     "miss_loop_that_stores": Idiom("sfence; " + loop("mov [rdi], rsi; clflush [rdi]"), 8, 9),
     "miss_last_store_elsewhere": Idiom("sfence; mov [rcx], rsi; clflush [rdi]; sfence", 1, 3),
     "miss_pointer_moved": Idiom("sfence; mov [rdi], rsi; add rdi, 64; clflush [rdi]; sfence", 1, 3),
+    "miss_store_in_the_round_before": Idiom(
+        "sfence; " + hop("clflush [rdi]; sfence", "mov [rdi], rsi"), 2, 4
+    ),
     "miss_pending_nt_store": Idiom(
         "sfence; movnti [rcx], rsi; mov [rdi], rsi; clflush [rdi]; sfence", 1, 3
     ),
@@ -106,6 +114,12 @@ DEDUPLICATION = {
     ),
     "miss_fence_after_nt_store": Idiom("clwb [rdi]; sfence; movnti [rcx], rsi; sfence", 1, 2),
     "miss_fence_before_clwb": Idiom("sfence; mov [rcx], rsi; sfence; clwb [rdi]; sfence", 1, 3),
+    "miss_merged_fence_still_leads": Idiom(
+        "mov [rcx], rsi; clwb [rdi]; sfence; clwb [rdi+64]; sfence", 2, 2
+    ),
+    "miss_merged_fence_before_a_lock": Idiom(
+        "sfence; clwb [rdi]; sfence; clwb [rdi+64]; xchg [rcx], rsi", 2, 2
+    ),
 }
 COALESCING = {
     "same_address": Idiom("clflush [rdi]; clflush [rdi]; sfence", 1, 2),
@@ -124,6 +138,12 @@ COALESCING = {
         "add rdi, 32; and rdi, -32; clflush [rdi]; clflush [rdi+32]; sfence", 2, 2
     ),
     "miss_register_changed": Idiom("clflush [rdi]; mov rdi, rcx; clflush [rdi]; sfence", 2, 2),
+    "miss_flush_in_the_next_round": Idiom(
+        hop("clwb [rdi]; sfence", "mov [rdi], rsi; clwb [rdi]"), 3, 2
+    ),
+    "miss_load_before_the_later_flush": Idiom(
+        "clflush [rdi]; mov r8, [rcx]; test sil, 1; jnz 1f; clflush [rdi]; 1: sfence", 1, 2
+    ),
     "miss_store_between": Idiom(
         f"{ALIGN}; sfence; mov [rdi], rsi; clflush [rdi]; mov [rdi+8], rsi; clflush [rdi]", 2, 3
     ),
@@ -174,6 +194,15 @@ ONE_THREAD = {
         f"{ALIGN}; " + TWO_COMMITS.format("movnti [rdi+8], rsi"), 2, 3, 0, LINE_ORDER
     ),
     "miss_store_that_may_be_to_pm": Idiom("clflush [rdi]; mov [rcx], rsi; mfence", 1, 2, 0, ALONE),
+    "miss_later_flush_is_weak": Idiom(
+        f"{ALIGN}; clflush [rdi]; mov [rdi+8], rsi; clwb [rdi]; mov [rcx], rsi", 2, 1, 0, LINE_ORDER
+    ),
+    "miss_store_in_the_next_round": Idiom(
+        hop(f"{ALIGN}; mov [rdi+8], rsi; clflush [rdi]", "mov [rcx], rsi; clflush [rdi]"),
+        clwb=3,
+        fences=3,
+        assume=LINE_ORDER,
+    ),
 }
 IDIOMS = {**CONVERSION, **DEDUPLICATION, **COALESCING, **CALLS, **FULL_FENCES, **ONE_THREAD}
 UNRELATED_FENCES = {

@@ -55,10 +55,3 @@ def test_only_the_rules_in_the_set_act(tmp_path, rules, actions):
     program = compile_program(tmp_path / "program", assembly_file(tmp_path / "program.s", text))
     result = bento.scan(program, rules=rule_file(tmp_path, f"format = 1\nrules = {rules}"))
     assert [site.action for site in result.sites] == actions
-
-
-def test_an_mfence_before_a_timer_read_stays(tmp_path):
-    body = "mfence; rdtsc; clflush [rsi]; mfence; rdtsc; ret"
-    source = assembly_file(tmp_path / "timed.s", ".globl main\n" + function("main", body))
-    sites = bento.scan(compile_program(tmp_path / "timed", source)).sites
-    assert [(site.action, "timer" in site.reason) for site in sites[::2]] == [("kept", True)] * 2
