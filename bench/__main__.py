@@ -18,9 +18,9 @@ from bench.harness import BUILD, Settings, print_table
 from bench.harness.machine import describe
 from bench.harness.suite import default_pool_folder
 from bento import BentoError, __version__
-from bento.cli.output import BAD_INPUT
 from bento.support.files import write_atomically
 from bento.support.text import printable
+from bento.surface.cli.output import BAD_INPUT
 
 SCHEMA = 1
 

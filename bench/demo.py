@@ -16,7 +16,7 @@ from bench.ycsb.operations import write_phases, write_warm_up
 from bench.ycsb.results import ORIGINAL, Bench
 from bench.ycsb.workload import standard_workload
 from bento import BentoError
-from bento.cli.output import BAD_INPUT
+from bento.surface.cli.output import BAD_INPUT
 
 _OUTPUT = BUILD / "demo"
 _KEYS, _OPERATIONS, _ROUNDS = 100_000, 200_000, 7

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from bench.harness import Result, Settings, print_table
 from bench.harness.programs import time_bento
 from bento import BentoError
-from bento.events import (
+from bento.running.events import (
     LINE,
     Batch,
     Detail,

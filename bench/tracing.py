@@ -14,8 +14,8 @@ from bench.harness import (
     print_table,
     run_program,
 )
-from bento.events import Detail
-from bento.tracers import Run, record
+from bento.running.events import Detail
+from bento.running.tracers import Run, record
 
 
 def _seconds(*command: str, env: dict[str, str] | None = None) -> float:

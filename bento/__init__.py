@@ -8,17 +8,17 @@ from bento.support.version import __version__
 
 # Loaded on first use, so that one command does not pay for the imports of all the others.
 _HOMES = {
-    "trace": "bento.commands.trace",
-    "scan": "bento.commands.scan",
-    "patch": "bento.commands.patch",
-    "explain": "bento.commands.explain",
-    "doctor": "bento.commands.doctor",
-    "tune": "bento.commands.tune",
-    "crashtest": "bento.commands.crashtest",
-    "minimize": "bento.commands.minimize",
-    "report": "bento.commands.report",
-    "verify": "bento.commands.verify",
-    "check": "bento.commands.check",
+    "trace": "bento.surface.commands.trace",
+    "scan": "bento.surface.commands.scan",
+    "patch": "bento.surface.commands.patch",
+    "explain": "bento.surface.commands.explain",
+    "doctor": "bento.surface.commands.doctor",
+    "tune": "bento.surface.commands.tune",
+    "crashtest": "bento.surface.commands.crashtest",
+    "minimize": "bento.surface.commands.minimize",
+    "report": "bento.surface.commands.report",
+    "verify": "bento.surface.commands.verify",
+    "check": "bento.surface.commands.check",
 }
 
 __all__ = ["BentoError", "__version__"]

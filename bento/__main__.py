@@ -1,3 +1,3 @@
-from bento.cli.main import main
+from bento.surface.cli.main import main
 
 main()

@@ -1,5 +1,5 @@
 /*
- * bento-stopwatch BYTES [FOLDER]: times memory accesses for bento.device.
+ * bento-stopwatch BYTES [FOLDER]: times memory accesses for bento.rewriting.device.
  *
  * It maps BYTES of DRAM and, for the pool, BYTES of a nameless file in FOLDER (without one, the
  * pool is that DRAM). Each line of input asks for one run of one or two concurrent tasks:

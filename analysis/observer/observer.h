@@ -10,7 +10,7 @@
 
 enum detail { DETAIL_FLUSHES, DETAIL_STORES, DETAIL_ORDER };
 
-/* As bento/tracers/instructions.py describes it. */
+/* As bento/running/tracers/instructions.py describes it. */
 enum trait {
     IS_FLUSH = 1 << 0,
     IS_FENCE = 1 << 1,

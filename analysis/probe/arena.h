@@ -8,7 +8,7 @@
 enum { MAX_RINGS = 1024, RING_RECORDS = 1 << 16 };
 #define ARENA_MAGIC 0x31616e657261746e
 
-/* What a probe stands before, apart from flushes and fences. As in bento/tracers/stubs.py. */
+/* What a probe stands before, apart from flushes and fences. As in bento/running/tracers/stubs.py. */
 enum probe_kind {
     PROBE_NON_TEMPORAL = 16,
     PROBE_SYSCALL,

@@ -1,4 +1,4 @@
-/* Where the stubs of bento/tracers/stubs.py enter the probe. */
+/* Where the stubs of bento/running/tracers/stubs.py enter the probe. */
 #include "arena.h"
 #include "kernel.h"
 #include "probe.h"

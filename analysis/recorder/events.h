@@ -6,7 +6,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* The numbers are those of bento/events/records.py. */
+/* The numbers are those of bento/running/events/records.py. */
 enum event_kind {
     EVENT_CLFLUSH,
     EVENT_CLFLUSHOPT,

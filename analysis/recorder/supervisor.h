@@ -1,5 +1,5 @@
 /* The process that starts the traced command, outlives all its descendants, and talks to bento.
- * Whatever needs a decoder or an ELF reader is asked of bento; see bento/tracers/channel.py. */
+ * Whatever needs a decoder or an ELF reader is asked of bento; see bento/running/tracers/channel.py. */
 #ifndef BENTO_SUPERVISOR_H
 #define BENTO_SUPERVISOR_H
 

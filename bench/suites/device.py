@@ -16,8 +16,8 @@ from bench.harness import (
     print_table,
 )
 from bench.harness.charts import bars, chart, lines
-from bento.device.payoffs import REWRITES, measure_payoffs
-from bento.device.stopwatch import Pattern, Region, Stopwatch, Task, stopwatch
+from bento.rewriting.device.payoffs import REWRITES, measure_payoffs
+from bento.rewriting.device.stopwatch import Pattern, Region, Stopwatch, Task, stopwatch
 
 Column = TypeVar("Column")
 Table = dict[str, dict[Column, Estimate]]

@@ -14,8 +14,8 @@ from bench.ycsb.operations import Phase, write_phases
 from bench.ycsb.results import ORIGINAL
 from bench.ycsb.workload import Workload
 from bento import BentoError
-from bento.events import FENCES, FLUSHES
-from bento.tracers import Run, record
+from bento.running.events import FENCES, FLUSHES
+from bento.running.tracers import Run, record
 
 _TRACED_OPERATIONS = 1000
 

@@ -5,8 +5,8 @@ import json
 import pytest
 
 import bento
-from bento.elf import load_image, read_record
-from bento.redirect import PRIMITIVES
+from bento.binary.elf import load_image, read_record
+from bento.rewriting.redirect import PRIMITIVES
 from tests import tools
 from tests.pmruntime.library import PROGRAMS
 from tests.tools import compile_program, external, run

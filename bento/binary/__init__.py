@@ -1,0 +1,1 @@
+"""Reading a binary: ELF, the instruction set, control flow and facts. It knows no rule."""

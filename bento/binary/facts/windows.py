@@ -1,0 +1,103 @@
+"""Walks over a graph, and the placing of the fewest fences around a window."""
+
+from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
+from typing import NamedTuple
+
+from bento.binary.facts.graph import Edge, Node
+from bento.binary.facts.semantics import TIMERS, Effect
+
+Test = Callable[[Node], bool]
+FORWARD, BACKWARD = True, False
+_ONWARD: dict[bool, Callable[[Node], list[Node]]] = {
+    FORWARD: attrgetter("successors"),
+    BACKWARD: attrgetter("predecessors"),
+}
+
+QUIET_EFFECTS = (Effect.QUIET, Effect.LOAD, Effect.FLUSH)
+# The fences that both vendors document as ordering clwb.
+NAMED_FENCES = (Effect.SFENCE, Effect.MFENCE)
+FENCES = (*NAMED_FENCES, Effect.LOCKED)
+FULL_FENCES = (Effect.MFENCE, Effect.LOCKED)
+# A walk from one site stops here and proves nothing, which keeps the work linear in the sites.
+_WALK_LIMIT = 1000
+# How many other flushes a walk that starts from every flush may cross.
+FEW_FLUSHES = 16
+
+
+def among(*effects: Effect) -> Test:
+    return lambda node: node.effect in effects
+
+
+is_quiet = among(*QUIET_EFFECTS)
+
+
+def spread(starts: Iterable[Node], forward: bool, passes: Test) -> set[Node]:
+    """The nodes one step or more from `starts`, up to and including those that stop the walk."""
+    reached: set[Node] = set()
+    waiting, onward = list(starts), _ONWARD[forward]
+    while waiting:
+        for node in onward(waiting.pop()):
+            if node not in reached:
+                reached.add(node)
+                if passes(node):
+                    waiting.append(node)
+    return reached
+
+
+class Window(NamedTuple):
+    inside: list[Node]
+    ends: list[Node]
+
+    def ends_only_in(self, test: Test) -> bool:
+        return bool(self.ends) and all(map(test, self.ends))
+
+
+def window(start: Node, forward: bool, passes: Test, max_flushes: int = _WALK_LIMIT) -> Window:
+    """What every path from `start` crosses, and where each stops. No ends means no proof."""
+    inside, ends, seen, waiting, flushes = [], [], set(), [start], 0
+    onward, flush = _ONWARD[forward], Effect.FLUSH
+    while waiting:
+        for node in onward(waiting.pop()):
+            if node not in seen:
+                seen.add(node)
+                if passes(node):
+                    inside.append(node)
+                    waiting.append(node)
+                    flushes += node.effect is flush
+                else:
+                    ends.append(node)
+        if len(inside) > _WALK_LIMIT or flushes > max_flushes:
+            return Window(inside, [])
+    return Window(inside, ends)
+
+
+def orders_a_timer(fence: Node) -> bool:
+    following = window(fence, FORWARD, among(Effect.QUIET, Effect.LOAD))
+    return any(n.instruction and n.instruction.decoded.mnemonic in TIMERS for n in following.inside)
+
+
+def fence_edges(
+    needy: list[Node], forward: bool, passes: Test, satisfies: Test, anchors: Iterable[Node] = ()
+) -> Iterator[Edge]:
+    """Where to put fences, so that every path from `needy` meets one while it still `passes`.
+
+    A path is followed for as long as it could yet reach a fence, an anchor or another needy node,
+    and is fenced on the first edge after which it cannot. So no path crosses two of the new
+    fences in one window, and none that ends in an existing fence crosses any.
+    """
+    reached = spread(needy, forward, lambda node: passes(node) and not satisfies(node))
+    goals = {*needy, *anchors, *filter(satisfies, reached)} & (reached | set(needy))
+    hopeful = goals | set(
+        filter(passes, spread(goals, not forward, lambda n: n in reached and passes(n)))
+    )
+    seen, waiting, edges = set(needy), list(needy), []
+    while waiting:
+        node = waiting.pop()
+        for other in _ONWARD[forward](node):
+            if other not in hopeful:
+                edges.append(Edge(node, other) if forward else Edge(other, node))
+            elif other not in seen and not satisfies(other):
+                seen.add(other)
+                waiting.append(other)
+    return iter(edges)

@@ -1,0 +1,238 @@
+"""Where functions start and end, and which references to them are real."""
+
+import re
+from bisect import bisect_left, bisect_right
+from functools import cache, cached_property
+from typing import NamedTuple
+
+from iced_x86 import Code, FlowControl, Mnemonic, Register
+
+from bento.binary.elf import Image, Span, Symbols, abi, read_record
+from bento.binary.elf.notes import probe_points
+from bento.binary.elf.symbols import imports, relocations
+from bento.binary.elf.unwind import FrameEntry, UnwindTable
+from bento.binary.flow.instructions import ENDBR64, Flow, Sweep, decode_one, decoder_at, sweep
+from bento.binary.flow.references import CALL, JUMP, LEA, Reference, References
+
+MAX_FUNCTION_SIZE = 2 << 20
+_FRAME_SET_UP = b"\x55\x48\x89\xe5"
+_SMALL_FUNCTION = 256
+_SHORT_REACH = 130
+_SHORT_JUMP = re.compile(rb"[\x70-\x7f\xe0-\xe3\xeb](?=.)", re.DOTALL)
+_ENDS_PROCESS = frozenset(
+    "abort exit _exit _Exit quick_exit __assert_fail __stack_chk_fail __stack_chk_fail_local "
+    "__chk_fail _ZSt9terminatev".split()
+)
+_UNWINDS = re.compile(
+    r"__cxa_(re)?throw|_Unwind_Resume|_ZSt\d+__throw_\w+|(_|sig)?longjmp|__longjmp_chk|pthread_exit"
+)
+
+
+class Bounds(NamedTuple):
+    start: int
+    end: int
+    starts_with_code: bool = True
+    frame: FrameEntry | None = None
+    is_moved_code: bool = False
+
+
+class Layout:
+    def __init__(self, image: Image) -> None:
+        self.image = image
+        self.symbols = Symbols(image)
+        self.unwind = UnwindTable(image)
+        self.references = References(image)
+        self.record = read_record(image)
+        self.sweep = cache(self._sweep)
+        self.is_called = cache(self._is_called)
+        self.never_returns = cache(self._never_returns)
+        self.callee_name = cache(self._callee_name)
+        self._starts_in_gap = cache(self._find_starts_in_gap)
+
+    @cached_property
+    def imports(self) -> dict[int, str]:
+        return imports(self.image)
+
+    def fixed_bytes(self, start: int, end: int) -> set[int]:
+        """The code bytes in a range that the dynamic linker or a debugger's probe may write."""
+        places = self._fixed_bytes
+        return set(places[bisect_left(places, start) : bisect_left(places, end)])
+
+    @cached_property
+    def _fixed_bytes(self) -> list[int]:
+        places, found = relocations(self.image)["at"], probe_points(self.image)
+        for span in self.image.code:
+            found.update(places[(places >= span.start) & (places < span.end)].tolist())
+        return sorted(found)
+
+    def bounds_at(self, address: int) -> Bounds | None:
+        """The function around an address; None outside code."""
+        bounds = self._described_bounds(address)
+        if bounds is None or bounds.starts_with_code:
+            return bounds
+        starts = self._starts_in_gap(bounds)
+        index = bisect_right(starts, address)
+        end = starts[index] if index < len(starts) else bounds.end
+        return Bounds(starts[index - 1], end) if index else bounds._replace(end=end)
+
+    def is_real(self, reference: Reference) -> bool | None:
+        """Whether an instruction starts at the reference's source; None if that is unsure."""
+        bounds = self._described_bounds(reference.source)
+        if bounds is None or bounds.end - bounds.start > MAX_FUNCTION_SIZE:
+            return None
+        swept = self.sweep(bounds)
+        if reference.source in swept.boundaries:
+            return True
+        # One prefix, such as `bnd` or `addr32`, may come before the opcode.
+        if (reference.source - 1, reference.target) in swept.branches:
+            return True
+        return False if swept.is_clean else None
+
+    def _is_called(self, address: int) -> bool:
+        """Whether code gets here as a function does, and not as the cold part of another."""
+        names = [symbol.name for symbol in self.symbols.at(address) if symbol.is_function]
+        if names:
+            return not any(".cold" in name or ".__part." in name for name in names)
+        # Only a function starts by saving the frame pointer.
+        if self.image.read(address, 8).removeprefix(ENDBR64).startswith(_FRAME_SET_UP):
+            return True
+        return bool(self.references.from_data(address, address + 1)) or any(
+            reference.kind in (CALL, LEA) and self.is_real(reference)
+            for reference in self.references.from_code(address, address + 1)
+        )
+
+    def short_jumps_into(self, start: int, end: int) -> dict[int, list[int]]:
+        """The sources of each target. Such bytes are too common to index, but always close by."""
+        found: dict[int, list[int]] = {}
+        segment = self.image.segment_at(start)
+        lowest = segment.address if segment and not self.image.overlays else 0
+        for low, high in ((max(start - _SHORT_REACH, lowest), start), (end, end + _SHORT_REACH)):
+            data = self.image.read(low, high - low)
+            for match in _SHORT_JUMP.finditer(data):
+                source = low + match.start()
+                target = source + 2 + (data[match.end()] ^ 0x80) - 0x80
+                if start <= target < end and self.is_real(Reference(target, source, JUMP)):
+                    found.setdefault(target, []).append(source)
+        return found
+
+    def is_referenced(self, start: int, end: int) -> bool:
+        return bool(
+            self.symbols.between(start, end)
+            or self.references.from_data(start, end)
+            or self.short_jumps_into(start, end)
+            or any(self.is_real(r) is not False for r in self.references.from_code(start, end))
+        )
+
+    def _never_returns(self, callee: int) -> bool:
+        if self.ends_process(callee) or _UNWINDS.fullmatch(self.callee_name(callee) or ""):
+            return True
+        return self._has_no_way_out(callee)
+
+    def _has_no_way_out(self, callee: int) -> bool:
+        """A small compiled function with no return and no jump out, such as `die`."""
+        frame, _ = self.unwind.around(callee)
+        if frame is None or frame.start != callee or not 0 < frame.end - callee <= _SMALL_FUNCTION:
+            return False
+        decoded = list(decoder_at(self.image.read(callee, frame.end - callee), callee))
+        if not decoded or decoded[-1].mnemonic != Mnemonic.CALL:
+            return False
+        return all(
+            d.flow_control in (FlowControl.NEXT, FlowControl.CALL, FlowControl.INDIRECT_CALL)
+            or callee <= d.near_branch_target < frame.end
+            for d in decoded
+        )
+
+    def ends_process(self, callee: int) -> bool:
+        return self.callee_name(callee) in _ENDS_PROCESS
+
+    def _callee_name(self, address: int) -> str | None:
+        """A function's symbol, or the import that its stub in the linkage table jumps to."""
+        if symbols := self.symbols.at(address):
+            return symbols[0].name
+        stub = decode_one(self.image.read(address, 15), address)
+        if stub.decoded.code == Code.ENDBR64:
+            stub = decode_one(self.image.read(stub.end, 15), stub.end)
+        if stub.flow is Flow.COMPUTED_JUMP and stub.rip_target is not None:
+            return self.imports.get(stub.rip_target)
+        return None
+
+    def _sweep(self, bounds: Bounds) -> Sweep:
+        return sweep(self.image.read(bounds.start, bounds.end - bounds.start), bounds.start)
+
+    @cached_property
+    def _moved_blocks(self) -> list[Span]:
+        blocks: list[Span] = []
+        for run in self.record.moved if self.record else []:
+            start = blocks.pop().start if blocks and blocks[-1].end == run.start else run.start
+            blocks.append(Span(start, run.start + run.size))
+        return blocks
+
+    def _described_bounds(self, address: int) -> Bounds | None:
+        bounds = self._bounds_in_tables(address)
+        if bounds is None or self.record is None:
+            return bounds
+        # A patched function may have grown into its padding, past what the tables say.
+        owner = self._bounds_in_tables(bounds.start - 1) if bounds.is_moved_code else bounds
+        if owner is not None and owner.starts_with_code and not owner.is_moved_code:
+            growth = self._bounds_in_tables(owner.end)
+            if growth is not None and growth.is_moved_code:
+                if owner.start <= self.record.origin_of(owner.end) < owner.end:
+                    return owner._replace(end=growth.end)
+        return bounds
+
+    def _bounds_in_tables(self, address: int) -> Bounds | None:
+        """What the tables say; where they are silent, the whole gap between two functions."""
+        if not self.image.is_code(address):
+            return None
+        code = self.image.code
+        low, high = code[bisect_right(code, address, key=lambda span: span.start) - 1]
+        frame, next_frame = self.unwind.around(address)
+        if frame and frame.start <= address < frame.end:
+            return Bounds(max(frame.start, low), min(frame.end, high), frame=frame)
+        low = max(low, min(frame.end, address)) if frame else low
+        high = high if next_frame is None else min(high, next_frame)
+        starts, ends = self.symbols.function_ranges
+        index = int(starts.searchsorted(address, "right"))
+        if index and address < ends[index - 1]:
+            start = int(starts[index - 1])
+            return Bounds(max(start, low), min(int(ends[index - 1]), high), start >= low)
+        low = max(low, int(ends[index - 1])) if index else low
+        high = min(high, int(starts[index])) if index < len(starts) else high
+        blocks = self._moved_blocks
+        index = bisect_right(blocks, address, key=lambda span: span.start)
+        if index and address < blocks[index - 1].end:
+            return Bounds(*blocks[index - 1], is_moved_code=True)
+        low = max(low, blocks[index - 1].end) if index else low
+        high = min(high, blocks[index].start) if index < len(blocks) else high
+        return Bounds(low, high, starts_with_code=False)
+
+    def _find_starts_in_gap(self, gap: Bounds) -> list[int]:
+        """Only what is certainly code: a label or a pointer could as well name a table."""
+        starts = {s.address for s in self.symbols.between(gap.start, gap.end) if s.is_function}
+        starts |= {a for a in self._loader_entries if gap.start <= a < gap.end}
+        for reference in self.references.from_code(gap.start, gap.end):
+            if reference.kind == CALL and reference.target not in starts:
+                if self.is_real(reference):
+                    starts.add(reference.target)
+        return sorted(starts)
+
+    @cached_property
+    def _loader_entries(self) -> set[int]:
+        image = self.image
+        entries = {image.dynamic_value(abi.DT_INIT), image.dynamic_value(abi.DT_FINI)}
+        address = image.header.entry
+        entries.add(address)
+        # The C library's start-up code passes `main` in rdi to the first function it calls.
+        argument = None
+        for _ in range(16 if image.is_code(address) else 0):
+            instruction = decode_one(image.read(address, 15), address)
+            decoded, address = instruction.decoded, instruction.end
+            if instruction.flow is not Flow.NEXT:
+                is_start_up = decode_one(image.read(address, 15), address).data == b"\xf4"
+                entries.add(argument if is_start_up and argument else 0)
+                break
+            if decoded.op0_register in (Register.RDI, Register.EDI):
+                is_constant = decoded.code in (Code.MOV_R32_IMM32, Code.MOV_RM64_IMM32)
+                argument = decoded.immediate(1) if is_constant else None
+                argument = instruction.rip_target if decoded.code == Code.LEA_R64_M else argument
+        return entries - {0}

@@ -1,0 +1,1 @@
+"""Judging: the persistency model, the proof, findings, verify, crash tests and the gate."""

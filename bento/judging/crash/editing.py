@@ -1,0 +1,63 @@
+"""The binary's side of `minimize`: which sites may be tried, and writing the result."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from bento.binary.elf import read_record
+from bento.binary.flow import Program, Site
+from bento.rewriting.plan import Edit
+from bento.rewriting.rewriter import apply_edits, new_record
+from bento.rewriting.rules.ops import Clwb, Sfence
+from bento.running.events import Kind
+
+CAVEAT = (
+    "This result is only as good as the checker and the workloads. Unlike `bento patch`, "
+    "it is tested and not proved: other inputs may need what was removed."
+)
+
+_LOCK_PREFIX = b"\xf0"
+
+
+def kind_of(site: Site) -> Kind:
+    return Kind[site.kind.name]
+
+
+def orders_threads(program: Program, site: Site) -> bool:
+    """An mfence, or the sfence and locked no-op that stand for one."""
+    following = program.image.read(site.address + site.length, 1)
+    return kind_of(site) == Kind.MFENCE or (
+        kind_of(site) == Kind.SFENCE and following == _LOCK_PREFIX
+    )
+
+
+def write_edited(
+    program: Program,
+    choices: Mapping[int, Kind | None],
+    output: Path,
+    assume: list[str],
+    basis: Mapping[str, object],
+) -> dict[int, str]:
+    """Return the edits that could not be made, each with the reason."""
+    bodies: dict[Kind | None, tuple[Clwb | Sfence, ...]] = {
+        None: (),
+        Kind.CLWB: (Clwb(),),
+        Kind.SFENCE: (Sfence(),),
+    }
+    edits = [
+        Edit(site.instruction, body=bodies[choices[site.address]])
+        for site in program.sites
+        if site.address in choices
+    ]
+    record = read_record(program.image) or new_record("none", "native", [])
+    changes = [
+        {"address": address, "now": kind.name.lower() if kind is not None else None}
+        for address, kind in sorted(choices.items())
+    ]
+    minimized = {"caveat": CAVEAT, **basis, "edits": changes}
+    record = replace(
+        record,
+        assume=sorted({*record.assume, *assume}),
+        extra={**record.extra, "minimized": minimized},
+    )
+    return apply_edits(program, edits, output, record=record).failed

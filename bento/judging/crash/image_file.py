@@ -1,0 +1,91 @@
+"""One pool's image on disk, and undoing whatever a checker does to it."""
+
+import ctypes
+import mmap
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bento.judging.crash.pools import Pool
+from bento.judging.crash.tampering import WriteWatch
+from bento.support.sparse import PAGE, copy_data, data_ranges, write_at
+
+_PIECE = 64 * PAGE
+
+# Unlike a comparison of bytes, this copies nothing and lets the other workers run.
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
+
+
+class ImageFile:
+    def __init__(self, pool: Pool, path: Path, pages: dict[int, NDArray[np.uint64]]) -> None:
+        """`pages` are live views of what the run stores to, by offset. The rest is the initial."""
+        self._size, self._path, self._pages = pool.size, path, pages
+        self._numbers = np.array(list(pages), np.int64) // PAGE
+        self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o644)
+        self._watch = WriteWatch(path, self._file)
+        with pool.initial.open("rb") as initial:
+            copy_data(initial.fileno(), self._file)
+            self._initial = mmap.mmap(initial.fileno(), 0, access=mmap.ACCESS_READ)
+            self._initial_data = self._pages_with_data(initial.fileno())
+        self._image = mmap.mmap(self._file, 0, access=mmap.ACCESS_READ)
+        self._identity = _identity(os.fstat(self._file))
+        self.update(pages)
+
+    def close(self) -> None:
+        self._watch.close()
+        self._image.close()
+        self._initial.close()
+        os.close(self._file)
+
+    def update(self, offsets: Iterable[int]) -> None:
+        for offset in offsets:
+            write_at(self._file, offset, self._wanted(offset))
+        self._watch.written()
+
+    def repair(self) -> bool:
+        """Undo what a checker wrote. False if the file is beyond that, and must be made anew."""
+        try:
+            if _identity(self._path.lstat()) != self._identity or self._watch.open_elsewhere():
+                return False
+        except OSError:
+            return False
+        if self._watch.written():
+            self.update(self._changed_pages())
+        return True
+
+    def _wanted(self, offset: int) -> bytes:
+        if offset in self._pages:
+            return self._pages[offset].tobytes()[: self._size - offset]
+        return self._initial[offset : offset + PAGE]
+
+    def _changed_pages(self) -> Iterator[int]:
+        suspects = [*self._pages]
+        # Where both files have a hole, they are equal.
+        others = self._pages_with_data(self._file) | self._initial_data
+        others[self._numbers] = False
+        edges = np.flatnonzero(np.diff(others, prepend=False, append=False)) * PAGE
+        image, initial = _address(self._image), _address(self._initial)
+        for start, stop in edges.clip(max=self._size).reshape(-1, 2).tolist():
+            for at in range(start, stop, _PIECE):
+                size = min(_PIECE, stop - at)
+                if _memcmp(image + at, initial + at, size):
+                    suspects += range(at, at + size, PAGE)
+        return (at for at in suspects if self._image[at : at + PAGE] != self._wanted(at))
+
+    def _pages_with_data(self, descriptor: int) -> NDArray[np.bool_]:
+        found = np.zeros(-(-self._size // PAGE), np.bool_)
+        for span in data_ranges(descriptor):
+            found[span.start // PAGE : -(-span.stop // PAGE)] = True
+        return found
+
+
+def _address(mapping: mmap.mmap) -> int:
+    return np.frombuffer(mapping, np.uint8).ctypes.data
+
+
+def _identity(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mode, status.st_nlink

@@ -1,0 +1,137 @@
+"""The search for edits to which the oracle has no objection, on recorded runs alone.
+
+An edit only ever adds crash states. So the state that refutes one candidate still refutes it after
+later edits, and one pass leaves no site that could go by itself.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from bento.judging.crash.oracle import Oracle, Progress
+from bento.judging.crash.tester import Coverage, try_states
+from bento.judging.crash.timeline import State, Timeline
+from bento.judging.model import Reading
+from bento.running.events import Frame, Kind
+
+# Rough relative costs. Only the order of the search depends on them.
+_COST = {Kind.CLFLUSH: 8, Kind.CLFLUSHOPT: 5, Kind.CLWB: 4, Kind.MFENCE: 3, Kind.SFENCE: 1}
+_WEAKER = {Kind.CLFLUSH: Kind.CLWB, Kind.MFENCE: Kind.SFENCE}
+
+# Each candidate gets this share of the budget. The edits together then get all of it.
+_CANDIDATE_SHARE = 4
+
+Action = Literal["removed", "weakened", "kept"]
+Choices = dict[int, Kind | None]
+
+
+class Candidate(NamedTuple):
+    address: int
+    kind: Kind
+    executed: int
+
+
+class Workload(NamedTuple):
+    oracle: Oracle
+    module: int  # the binary, in this workload's trace
+
+
+class Objection(NamedTuple):
+    workload: int
+    state: State
+
+
+@dataclass
+class Decisions:
+    edits: Choices = field(default_factory=dict)
+    evidence: dict[int, list[Coverage]] = field(default_factory=dict)  # one for each workload
+    objections: dict[int, Objection] = field(default_factory=dict)  # to the next weaker form
+    final: set[int] = field(default_factory=set)  # they persist what only the exit follows
+    inherent: Objection | None = None  # a failure that needs no edit at all
+
+    def outcome(self, address: int, kind: Kind) -> tuple[Action, str]:
+        """What became of a site that was tried, and why."""
+        if address in self.final and address not in self.edits:
+            return "kept", "it persists the last store before the exit, which no checker can judge"
+        if address not in self.edits:
+            weaker = f"as {_WEAKER[kind].name.lower()}" if kind in _WEAKER else "without it"
+            return "kept", f"{weaker}, the checker rejects a crash state"
+        if (form := self.edits[address]) is not None:
+            return "weakened", f"{form.name.lower()} is enough, but it cannot go altogether"
+        if any(coverage.states for coverage in self.evidence[address]):
+            return "removed", "the checker accepted every new crash state that was tried"
+        return "removed", "that adds no crash state"
+
+
+class _Refuted(Exception):
+    """A state that the edits accepted so far allow, and that their samples had missed."""
+
+
+class Search:
+    def __init__(
+        self, workloads: Sequence[Workload], reading: Reading, budget: int, seed: int
+    ) -> None:
+        self._workloads, self._reading = workloads, reading
+        self._budget, self._seed = budget, seed
+        self._known: list[Objection] = []
+
+    def run(self, candidates: Sequence[Candidate], progress: Progress | None = None) -> Decisions:
+        costliest = sorted(candidates, key=lambda c: (-c.executed * _COST[c.kind], c.address))
+        unedited = self._timelines({})
+        while not (inherent := self._known_objection(unedited)):
+            try:
+                return self._one_pass(costliest, unedited, progress)
+            except _Refuted:
+                continue
+        return Decisions(inherent=inherent)
+
+    def _one_pass(
+        self, candidates: Sequence[Candidate], current: list[Timeline], progress: Progress | None
+    ) -> Decisions:
+        decisions = Decisions()
+        budget = -(-self._budget // _CANDIDATE_SHARE)
+        for done, (address, kind, _) in enumerate(candidates):
+            if progress:
+                progress(done, len(candidates) + 1)
+            for form in (None, _WEAKER[kind]) if kind in _WEAKER else (None,):
+                edited = self._timelines({**decisions.edits, address: form})
+                answer = self._known_objection(edited) or self._try(edited, budget, current)
+                if self._known_objection(current):
+                    raise _Refuted
+                if isinstance(answer, Objection):
+                    decisions.objections[address] = answer
+                elif not any(c.states for c in answer) and _at_exit(edited) > _at_exit(current):
+                    decisions.final.add(address)
+                else:
+                    decisions.edits[address], decisions.evidence[address] = form, answer
+                    current = edited
+                    break
+        if isinstance(self._try(current, self._budget), Objection):
+            raise _Refuted
+        return decisions
+
+    def _timelines(self, edits: Choices) -> list[Timeline]:
+        return [
+            Timeline(oracle.recording, self._reading, {Frame(module, a): edits[a] for a in edits})
+            for oracle, module in self._workloads
+        ]
+
+    def _known_objection(self, timelines: list[Timeline]) -> Objection | None:
+        return next((o for o in self._known if timelines[o.workload].allows(o.state)), None)
+
+    def _try(
+        self, timelines: list[Timeline], budget: int, beyond: list[Timeline] | None = None
+    ) -> Objection | list[Coverage]:
+        evidence = []
+        for index, timeline in enumerate(timelines):
+            oracle, before = self._workloads[index].oracle, beyond[index] if beyond else None
+            trial = try_states(oracle, timeline, budget, self._seed, beyond=before)
+            if trial.rejected is not None:
+                self._known.append(Objection(index, trial.rejected))
+                return self._known[-1]
+            evidence.append(trial.coverage)
+        return evidence
+
+
+def _at_exit(timelines: list[Timeline]) -> int:
+    return sum(timeline.unsafe_at_exit() for timeline in timelines)

@@ -1,0 +1,138 @@
+"""What a report needs from a traced ELF file: names, source lines and instructions."""
+
+import hashlib
+from collections.abc import Iterable
+from functools import cached_property
+from typing import NamedTuple
+
+from iced_x86 import (
+    Decoder,
+    FlowControl,
+    Formatter,
+    FormatterSyntax,
+    Instruction,
+    InstructionInfoFactory,
+    Mnemonic,
+    OpAccess,
+    Register,
+)
+
+from bento.binary.elf import Frame, Image, Symbols, demangle, load_image, read_record, source_frames
+from bento.support.errors import BentoError
+
+_LARGEST_HELPER = 1024
+_LARGEST_LISTED = 1 << 16
+_LONGEST_INSTRUCTION = 15
+_WRITES = (OpAccess.WRITE, OpAccess.COND_WRITE, OpAccess.READ_WRITE, OpAccess.READ_COND_WRITE)
+_CALLS = (FlowControl.CALL, FlowControl.INDIRECT_CALL)
+
+
+class Body(NamedTuple):
+    stores: bool  # to anything but its own stack frame
+    calls: bool
+
+
+class Binary:
+    """Code that bento moved is described as the code that it came from."""
+
+    def __init__(self, image: Image, addresses: Iterable[int]) -> None:
+        self.image = image
+        self.record = read_record(image)
+        self._symbols = Symbols(image)
+        origins = {self._origin(at) for address in addresses for at in self.inlined_path(address)}
+        self._frames = source_frames(image.path, origins)
+        self._names = {origin: self._name(origin) for origin in origins}
+        self._bodies: dict[int, Body | None] = {}
+
+    def inlined_path(self, address: int) -> list[int]:
+        """The address, then the call that it replaced if bento inlined a helper there."""
+        moved = self.record.moved_at(address) if self.record else None
+        return [address, moved.caller] if moved and moved.caller else [address]
+
+    def describe(self, address: int) -> tuple[str, tuple[Frame, ...]]:
+        origin = self._origin(address)
+        return self._names[origin], tuple(self._frames.get(origin, ()))
+
+    def body(self, address: int) -> Body | None:
+        """What the function around an address does, if it is small enough to be a helper."""
+        if address not in self._bodies:
+            self._bodies[address] = self._read_body(self._origin(address))
+        return self._bodies[address]
+
+    def listing(self, address: int, context: int) -> list[tuple[int, str, bool]]:
+        """(address, text, whether it holds `address`) for the instructions around it."""
+        if not self.image.is_code(address):
+            return []
+        symbol = self._symbols.containing(address)
+        start = self._start_of_new_code(address) or (symbol.address if symbol else address)
+        if address - start > _LARGEST_LISTED:
+            start = address
+        code = self._decode(start, address - start + (context + 1) * _LONGEST_INSTRUCTION)
+        index = sum(instruction.next_ip <= address for instruction in code)
+        if index == len(code) or code[index].mnemonic == Mnemonic.INT3:
+            return [(address, "(bento patch has replaced this instruction)", True)]
+        formatter = Formatter(FormatterSyntax.INTEL)
+        formatter.hex_prefix, formatter.hex_suffix, formatter.uppercase_hex = "0x", "", False
+        formatter.space_after_operand_separator, formatter.branch_leading_zeros = True, False
+        return [
+            (instruction.ip, formatter.format(instruction), instruction.ip == code[index].ip)
+            for instruction in code[max(index - context, 0) : index + context + 1]
+        ]
+
+    def was_placed_by_bento(self, address: int) -> bool:
+        return self.record is not None and self._origin(address) not in self._untouched_sites
+
+    @cached_property
+    def _untouched_sites(self) -> list[object]:
+        sites = self.record.sites if self.record and isinstance(self.record.sites, list) else []
+        entries = (site for site in sites if isinstance(site, dict))
+        return [s.get("address") for s in entries if s.get("action") in ("kept", "skipped")]
+
+    def _start_of_new_code(self, address: int) -> int | None:
+        """An instruction boundary a little before an address in code that bento wrote."""
+        start = None
+        while self.record and (run := self.record.moved_at(start - 1 if start else address)):
+            start = run.start
+            if not 0 < start > address - _LARGEST_HELPER:
+                break
+        return start
+
+    def _origin(self, address: int) -> int:
+        return self.record.origin_of(address) if self.record else address
+
+    def _name(self, address: int) -> str:
+        symbol = self._symbols.containing(address) if self.image.is_code(address) else None
+        return demangle(symbol.name) if symbol else ""
+
+    def _decode(self, start: int, size: int) -> list[Instruction]:
+        return list(Decoder(64, self.image.read(start, size), ip=start))
+
+    def _read_body(self, address: int) -> Body | None:
+        symbol = self._symbols.containing(address) if self.image.is_code(address) else None
+        if symbol is None or symbol.size > _LARGEST_HELPER:
+            return None
+        code = self._decode(symbol.address, symbol.size)
+        for run in self.record.moved if self.record else ():
+            if not run.caller and 0 <= run.origin - symbol.address < symbol.size:
+                code += self._decode(run.start, run.size)
+        calls = any(instruction.flow_control in _CALLS for instruction in code)
+        return Body(any(map(stores_off_the_stack, code)), calls)
+
+
+def stores_off_the_stack(instruction: Instruction) -> bool:
+    """A guess from the base register, which is good enough to describe code but not to edit it."""
+    return any(
+        used.access in _WRITES and used.base not in (Register.RSP, Register.RBP)
+        for used in InstructionInfoFactory().info(instruction).used_memory()
+    )
+
+
+def open_binary(path: str, sha256: str, addresses: Iterable[int]) -> Binary:
+    """Refuse a file that was rebuilt since the trace: its names would be wrong."""
+    try:
+        image = load_image(path)
+    except ValueError as error:
+        raise BentoError(f"{path}: it is not a possible path") from error
+    if sha256 and hashlib.sha256(image.data).hexdigest() != sha256:
+        raise BentoError(f"{path} has changed since it was traced")
+    return Binary(image, addresses)

@@ -1,0 +1,136 @@
+"""One pass over a trace's events, as arrays, in memory that does not grow with their number."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from bento.judging.findings.arrays import (
+    Ints,
+    Mask,
+    has_flag,
+    is_fence,
+    is_flush,
+    line_key,
+    run_ends,
+    run_starts,
+)
+from bento.judging.findings.counts import Counts, site_counts
+from bento.judging.findings.histogram import Histogram
+from bento.judging.findings.locality import PartialBlocks, RepeatedLines
+from bento.judging.findings.unpersisted import UnpersistedStores
+from bento.running.events import FENCES, FLUSHES, LINE, Batch, Detail, Flag, Kind, Trace
+
+SLOTS_PER_SITE = Kind.STORE + 1
+TIMELINE_SERIES = ("flushes", "redundant flushes", "fences", "redundant fences")
+_TIMELINE_CELLS = 200
+_HEAT_CELLS = 1024
+_NO_LINE = _NO_SLOT = -1
+
+
+class Tally:
+    """The arrays are indexed by slot: site * SLOTS_PER_SITE + kind."""
+
+    def __init__(self, trace: Trace) -> None:
+        slots = len(trace.sites) * SLOTS_PER_SITE
+        self.events = 0
+        self.syncs = 0
+        self.executed = np.zeros(slots, np.int64)
+        self.redundant = np.zeros(slots, np.int64)
+        self.back_to_back = np.zeros(slots, np.int64)
+        """The redundant ones that came straight after a flush of their line, or after a fence."""
+        self.repeats = np.zeros(slots, np.int64)
+        """The slot that one of those came after."""
+        self.outside_pm = np.zeros(slots, np.int64)
+        self.redundant_outside_pm = np.zeros(slots, np.int64)
+        self.outside_mapping = np.zeros(slots, np.int64)
+        self.unpersisted_lines = np.zeros(slots, np.int64)
+        self.unpersisted_example = np.zeros(slots, np.int64)
+        self.repeated = RepeatedLines(slots)
+        self.partial = PartialBlocks(slots)
+        self.timeline = Histogram(_TIMELINE_CELLS, len(TIMELINE_SERIES))
+        self.heat: dict[int, Histogram] = defaultdict(lambda: Histogram(_HEAT_CELLS, 2, LINE))
+        """Each PM mapping's useful and redundant flushes, by offset."""
+
+        self._is_pm = np.array([mapping.pm for mapping in trace.mappings])
+        self._latest = np.repeat([[_NO_LINE], [_NO_SLOT]], len(trace.threads), axis=1)
+        self._clock = 0
+        has_stores = trace.header.detail >= Detail.STORES
+        stores = UnpersistedStores(len(trace.threads)) if has_stores else None
+        for batch in trace.batches():
+            self._add(batch)
+            if stores:
+                stores.add(batch)
+        self.partial.finish()
+        if stores:
+            left = stores.finish()
+            store_slots = left.site * SLOTS_PER_SITE + Kind.STORE.value
+            np.add.at(self.unpersisted_lines, store_slots, 1)
+            self.unpersisted_example[store_slots[::-1]] = left.line[::-1]
+
+    @property
+    def totals(self) -> Counts:
+        totals: Counts = Counter()
+        for kind in (*FLUSHES, *FENCES):
+            columns = self.executed, self.redundant, self.outside_pm
+            sums = (int(column[kind::SLOTS_PER_SITE].sum()) for column in columns)
+            totals += site_counts(kind.name.lower(), *sums)
+        return totals
+
+    def executed_sites(self, kinds: Sequence[Kind] = (*FLUSHES, *FENCES)) -> list[int]:
+        by_site = self.executed.reshape(-1, SLOTS_PER_SITE)[:, list(kinds)].sum(axis=1)
+        return list(np.flatnonzero(by_site).tolist())
+
+    def _add(self, batch: Batch) -> None:
+        self.events += len(batch)
+        self.syncs += int(np.count_nonzero(batch.kind == Kind.MSYNC.value))
+        slots = batch.site.astype(np.int64) * SLOTS_PER_SITE + batch.kind
+        flushes, fences, in_pm = is_flush(batch), is_fence(batch), self._is_pm[batch.mapping]
+        counted = np.flatnonzero(flushes | fences)
+        bypassing = has_flag(batch, Flag.NON_TEMPORAL)
+
+        redundant = flushes & has_flag(batch, Flag.UNCHANGED)
+        lines = line_key(batch.mapping, batch.offset)
+        targets = np.where(flushes, lines, _NO_LINE)[counted]
+        threads = batch.thread[counted].astype(np.int64)
+        previous_targets, previous_slots = self._previous(threads, targets, slots[counted])
+        redundant[counted] |= fences[counted] & (previous_targets == _NO_LINE) & ~bypassing[counted]
+        twice = redundant[counted] & (targets == previous_targets) & (previous_slots != _NO_SLOT)
+        np.add.at(self.back_to_back, slots[counted[twice]], 1)
+        self.repeats[slots[counted[twice]]] = previous_slots[twice]
+
+        outside = np.flatnonzero(flushes & ~in_pm)
+        np.add.at(self.executed, slots[counted], 1)
+        np.add.at(self.redundant, slots[redundant], 1)
+        np.add.at(self.outside_pm, slots[outside], 1)
+        np.add.at(self.redundant_outside_pm, slots[outside[redundant[outside]]], 1)
+        self.outside_mapping[slots[outside]] = batch.mapping[outside]
+
+        useful = flushes & in_pm & ~redundant
+        self.repeated.add(lines[useful], slots[useful])
+        written = useful | (bypassing & (batch.kind == Kind.STORE.value))
+        self.partial.add(lines[written], slots[written])
+
+        series = 2 * fences[counted].astype(np.int64) + redundant[counted]
+        self.timeline.add(self._clock + np.arange(len(counted)), series)
+        self._clock += len(counted)
+        self._add_heat(batch, np.flatnonzero(flushes & in_pm), redundant)
+
+    def _previous(self, threads: Ints, *columns: Ints) -> Ints:
+        """For each flush or fence, the columns' values at its thread's previous one."""
+        order = np.argsort(threads, kind="stable")
+        threads, values = threads[order], np.stack([column[order] for column in columns])
+        first, last = run_starts(threads), run_ends(threads)
+        shifted = np.roll(values, 1, axis=1)
+        shifted[:, first] = self._latest[:, threads[first]]
+        self._latest[:, threads[last]] = values[:, last]
+        previous = np.empty_like(shifted)
+        previous[:, order] = shifted
+        return previous
+
+    def _add_heat(self, batch: Batch, flushes: Ints, redundant: Mask) -> None:
+        mappings = batch.mapping[flushes]
+        for mapping in np.flatnonzero(np.bincount(mappings)).tolist():
+            own = flushes[mappings == mapping]
+            offsets = np.minimum(batch.offset[own], 1 << 62).astype(np.int64)
+            self.heat[mapping].add(offsets, redundant[own].astype(np.int64))

@@ -1,0 +1,82 @@
+"""Which of a run's counts fail the gate."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from bento.judging.findings.counts import METRICS, Counts, change
+from bento.judging.gate.baseline import Baseline
+from bento.judging.gate.settings import Settings
+
+# clwb and sfence are judged only within flushes and fences: moving to them is an improvement.
+_WATCHED = [name for name in METRICS if name not in ("clwb", "sfence")]
+_CULPRITS_SHOWN = 3
+
+RULES = {
+    "command-failed": "The traced command must succeed.",
+    "no-flush": "The traced command must flush at least once.",
+    "incomplete-trace": "The trace must be whole.",
+    "limit": "A count must stay within its configured limit.",
+    "growth": "A count must not grow past the tolerance.",
+}
+
+
+@dataclass(frozen=True)
+class Check:
+    rule: str
+    name: str
+    passed: bool
+    message: str
+    function: str | None = None
+    """The function most to blame for a failure."""
+
+
+def total(functions: Baseline) -> Counts:
+    return sum(functions.values(), Counter())
+
+
+def check_limits(now: Baseline, settings: Settings) -> Iterator[Check]:
+    totals = total(now)
+    for metric, limit in settings.limits.items():
+        passed = totals[metric] <= limit
+        message = f"{METRICS[metric]}: {totals[metric]:,} executed, and the limit is {limit:,}"
+        blame, culprit = ("", None) if passed else _blame({}, now, metric)
+        yield Check("limit", f"limit on {metric}", passed, message + blame, culprit)
+
+
+def check_growth(before: Baseline, now: Baseline, settings: Settings) -> Iterator[Check]:
+    """Judge each total, and each known function where the total rose at all.
+
+    A rebuild that renames or inlines a function moves counts without raising a total, so it
+    passes. A small function that doubles cannot hide within a large total's tolerance.
+    """
+    old_totals, new_totals = total(before), total(now)
+    allowed = f"the tolerance is {float(settings.tolerance):g}%"
+    for metric in _WATCHED:
+        old, new = old_totals[metric], new_totals[metric]
+        message = f"{METRICS[metric]}: {_movement(old, new)}"
+        if _too_much(old, new, settings):
+            blame, culprit = _blame(before, now, metric)
+            yield Check("growth", metric, False, f"{message}, and {allowed}{blame}", culprit)
+            continue
+        yield Check("growth", metric, True, message)
+        for name in sorted(before.keys() & now.keys()):
+            was, became = before[name][metric], now[name][metric]
+            if _too_much(was, min(became, was + new - old), settings):
+                message = f"{METRICS[metric]} in {name}: {_movement(was, became)}, and {allowed}"
+                yield Check("growth", f"{metric} in {name}", False, message, name)
+
+
+def _too_much(old: int, new: int, settings: Settings) -> bool:
+    return new - old > settings.slack and new - old > old * settings.tolerance / 100
+
+
+def _movement(old: int, new: int) -> str:
+    return f"{old:,} -> {new:,} ({change(old, new)})"
+
+
+def _blame(before: Baseline, now: Baseline, metric: str) -> tuple[str, str]:
+    growth = Counter({name: counts[metric] for name, counts in now.items()})
+    growth -= Counter({name: counts[metric] for name, counts in before.items()})
+    worst = growth.most_common(_CULPRITS_SHOWN)
+    return "; " + ", ".join(f"+{count:,} in {name}" for name, count in worst), worst[0][0]

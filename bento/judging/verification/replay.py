@@ -1,0 +1,92 @@
+"""From a trace to the history of each thread."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from bento.judging.verification.addresses import AddressSpace, Name
+from bento.judging.verification.history import History, line_of
+from bento.running.events import FENCES, FLUSHES, Event, Flag, Kind, Trace
+
+# The system calls that publish something. They are matched one to one between the runs.
+PUBLISHING = {
+    **{1: "write", 18: "pwrite", 20: "writev", 296: "pwritev", 328: "pwritev2", 40: "sendfile"},
+    **{44: "sendto", 46: "sendmsg", 307: "sendmmsg", 62: "kill", 59: "execve", 74: "fsync"},
+    **{75: "fdatasync", 77: "ftruncate", 82: "rename", 264: "renameat", 316: "renameat2"},
+    **{86: "link", 265: "linkat", 87: "unlink", 263: "unlinkat", 26: "msync"},
+}
+# Those whose number depends on the file's layout or on scheduling, and that publish no data:
+# mmap, mprotect, munmap, brk, sched_yield, madvise, futex and restart_syscall.
+_INCIDENTAL = {9, 10, 11, 12, 24, 28, 202, 219}
+
+
+@dataclass(frozen=True)
+class Assumptions:
+    single_threaded: bool = False
+    line_order: bool = False
+
+
+def is_locked(event: Event) -> bool:
+    return event.kind == Kind.LOCKED or bool(event.flags & Flag.LOCKED)
+
+
+def flushed_lines(trace: Trace, space: AddressSpace) -> set[Name]:
+    """The private memory that a run persists. Under `--pm all`, the rest is ordinary memory."""
+    private = {n for n, memory in enumerate(trace.mappings) if memory.pm and not memory.shared}
+    return {
+        line_of(space.locate(event.mapping, event.offset))
+        for event in (trace.events() if private else ())
+        if event.mapping in private and (event.kind in FLUSHES or event.flags & Flag.NON_TEMPORAL)
+    }
+
+
+def replay(
+    trace: Trace,
+    space: AddressSpace,
+    emulated_pm: set[Name],
+    assumed: Assumptions,
+    lock_is_fence: Callable[[Event], bool],
+) -> list[History]:
+    """The threads, in order of creation."""
+    histories = [History() for _ in trace.threads]
+    unflushed: dict[Name, dict[int, Event]] = defaultdict(dict)
+
+    def pm_place(event: Event) -> Name | None:
+        memory = trace.mappings[event.mapping]
+        place = space.locate(event.mapping, event.offset) if memory.pm else None
+        if place is None or memory.shared:
+            return place
+        last = (place[0], place[1] + max(event.size, 1) - 1)
+        return place if emulated_pm & {line_of(place), line_of(last)} else None
+
+    for event in trace.events():
+        history, kind = histories[event.thread], event.kind
+        if kind in FENCES or (is_locked(event) and lock_is_fence(event)):
+            history.fence(event)
+        if kind in FLUSHES and (place := pm_place(event)):
+            line = line_of(place)
+            writers = unflushed.pop(line, {})
+            if own := writers.pop(event.thread, None):
+                unflushed[line][event.thread] = own  # Until its fence, others may still help.
+            helped = (store for n, store in writers.items() if histories[n].is_pending(line))
+            history.flush(event, line, next(helped, None))
+        elif kind == Kind.STORE and (place := pm_place(event)):
+            history.store(event, place)
+            unflushed[line_of(place)][event.thread] = event
+        elif kind in (Kind.STORE, Kind.VISIBLE_STORE) and not assumed.single_threaded:
+            history.see(event)
+        elif kind == Kind.SYSCALL and event.offset not in _INCIDENTAL:
+            history.see(event)
+            if event.offset in PUBLISHING:
+                history.point(PUBLISHING[event.offset], event)
+        elif kind == Kind.MSYNC:
+            history.sync(event, space.locate(event.mapping, event.offset))
+        elif kind == Kind.UNWATCHED:
+            history.lose_sight()
+        elif kind == Kind.CALL_ENTER:
+            history.enter(event)
+        elif kind == Kind.CALL_RETURN:
+            history.leave(event)
+    for history in histories:
+        history.finish()
+    return histories

@@ -1,5 +1,0 @@
-"""The edit plan: what to change in each function, in terms that every back end understands."""
-
-from bento.plan.edits import Edit, FunctionPlan, Inline, Unfit
-
-__all__ = ["Edit", "FunctionPlan", "Inline", "Unfit"]

@@ -1,5 +1,0 @@
-"""The report as one offline HTML file."""
-
-from bento.reporting.html.page import as_html
-
-__all__ = ["as_html"]

@@ -1,0 +1,1 @@
+"""Rewriting: rules, the plan and the back ends. It runs no program."""

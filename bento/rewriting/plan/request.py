@@ -1,0 +1,101 @@
+"""What the user asked for, checked against itself, the binary and the host."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from bento.binary.elf import demangle
+from bento.binary.elf.notes import is_go_program
+from bento.binary.elf.symbols import imported_names
+from bento.binary.flow import Program
+from bento.rewriting.plan.planner import Planner
+from bento.rewriting.plan.selection import Selection
+from bento.rewriting.rules import paper
+from bento.rewriting.rules.catalogue import RuleSet, load_rule_set
+from bento.rewriting.rules.cpu import cpu_named, read_host
+from bento.rewriting.rules.draft import ASSUMPTIONS, LINE_ORDER, SINGLE_THREADED, Settings
+from bento.support.documents import unknown_name
+from bento.support.errors import BentoError
+from bento.support.files import StrPath
+from bento.support.text import counted
+
+_THREAD_STARTERS = ("pthread_create", "thrd_create", "clone", "__clone", "clone3")
+_THREAD_IMPORTS = re.compile(
+    r"_ZNSt6thread15_M_start_thread|GOMP_(parallel|task|teams)|__kmpc_fork_|g_thread_(try_)?new"
+    r"|uv_thread_create|_ZN3tbb|_ZN5boost6thread|_ZN7QThread5start|io_uring_(queue_init|setup)"
+)
+
+
+class Request(NamedTuple):
+    rule_set: RuleSet
+    settings: Settings
+    selection: Selection
+    force: bool
+
+    @classmethod
+    def parse(
+        cls,
+        rules: StrPath,
+        only: Iterable[str],
+        skip: Iterable[str],
+        assume: Iterable[str],
+        cpu: str,
+        force: bool,
+    ) -> "Request":
+        assumptions = frozenset(_words(assume))
+        for name in sorted(assumptions - set(ASSUMPTIONS)):
+            raise BentoError(unknown_name("assumption", name, ASSUMPTIONS))
+        if LINE_ORDER in assumptions and SINGLE_THREADED not in assumptions:
+            raise BentoError(f"--assume {LINE_ORDER} needs --assume {SINGLE_THREADED} as well")
+        settings = Settings(cpu_named(cpu), assumptions)
+        return cls(load_rule_set(rules), settings, Selection(_words(only), _words(skip)), force)
+
+    def planner(self, program: Program) -> Planner:
+        return Planner(program, self.rule_set, self.settings, self.selection)
+
+    def refusal(self, program: Program) -> str | None:
+        """Why the file as a whole must not be patched."""
+        if program.image.overlays:
+            return "e9patch has rewritten it; patch the original instead"
+        if is_go_program(program.image) and any(site.kind.is_flush for site in program.sites):
+            return "it is a Go program, whose runtime must find all code in its own tables"
+        if self.settings.one_thread and not self.force and (name := _thread_starter(program)):
+            return (
+                f"it can start threads with {demangle(name)}, so --assume {SINGLE_THREADED} "
+                "is refused; add --force if it never does"
+            )
+        return None
+
+    def warnings(self, planner: Planner, uses_clwb: bool) -> list[str]:
+        warnings = [paper.WARNING] if "paper" in self.rule_set.rules else []
+        for flag, globs in (("--only", self.selection.only), ("--skip", self.selection.skip)):
+            unused = [glob for glob in globs if glob not in self.selection.matched]
+            warnings += [f"{flag} {glob} matches no site" for glob in unused]
+        for function, why in planner.fallbacks.items():
+            warnings.append(f"{demangle(function.name)} got a stronger form: {why}")
+        if uses_clwb and "clwb" not in read_host().flags:
+            warnings.append("this CPU lacks clwb, which the output needs: it will not run here")
+        unfenced = planner.unfenced_sites
+        if unfenced and cpu_named("host").unfenced_clflush_is_cheap:
+            warnings.append(
+                f"on this CPU, converting {counted(unfenced, 'unfenced clflush site')} may be "
+                "slower; --cpu host leaves such sites alone"
+            )
+        return warnings
+
+
+def _words(words: Iterable[str]) -> list[str]:
+    return [words] if isinstance(words, str) else list(words)
+
+
+def _thread_starter(program: Program) -> str | None:
+    for name in imported_names(program.image):
+        if name in _THREAD_STARTERS or _THREAD_IMPORTS.match(name):
+            return name
+    # A static program carries its C library, so the symbols that it defines are the evidence.
+    if not program.image.needed:
+        if program.layout.symbols.defines("pthread_create"):
+            return "pthread_create"
+        if program.image.data.find(b"allocatestack.c\0") >= 0:
+            return "pthread_create"
+    return None

@@ -1,0 +1,132 @@
+"""clflush and clflushopt become clwb, with a fence before and after only where one is needed.
+
+clflush is ordered with every store; clwb only with fences and with older stores to its own line.
+So `sfence; clwb; sfence` always does what clflush did, and clwb always does what clflushopt did.
+
+The trailing fence may wait, or be the program's own, as long as every path reaches one within a
+quiet window: registers, loads, flushes and private stack slots. Nothing that happens there can be
+seen, so no one can act on the flush before it is complete. A loop or a run of flushes therefore
+shares one fence.
+
+The leading fence keeps the flush behind older stores, which another thread may have relied on. It
+is not needed if no visible store has come since the last fence; or if the last one was to this
+line and no non-temporal store is pending, since stores become visible in order; or with one thread.
+"""
+
+from collections.abc import Iterator
+
+from bento.binary.facts.graph import Node
+from bento.binary.facts.semantics import Effect
+from bento.binary.facts.values import distance, line_of, same_line
+from bento.binary.facts.windows import (
+    BACKWARD,
+    FENCES,
+    FEW_FLUSHES,
+    FORWARD,
+    NAMED_FENCES,
+    QUIET_EFFECTS,
+    among,
+    fence_edges,
+    is_quiet,
+    spread,
+    window,
+)
+from bento.binary.flow import Kind
+from bento.rewriting.rules.draft import Draft, Insert, Remark, Replace, Step
+from bento.rewriting.rules.ops import Clwb, Sfence
+
+UNFENCED_IS_CHEAP = "no fence follows it, and on this CPU an unfenced clflush is the faster choice"
+
+
+def leave_unfenced(draft: Draft) -> Iterator[Step]:
+    flushes = draft.flushes(Kind.CLFLUSH)
+    # A call that never returns is too rare a path to decide what pays.
+    barriers = [
+        node
+        for node in spread(flushes, FORWARD, is_quiet)
+        if not (
+            is_quiet(node) or _is_trailing_fence(node) or (node.is_call and not node.successors)
+        )
+    ]
+    unfenced = spread(barriers, BACKWARD, is_quiet).intersection(flushes)
+    if not draft.settings.cpu.unfenced_clflush_is_cheap:
+        draft.unfenced = unfenced
+        return
+    draft.left_alone |= unfenced
+    for node in unfenced:
+        yield Remark(node, UNFENCED_IS_CHEAP)
+
+
+def convert(draft: Draft) -> Iterator[Step]:
+    for node in draft.flushes(Kind.CLFLUSH, Kind.CLFLUSHOPT):
+        yield Replace(node, Clwb(), "clwb keeps the line in the cache")
+
+
+def place_fences(draft: Draft) -> Iterator[Step]:
+    converted = [node for node in draft.flushes(Kind.CLFLUSH) if node in draft.ops]
+    # The program's own fence is never traded for a locked instruction, which AMD does not document.
+    for edge in fence_edges(
+        draft.merged,
+        FORWARD,
+        is_quiet,
+        lambda node: node.effect in NAMED_FENCES or node.opens_with_fence,
+        anchors=converted,
+    ):
+        yield Insert(edge, Sfence())
+    for edge in fence_edges(converted, FORWARD, is_quiet, _is_trailing_fence):
+        yield Insert(edge, Sfence())
+    if draft.settings.one_thread:
+        return
+    exposed = filter(among(Effect.FLUSH), spread(draft.merged, FORWARD, is_quiet))
+    needy = sorted({*converted, *exposed}, key=lambda node: node.number)
+    stored = {line_of(n.address).terms for n in draft.graph.having(Effect.STORE) if n.address}
+    hopeful = (node for node in needy if node.address and line_of(node.address).terms in stored)
+    ordered = set(filter(_follows_store_to_its_line, hopeful))
+    for flushes, passes in (
+        ([node for node in needy if node not in ordered], is_quiet),
+        ([node for node in needy if node in ordered], among(*QUIET_EFFECTS, Effect.STORE)),
+    ):
+        # A fence between two flushes would wait for the first, so it goes before them all.
+        for edge in fence_edges(
+            flushes, BACKWARD, passes, _is_leading_fence, anchors=draft.flushes()
+        ):
+            yield Insert(edge, Sfence())
+
+
+def describe(draft: Draft) -> Iterator[Step]:
+    """Say where each converted clflush gets its ordering from."""
+    converted = [node for node in draft.flushes(Kind.CLFLUSH) if node in draft.ops]
+    added = [n for n, op in draft.ops.items() if op and not n.instruction and n.effect in FENCES]
+    led, trailed = spread(added, FORWARD, is_quiet), spread(added, BACKWARD, is_quiet)
+    for node in converted:
+        yield Remark(
+            node,
+            {
+                (True, True): "its window gets a leading and a trailing fence",
+                (True, False): "its window gets a leading fence, and ends in the program's own",
+                (False, True): "its window gets a trailing fence, and needs no new leading one",
+                (False, False): "it needs no new fence",
+            }[node in led, node in trailed],
+        )
+
+
+def _is_trailing_fence(node: Node) -> bool:
+    return node.effect in FENCES or node.opens_with_fence
+
+
+def _is_leading_fence(node: Node) -> bool:
+    return node.effect in FENCES or node.closes_with_fence
+
+
+def _follows_store_to_its_line(flush: Node) -> bool:
+    before = window(flush, BACKWARD, is_quiet, FEW_FLUSHES)
+    between = {node.number for node in (flush, *before.inside)}
+
+    def orders(store: Node) -> bool:
+        if store.effect is not Effect.STORE or store.address is None or flush.address is None:
+            return _is_leading_fence(store)
+        gap = distance(store.address, flush.address)
+        written = store.address.plus(gap) if gap and 0 < gap < store.size else store.address
+        return same_line(written, flush.address, between)
+
+    return before.ends_only_in(orders)

@@ -1,0 +1,165 @@
+"""A function part-way through its rewrite.
+
+Each edit is applied before the rule that yielded it goes on. So every condition is judged on the
+patched code, and no two edits can lean on each other's instruction.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from bento.binary.facts.graph import Edge, Graph, Node
+from bento.binary.facts.semantics import Effect
+from bento.binary.facts.values import Unknown, Value
+from bento.binary.facts.windows import (
+    BACKWARD,
+    FENCES,
+    FORWARD,
+    NAMED_FENCES,
+    QUIET_EFFECTS,
+    among,
+    spread,
+)
+from bento.binary.flow import Kind
+from bento.rewriting.rules import ops
+from bento.rewriting.rules.cpu import Cpu
+from bento.rewriting.rules.ops import Op
+
+SINGLE_THREADED, LINE_ORDER = "single-threaded", "line-order"
+ASSUMPTIONS = (SINGLE_THREADED, LINE_ORDER)
+
+_EFFECTS: dict[type, Effect] = {
+    ops.Sfence: Effect.SFENCE,
+    ops.Mfence: Effect.MFENCE,
+    ops.FullFence: Effect.MFENCE,
+    ops.Clwb: Effect.FLUSH,
+    ops.CoalescedFlush: Effect.FLUSH,
+    ops.ReleaseLine: Effect.FLUSH,
+}
+
+
+class Replace(NamedTuple):
+    node: Node
+    op: Op | None  # None removes it
+    reason: str
+
+
+class Insert(NamedTuple):
+    edge: Edge
+    op: Op
+
+
+class Remark(NamedTuple):
+    """A refusal, or anything else that the user should know about a site."""
+
+    node: Node
+    reason: str
+
+
+Step = Replace | Insert | Remark
+
+
+@dataclass(frozen=True)
+class Settings:
+    cpu: Cpu
+    assumptions: frozenset[str] = frozenset()
+
+    @property
+    def one_thread(self) -> bool:
+        return SINGLE_THREADED in self.assumptions
+
+
+class Draft:
+    def __init__(
+        self, graph: Graph, settings: Settings, skip_reason: Callable[[Node], str | None]
+    ) -> None:
+        self.graph = graph
+        self.settings = settings
+        self.ops: dict[Node, Op | None] = {}
+        self.reasons: dict[Node, list[str]] = {}
+        self.sites = [node for node in graph.nodes if node.instruction and node.instruction.kind]
+        self.skipped = {node: why for node in self.sites if (why := skip_reason(node))}
+        # Flushes that stay as they are, with the fences around them.
+        self.left_alone = {node for node in self.skipped if node.effect is Effect.FLUSH}
+        # Fences that were taken out of a window, which must still end in one.
+        self.merged: list[Node] = []
+        # The clflushes that gain a trailing fence.
+        self.unfenced: set[Node] = set()
+        # The nodes after which a coalesced flush is still owed.
+        self.holding: set[Node] = set()
+        self._movable_fences: set[Node] | None = None
+        if settings.one_thread:
+            self._let_dram_stores_pass()
+
+    def apply(self, step: Step) -> None:
+        if isinstance(step, Insert):
+            node = self.graph.split(step.edge, _EFFECTS.get(type(step.op), Effect.QUIET))
+            self.ops[node] = step.op
+            return
+        if isinstance(step, Replace):
+            self.ops[step.node] = step.op
+            step.node.effect = _EFFECTS.get(type(step.op), Effect.QUIET)
+        self.reasons.setdefault(step.node, []).append(step.reason)
+
+    def flushes(self, *kinds: Kind) -> list[Node]:
+        """The flushes that rules may edit; with `kinds`, those that were one of them at first."""
+        return [
+            node
+            for node in self.sites
+            if node.effect is Effect.FLUSH
+            and node not in self.left_alone
+            and (not kinds or kind_of(node) in kinds)
+        ]
+
+    def is_weak_flush(self, node: Node) -> bool:
+        is_weak = node in self.ops or kind_of(node) is not Kind.CLFLUSH
+        return node.effect is Effect.FLUSH and is_weak and node not in self.left_alone
+
+    def fences(self, effect: Effect) -> list[Node]:
+        """The fences that rules may edit: added ones, and the program's that serve persistence."""
+        candidates = self._program_fences() | self.ops.keys()
+        return sorted((n for n in candidates if n.effect is effect), key=lambda n: n.number)
+
+    def may_edit(self, fence: Node) -> bool:
+        return fence in self._program_fences()
+
+    def _program_fences(self) -> set[Node]:
+        if self._movable_fences is None:
+            serving = self._fences_near(self.flushes())
+            if self.settings.one_thread and self.flushes():
+                serving = set(self.graph.having(*NAMED_FENCES))
+            frozen = self._fences_near(list(self.left_alone))
+            for fence in frozen - self.skipped.keys():
+                self.apply(Remark(fence, "it orders a flush that is left alone"))
+            self._movable_fences = serving - frozen - self.skipped.keys()
+        return self._movable_fences
+
+    def _fences_near(self, flushes: list[Node]) -> set[Node]:
+        """The first fence on each path to or from a flush, and those in one window with it."""
+        near: set[Node] = set()
+        is_fence = among(*NAMED_FENCES)
+        for direction in (FORWARD, BACKWARD):
+            reached = spread(flushes, direction, among(*set(Effect) - {*FENCES, Effect.UNKNOWN}))
+            first = set(filter(is_fence, reached))
+            near |= first
+            near.update(
+                filter(is_fence, spread(first, direction, among(*QUIET_EFFECTS, *NAMED_FENCES)))
+            )
+        return near
+
+    def _let_dram_stores_pass(self) -> None:
+        # A program that flushes its own data or stack is using it as persistent memory.
+        flushed = {node.address.terms for node in self.sites if node.address is not None}
+        for node in self.graph.having(Effect.STORE):
+            if node.is_dram_store and not (node.address and _overlaps(node.address, flushed)):
+                node.effect = Effect.LOAD
+
+
+def _overlaps(address: Value, flushed: set[tuple[tuple[Unknown, int], ...]]) -> bool:
+    return any(
+        set(address.terms) <= set(terms) and (address.terms or not terms) for terms in flushed
+    )
+
+
+def kind_of(node: Node) -> Kind | None:
+    return node.instruction.kind if node.instruction else None

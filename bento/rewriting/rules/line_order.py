@@ -1,0 +1,52 @@
+"""A flush goes if only stores to its own line lie between it and the next clflush of that line.
+
+It needs `--assume single-threaded --assume line-order`. If the stores to one line reach memory in
+order, which no vendor promises, then none of the later stores can be durable without the earlier
+ones, and nothing else is visible until the later flush. An sfence takes the flush's place in case a
+non-temporal store is pending, and goes too where none can be.
+"""
+
+from collections.abc import Iterator
+
+from bento.binary.facts.graph import Node
+from bento.binary.facts.semantics import Effect
+from bento.binary.facts.values import same_line
+from bento.binary.facts.windows import FORWARD, NAMED_FENCES, window
+from bento.binary.flow import Kind
+from bento.rewriting.rules.draft import LINE_ORDER, Draft, Replace, Step, kind_of
+from bento.rewriting.rules.ops import Sfence
+
+
+def drop_across_stores(draft: Draft) -> Iterator[Step]:
+    if draft.settings.one_thread and LINE_ORDER in draft.settings.assumptions:
+        for node in draft.flushes():
+            if _is_covered(node):
+                yield Replace(
+                    node, Sfence(), "stores to its line persist in order, up to the next flush"
+                )
+
+
+def _is_covered(flush: Node) -> bool:
+    def stays_in_line(node: Node, between: set[int]) -> bool:
+        if flush.address is None or node.address is None:
+            return False
+        edges = (node.address, node.address.plus(node.size - 1))
+        return all(same_line(flush.address, edge, between) for edge in edges)
+
+    def passes(node: Node) -> bool:
+        if node.effect is Effect.STORE:
+            return stays_in_line(node, set())
+        return node.effect in (Effect.QUIET, Effect.LOAD, *NAMED_FENCES)
+
+    found = window(flush, FORWARD, passes)
+    between = {node.number for node in (*found.inside, *found.ends)}
+    stores = [node for node in found.inside if node.effect is Effect.STORE]
+    return (
+        bool(stores)
+        and found.ends_only_in(
+            lambda node: (
+                node is not flush and kind_of(node) is Kind.CLFLUSH and node.effect is Effect.FLUSH
+            )
+        )
+        and all(stays_in_line(node, between) for node in stores + found.ends)
+    )

@@ -1,0 +1,73 @@
+"""Fences that order nothing new are removed, the program's own as well as added ones.
+
+An sfence goes if only loads and register operations separate it from another fence, or if there is
+no flush or non-temporal store on either side of it, up to the neighbouring fences. With one thread
+it also goes if flushes lie between it and the next fence.
+
+An sfence between two flushes of one quiet window only makes the second wait for the first, which no
+one can observe. It goes, and the window gets the leading and trailing fence that it then needs.
+
+The later of two mfences goes if only loads and register operations lie between them, and the
+earlier if only register operations do. An mfence never goes because of an sfence.
+Fences unrelated to any flush stay.
+"""
+
+from collections.abc import Iterator
+
+from bento.binary.facts.graph import Node
+from bento.binary.facts.semantics import Effect
+from bento.binary.facts.windows import (
+    BACKWARD,
+    FORWARD,
+    NAMED_FENCES,
+    QUIET_EFFECTS,
+    among,
+    orders_a_timer,
+    spread,
+    window,
+)
+from bento.rewriting.rules.draft import Draft, Replace, Step
+
+_LOADS = (Effect.QUIET, Effect.LOAD)
+
+
+def merge_within_windows(draft: Draft) -> Iterator[Step]:
+    flushes, passes = draft.flushes(), among(*QUIET_EFFECTS, Effect.SFENCE)
+    between = spread(flushes, FORWARD, passes) & spread(flushes, BACKWARD, passes)
+    for node in draft.fences(Effect.SFENCE):
+        if node in between:
+            draft.merged.append(node)
+            yield Replace(node, None, "the flushes on both sides of it share their fences")
+
+
+def drop_repeated_mfences(draft: Draft) -> Iterator[Step]:
+    for node in draft.fences(Effect.MFENCE):
+        if _meets(node, BACKWARD, _LOADS, (Effect.MFENCE,)) and not orders_a_timer(node):
+            yield Replace(node, None, "no store or flush has come since the last mfence")
+    for node in draft.fences(Effect.MFENCE):
+        if _meets(node, FORWARD, (Effect.QUIET,), (Effect.MFENCE,)) and not orders_a_timer(node):
+            yield Replace(node, None, "another mfence follows at once")
+
+
+def drop_idle_sfences(draft: Draft) -> Iterator[Step]:
+    ahead = QUIET_EFFECTS if draft.settings.one_thread else _LOADS
+    # Added fences are the latest nodes and go first, so that fewer of the program's are edited.
+    for node in reversed(draft.fences(Effect.SFENCE)):
+        if _meets(node, BACKWARD, _LOADS):
+            yield Replace(node, None, "no store or flush has come since the last fence")
+        elif _meets(node, FORWARD, ahead):
+            yield Replace(node, None, "another fence follows before anything that it orders")
+        elif _meets(node, BACKWARD, (*_LOADS, Effect.STORE)):
+            if _meets(node, FORWARD, (*ahead, Effect.STORE)):
+                yield Replace(node, None, "it has no flush or non-temporal store to order")
+
+
+def _meets(
+    fence: Node,
+    forward: bool,
+    crossing: tuple[Effect, ...],
+    goals: tuple[Effect, ...] = NAMED_FENCES,
+) -> bool:
+    """Whether every path from `fence` meets another one, crossing nothing but `crossing`."""
+    found = window(fence, forward, lambda node: node is fence or node.effect in crossing)
+    return found.ends_only_in(among(*goals))

@@ -1,0 +1,1 @@
+"""Running a program: the launch, its private files, tracers and events. It judges nothing."""

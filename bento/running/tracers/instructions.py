@@ -1,0 +1,160 @@
+"""Describes an instruction to the ptrace observer, as its `struct description`."""
+
+from enum import IntFlag
+from typing import Any, NamedTuple
+
+import iced_x86 as iced
+from iced_x86 import Code, CodeSize, MemorySizeExt, Mnemonic, OpAccess, OpKind, Register
+
+from bento.binary.flow.instructions import IMMEDIATES, WRITES, full_register
+from bento.running.events import FLUSHES, Kind
+
+
+class Trait(IntFlag):
+    FLUSH = 1 << 0
+    FENCE = 1 << 1
+    NON_TEMPORAL = 1 << 2
+    LOCKED = 1 << 3
+    REPEATED = 1 << 4
+    SYSCALL = 1 << 5
+    WRITES = 1 << 6
+    WRITES_SOME = 1 << 7
+    SHORT_ADDRESS = 1 << 8
+    COPIES_CONSTANT = 1 << 9
+    COPIES_REGISTER = 1 << 10
+    COPIES_VECTOR = 1 << 11
+    MAY_CHANGE = 1 << 12
+    STARTS_PROGRAM = 1 << 13
+    STARTS_CALL = 1 << 14
+
+
+class Description(NamedTuple):
+    address: int
+    length: int = 0
+    first_byte: int = 0
+    traits: int = 0
+    kind: int = 0
+    segment: int = 0
+    base: int = 0
+    scaled: int = 0
+    scale: int = 0
+    displacement: int = 0
+    size: int = 0
+    source: int = 0
+    alignment: int = 1
+
+    def having(self, trait: int) -> "Description":
+        return self._replace(traits=self.traits | trait)
+
+
+def _mnemonics(*prefixes: str) -> frozenset[int]:
+    return frozenset(getattr(Mnemonic, name) for name in dir(Mnemonic) if name.startswith(prefixes))
+
+
+KINDS = {getattr(Mnemonic, kind.name): kind for kind in Kind if kind <= Kind.MFENCE}
+_NON_TEMPORAL = _mnemonics("MOVNT", "VMOVNT", "MASKMOV", "VMASKMOVDQU", "MOVDIR")
+_PARTIAL = _mnemonics("MASKMOV", "VMASKMOV", "VPMASKMOV", "VCOMPRESS", "VPCOMPRESS", "FXSAVE")
+_ALIGNED_MOVES = _mnemonics("MOVAP", "VMOVAP", "MOVDQA", "VMOVDQA", "MOVNT", "VMOVNT")
+_VECTOR_MOVES = _ALIGNED_MOVES | _mnemonics("MOVUP", "VMOVUP", "MOVDQU", "VMOVDQU", "MOVQ", "VMOVQ")
+_HIGH_BYTES = (Register.AH, Register.BH, Register.CH, Register.DH)
+LONGEST_INSTRUCTION = 15
+_LARGEST_STORE = 4096
+
+# In the order of user_regs_struct.
+_SAVED = "R15 R14 R13 R12 RBP RBX R11 R10 R9 R8 RAX RCX RDX RSI RDI - - - - RSP - FS GS".split()
+_NUMBERS = {getattr(Register, name): at for at, name in enumerate(_SAVED, 1) if name != "-"}
+
+
+def is_non_temporal(decoded: iced.Instruction) -> bool:
+    return decoded.mnemonic in _NON_TEMPORAL and decoded.mnemonic not in (
+        Mnemonic.MOVNTDQA,
+        Mnemonic.VMOVNTDQA,
+    )
+
+
+def _number(register: Any) -> int:
+    return _NUMBERS.get(full_register(register), 0)
+
+
+def describe(data: bytes, address: int) -> Description:
+    decoded = iced.Decoder(64, data, ip=address).decode()
+    if decoded.code == Code.INVALID:
+        return Description(address)
+    found = Description(address, decoded.len, data[0])
+    if decoded.mnemonic in (Mnemonic.SYSCALL, Mnemonic.SYSENTER, Mnemonic.INT):
+        return found.having(Trait.SYSCALL)
+    if (kind := KINDS.get(decoded.mnemonic)) is not None:
+        if kind not in FLUSHES:
+            return found._replace(kind=kind, traits=Trait.FENCE)
+        registers = decoded.memory_base, decoded.memory_index
+        is_short = decoded.memory_displ_size == 4 and not any(registers)
+        is_short |= any(map(iced.RegisterExt.is_gpr32, registers)) or Register.EIP in registers
+        return found._replace(
+            kind=kind,
+            traits=Trait.FLUSH | (Trait.SHORT_ADDRESS if is_short else 0),
+            segment=_number(decoded.memory_segment),
+            base=_number(decoded.memory_base),
+            scaled=_number(decoded.memory_index),
+            scale=decoded.memory_index_scale,
+            displacement=decoded.memory_displacement,
+        )
+    for memory in iced.InstructionInfoFactory().info(decoded).used_memory():
+        if memory.access in WRITES:
+            return _describe_store(found, decoded, memory)
+    return found
+
+
+def _describe_store(
+    found: Description, decoded: iced.Instruction, memory: iced.UsedMemory
+) -> Description:
+    is_repeated = decoded.is_string_instruction and (
+        decoded.has_rep_prefix or decoded.has_repne_prefix
+    )
+    size = MemorySizeExt.size(decoded.memory_size if is_repeated else memory.memory_size)
+    # A bit offset in a register can reach far beyond the operand.
+    reaches_out = (
+        decoded.mnemonic in (Mnemonic.BTS, Mnemonic.BTR, Mnemonic.BTC)
+        and decoded.op1_kind == OpKind.REGISTER
+    )
+    is_partial = not is_repeated and (
+        memory.access == OpAccess.COND_WRITE
+        or decoded.mnemonic in _PARTIAL
+        or decoded.is_vsib
+        or reaches_out
+        or not size
+    )
+    traits = {
+        Trait.WRITES: True,
+        Trait.WRITES_SOME: is_partial,
+        Trait.REPEATED: is_repeated,
+        Trait.NON_TEMPORAL: is_non_temporal(decoded),
+        Trait.LOCKED: decoded.has_lock_prefix or decoded.mnemonic == Mnemonic.XCHG,
+        Trait.SHORT_ADDRESS: memory.address_size == CodeSize.CODE32,
+    }
+    copies, source = (0, 0) if is_partial else _copied_value(decoded)
+    return found._replace(
+        traits=sum(trait for trait, holds in traits.items() if holds) | copies,
+        segment=_number(memory.segment),
+        base=_number(memory.base),
+        scaled=_number(memory.index),
+        scale=memory.scale,
+        displacement=memory.displacement,
+        size=size or _LARGEST_STORE,
+        source=source,
+        alignment=size if decoded.mnemonic in _ALIGNED_MOVES else 1,
+    )
+
+
+def _copied_value(decoded: iced.Instruction) -> tuple[int, int]:
+    """For a move that the observer can carry out itself."""
+    if decoded.op_count != 2 or decoded.op0_kind != OpKind.MEMORY:
+        return 0, 0
+    register = decoded.op1_register
+    if decoded.mnemonic in (Mnemonic.MOV, Mnemonic.MOVNTI):
+        if decoded.op1_kind in IMMEDIATES:
+            return Trait.COPIES_CONSTANT, decoded.immediate(1)
+        if iced.RegisterExt.is_gpr(register) and register not in _HIGH_BYTES:
+            return Trait.COPIES_REGISTER, _number(register)
+    if decoded.mnemonic in _VECTOR_MOVES and iced.RegisterExt.is_vector_register(register):
+        return Trait.COPIES_VECTOR, iced.RegisterExt.number(register)
+    return 0, 0

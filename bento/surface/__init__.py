@@ -1,0 +1,1 @@
+"""What users meet: the Python API, the command line and the report formats."""

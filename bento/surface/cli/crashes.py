@@ -1,0 +1,114 @@
+"""The options and the text that `crashtest` and `minimize` share."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, get_args
+
+import click
+
+from bento.judging.crash.checker import DEFAULT_TIMEOUT
+from bento.judging.crash.failure import Failure, Store
+from bento.judging.crash.keeping import DEFAULT_FOLDER
+from bento.judging.crash.pools import WORD
+from bento.judging.crash.result import CrashTestResult
+from bento.judging.crash.tester import DEFAULT_BUDGET, MAX_COUNT, Coverage
+from bento.judging.findings.places import describe
+from bento.judging.model import Reading
+from bento.support.text import counted, printable
+from bento.surface.cli.output import paint
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+_MESSAGE_LINES = 8
+
+_OPTIONS = [
+    click.option(
+        "--pm", multiple=True, metavar="GLOB", help="The pools.  [default: every shared file]"
+    ),
+    click.option(
+        "--budget",
+        type=click.IntRange(min=1),
+        default=DEFAULT_BUDGET,
+        show_default=True,
+        help="The most images to try; with more, a sample is taken.",
+    ),
+    click.option("--seed", default=0, show_default=True, help="Chooses the sample."),
+    click.option(
+        "--timeout",
+        default=DEFAULT_TIMEOUT,
+        show_default=True,
+        help="Seconds that the checker has for one image.",
+    ),
+    click.option(
+        "--reading",
+        type=click.Choice(get_args(Reading)),
+        default="px86",
+        show_default=True,
+        help="Whether stores persist in order within a cache line, or only within a word.",
+    ),
+    click.option(
+        "-j", "--jobs", type=click.IntRange(min=1), help="Checkers at once.  [default: all cores]"
+    ),
+    click.option(
+        "--keep", metavar="DIR", help=f"Where rejected images go.  [default: {DEFAULT_FOLDER}]"
+    ),
+    click.option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
+]
+
+
+def crash_options(command: _Command) -> _Command:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+def tried_of(coverage: Coverage) -> str:
+    if coverage.exhaustive:
+        return f"all {coverage.tried:,}"
+    if coverage.states == MAX_COUNT:
+        return f"{coverage.tried:,} of about 10^{coverage.states_log10:.0f}"
+    return f"{coverage.tried:,} of {coverage.states:,}"
+
+
+def result_lines(result: CrashTestResult) -> Iterator[str]:
+    summary = f"tried {tried_of(result)} crash states"
+    if result.failure is not None:
+        yield f"{paint('FAILED', 'red', bold=True)}: {summary}"
+        yield from failure_lines(result.failure, "  ")
+        return
+    if not result.exhaustive:
+        paths = f"{result.call_paths_covered:,} of {counted(result.call_paths, 'call path')}"
+        summary += f" (seed {result.seed}, {paths})"
+    yield f"{paint('passed', 'green', bold=True)}: {summary}"
+
+
+def failure_lines(failure: Failure, indent: str) -> Iterator[str]:
+    lines = [
+        f"after a crash with {counted(failure.output_bytes, 'byte')} of output, "
+        f"the checker {failure.reason}",
+        *(f"  | {line}" for line in failure.message.splitlines()[-_MESSAGE_LINES:]),
+        *_stores("persisted, last of all:", failure.persisted),
+        *_stores("not persisted:", failure.not_persisted),
+    ]
+    unlisted = failure.words_lost - sum(store.size for store in failure.not_persisted) // WORD
+    if unlisted:
+        lines.append(f"  and {counted(unlisted, 'more word')}")
+    if not failure.not_persisted and not failure.persisted:
+        lines.append("this is the pool as it was first mapped: create it before the run,")
+        lines.append("or let the checker accept a pool that is still being created")
+    elif not failure.not_persisted:
+        lines.append("every store so far had persisted, so no flush or fence can mend this")
+        lines += _stores("not yet run:", [failure.next_store] if failure.next_store else [])
+    if failure.image:
+        lines += [f"image: {failure.image}", f"check it again: {failure.reproduce}"]
+    return (indent + printable(line) for line in lines)
+
+
+def _stores(title: str, stores: list[Store]) -> Iterator[str]:
+    if stores:
+        yield title
+    for store in stores:
+        where = f"{store.pool.rpartition('/')[2]}+{store.offset:#x}"
+        what = f"{store.size} bytes"
+        if store.size == WORD:
+            old, new = (int.from_bytes(bytes.fromhex(v), "little") for v in (store.old, store.new))
+            what = f"{old:#x} -> {new:#x}"
+        yield f"  {where}  {what}  {store.kind} in {describe(store.place, store.caller)}"

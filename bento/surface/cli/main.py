@@ -1,0 +1,80 @@
+"""The `bento` command: finds the subcommand, and turns errors into one line and a status."""
+
+import gc
+import signal
+import sys
+from importlib import import_module
+from types import FrameType
+from typing import NoReturn
+
+import click
+
+from bento.support.errors import BentoError
+from bento.support.memory import collector_paused
+from bento.support.text import printable
+from bento.support.version import __version__
+from bento.surface.cli.output import BAD_INPUT
+
+# Each is the `command` of the module bento.surface.cli.NAME, imported only when it is asked for.
+COMMANDS = [
+    "scan",
+    "patch",
+    "tune",
+    "report",
+    "verify",
+    "check",
+    "explain",
+    "trace",
+    "doctor",
+    "crashtest",
+    "minimize",
+]
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return COMMANDS
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        with collector_paused():
+            command: click.Command = import_module(f"bento.surface.cli.{cmd_name}").command
+            gc.freeze()
+        return command
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="bento")
+def cli() -> None:
+    """Rewrite x86-64 binaries so that they persist faster, with no lost guarantee.
+
+    The status is 0 for success, 1 for a finding, and 2 for bad usage or input.
+    """
+
+
+def _terminate(number: int, _frame: FrameType | None) -> NoReturn:
+    # An exception, unlike the default action, lets temporary files and children be cleaned up.
+    sys.exit(128 + number)
+
+
+def _fail(message: str) -> NoReturn:
+    click.echo(f"bento: {printable(message)}", err=True)
+    sys.exit(BAD_INPUT)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, _terminate)
+    try:
+        sys.exit(cli.main(prog_name="bento", standalone_mode=False))
+    except click.ClickException as error:
+        error.show()
+        sys.exit(BAD_INPUT)
+    except click.Abort:
+        sys.exit(128 + signal.SIGINT)
+    except BentoError as error:
+        _fail(str(error))
+    except OSError as error:
+        _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    finally:
+        gc.freeze()  # Python would otherwise free every graph, object by object, before it exits.

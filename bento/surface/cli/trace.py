@@ -1,0 +1,71 @@
+import json
+import os
+import sys
+
+import click
+
+from bento.running.events import Outcome
+from bento.running.tracers import ENGINES
+from bento.support.files import write_atomically
+from bento.support.text import counted, printable
+from bento.surface.cli.output import FINDING, SUCCESS, warn
+from bento.surface.commands.trace import TraceResult, trace
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("-o", "--output", required=True, metavar="FILE", help="Where to write the trace.")
+@click.option(
+    "--engine",
+    type=click.Choice(list(ENGINES)),
+    help="probe (the default) is fast; ptrace runs the unmodified binary; pin needs PIN_ROOT.",
+)
+@click.option(
+    "--pm",
+    multiple=True,
+    metavar="GLOB|all",
+    help="The mapped files that are PM, or all memory. By default, every shared file mapping.",
+)
+@click.option("--stores", is_flag=True, help="Record PM stores too. Uses the ptrace engine.")
+@click.option("--no-aslr", is_flag=True, help="Turn address randomisation off for the command.")
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0, 1e9, min_open=True),
+    metavar="SECONDS",
+    help="Stop the command after this long.",
+)
+@click.option("--summary", metavar="FILE", help="Write the result there as JSON.")
+@click.argument("words", nargs=-1, required=True, metavar="-- COMMAND...")
+def command(
+    output: str,
+    engine: str | None,
+    pm: tuple[str, ...],
+    stores: bool,
+    no_aslr: bool,
+    timeout: float | None,
+    summary: str | None,
+    words: tuple[str, ...],
+) -> None:
+    """Record each flush and fence of a run.
+
+    The command keeps its standard streams. The status is 1 if the command fails.
+    """
+    if summary and os.path.realpath(summary) == os.path.realpath(output):
+        raise click.UsageError("--summary and -o name the same file")
+    result = trace(
+        words, output, engine=engine, pm=pm, stores=stores, no_aslr=no_aslr, timeout=timeout
+    )
+    for gap in result.gaps:
+        warn(gap.message)
+    if not result.flushes:
+        warn("no flush was seen; PMDK flushes an ordinary file only with PMEM_IS_PMEM_FORCE=1")
+    click.echo(printable(_summarise(result)), err=True)
+    if summary:
+        write_atomically(summary, json.dumps(result.to_json(), indent=2) + "\n")
+    sys.exit(FINDING if result.status else SUCCESS)
+
+
+def _summarise(result: TraceResult) -> str:
+    seen = [counted(result.flushes, "flush", "flushes"), counted(result.fences, "fence")]
+    if "store" in result.counts:
+        seen.append(counted(result.counts["store"], "PM store"))
+    return f"bento: the command {Outcome(result.status)}; wrote {', '.join(seen)} to {result.path}"

@@ -1,0 +1,93 @@
+"""`bento scan`."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from bento.binary.elf import Image, load_image, resolve_libraries, source_frames
+from bento.binary.flow import Program
+from bento.rewriting.backends.native import NativeBackend
+from bento.rewriting.plan.request import Request
+from bento.rewriting.rewriter.driver import fit
+from bento.rewriting.rewriter.results import ALREADY_PATCHED, SiteList, site_reports
+from bento.support.errors import BentoError
+from bento.support.files import StrPath
+from bento.support.memory import collector_paused
+
+SCHEMA = 1
+
+
+@dataclass(frozen=True)
+class Library:
+    """A needed library that holds flushes, or that could not be looked into."""
+
+    name: str
+    path: str | None
+    flushes: dict[str, int]
+    problem: str | None = None
+
+
+@dataclass
+class ScanResult(SiteList):
+    binary: Path
+    libraries: list[Library] = field(default_factory=list)
+
+    def to_json(self) -> dict[str, Any]:
+        record = self.record
+        stated = ("version", "rules", "backend", "cpu", "assume", "requires")
+        return {
+            "schema": SCHEMA,
+            "binary": str(self.binary),
+            **self._sites_json(),
+            "record": record and {name: getattr(record, name) for name in stated},
+            "libraries": [asdict(library) for library in self.libraries],
+        }
+
+
+def scan(
+    binary: StrPath,
+    *,
+    rules: StrPath = "safe",
+    only: Iterable[str] = (),
+    skip: Iterable[str] = (),
+    assume: Iterable[str] = (),
+    cpu: str = "intel",
+    force: bool = False,
+) -> ScanResult:
+    """List every flush and fence, with what `patch` would do there and why."""
+    request = Request.parse(rules, only, skip, assume, cpu, force)
+    image = load_image(binary)
+    with collector_paused():
+        program = Program(image)
+        result = ScanResult(image.path, undecoded=program.undecoded, record=program.layout.record)
+        if reason := ALREADY_PATCHED if result.record else request.refusal(program):
+            result.sites = site_reports(program, reason)
+        else:
+            planner = request.planner(program)
+            fit(NativeBackend(program), planner)
+            result.sites = site_reports(program, planner)
+        found = (_library(name, library) for name, library in resolve_libraries(image).items())
+        result.libraries = [library for library in found if library.flushes or library.problem]
+    origins = [
+        result.record.origin_of(s.address) if result.record else s.address for s in result.sites
+    ]
+    frames = source_frames(image.path, origins)
+    for site, origin in zip(result.sites, origins, strict=True):
+        # An intrinsic's header says nothing, so take the first frame outside one.
+        for frame in frames.get(origin, []):
+            site.file, site.line = frame.file, frame.line
+            if not frame.file.endswith("intrin.h"):
+                break
+    return result
+
+
+def _library(name: str, image: Image | None) -> Library:
+    if image is None:
+        return Library(name, None, {}, "it was not found")
+    try:
+        kinds = Counter(site.kind.value for site in Program(image).sites if site.kind.is_flush)
+    except BentoError as error:
+        return Library(name, str(image.path), {}, str(error))
+    return Library(name, str(image.path), dict(sorted(kinds.items())))

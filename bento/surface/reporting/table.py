@@ -1,0 +1,39 @@
+"""The sites as CSV."""
+
+import csv
+import io
+
+from bento.judging.findings.analysis import Analysis
+from bento.judging.findings.sites import SiteRow
+from bento.support.text import printable
+
+_COLUMNS = (
+    *("trace", "kind", "count", "redundant", "outside_pm", "cost_ns", "module", "address"),
+    *("function", "file", "line", "caller", "caller_file", "caller_line", "findings"),
+)
+
+
+def as_csv(analysis: Analysis, before: Analysis | None) -> str:
+    output = io.StringIO()
+    writer = csv.writer(output, lineterminator="\n")
+    writer.writerow(_COLUMNS)
+    for each in [before, analysis] if before else [analysis]:
+        kinds: dict[SiteRow | None, list[str]] = {}
+        for finding in each.findings:
+            kinds.setdefault(finding.site, []).append(finding.kind)
+        for row in each.sites:
+            cells = [
+                *(str(each.trace.path), row.kind, row.count, row.redundant, row.outside_pm),
+                *(row.cost_ns, row.place.module, f"{row.place.address:#x}"),
+                *(part or "" for part in row.place.own_frame),
+                *(part or "" for part in (row.caller.own_frame if row.caller else ("", "", 0))),
+                " ".join(kinds.get(row, [])),
+            ]
+            writer.writerow(_inert(cell) if isinstance(cell, str) else cell for cell in cells)
+    return output.getvalue()
+
+
+def _inert(text: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    text = printable(text)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

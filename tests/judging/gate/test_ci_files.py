@@ -1,0 +1,59 @@
+"""The GitHub Action and the examples for CI."""
+
+import os
+import shutil
+import sys
+
+import pytest
+from ruamel.yaml import YAML
+
+from tests import tools
+from tests.surface.reporting import habits
+
+ACTION = tools.ROOT / "action.yml"
+GITHUB = tools.ROOT / "docs" / "examples" / "github-workflow.yml"
+GITLAB = tools.ROOT / "docs" / "examples" / "gitlab-ci.yml"
+
+
+@pytest.mark.parametrize(
+    ("file", "schema"),
+    [(ACTION, "github-actions"), (GITHUB, "github-workflows"), (GITLAB, "gitlab-ci")],
+)
+def test_each_file_fits_its_schema(file, schema):
+    tools.run(sys.executable, "-m", "check_jsonschema", "--builtin-schema", schema, file)
+
+
+def test_the_example_passes_actionlint_against_the_actions_own_inputs(tmp_path):
+    actionlint = shutil.which("actionlint") or pytest.skip("actionlint is not installed")
+    tools.run("git", "init", "-q", tmp_path)
+    shutil.copy(ACTION, tmp_path)
+    workflow = tmp_path / ".github" / "workflows" / "example.yml"
+    workflow.parent.mkdir(parents=True)
+    tools.run(actionlint, GITHUB)
+    for input_name, status in (("baseline:", 0), ("basline:", 1)):
+        local = GITHUB.read_text().replace("OWNER/bento@main", "./")
+        workflow.write_text(local.replace("baseline:", input_name))
+        tools.run(actionlint, cwd=tmp_path, status=status)
+
+
+def test_the_actions_script_gates_and_writes_the_summary(tmp_path):
+    script = YAML(typ="safe").load(ACTION)["runs"]["steps"][-1]["run"]
+    program = habits.build(tmp_path / "my program")
+    (tmp_path / "venv").mkdir()
+    (tmp_path / "venv" / "bin").symlink_to(os.path.dirname(sys.executable))
+
+    def step(count, arguments, status):
+        variables = {
+            "BENTO_FOLDER": str(tmp_path),
+            "BENTO_COMMAND": f"'{program}' 'pool; $HOME' tidy {count}",
+            "BENTO_BASELINE": "pm.json",
+            "BENTO_ARGUMENTS": arguments,
+            "GITHUB_STEP_SUMMARY": str(tmp_path / "job.md"),
+        }
+        shell = "bash", "--noprofile", "--norc", "-eo", "pipefail", "-c"
+        tools.run(*shell, script, env=variables, cwd=tmp_path, status=status)
+
+    step(10, "--update --limit clflush=0", 0)
+    step(20, "", 1)
+    assert "bento check: failed" in (tmp_path / "job.md").read_text()
+    assert all((tmp_path / name).exists() for name in ("junit.xml", "bento.sarif", "pool; $HOME"))

@@ -1,0 +1,48 @@
+from xml.etree import ElementTree
+
+import pytest
+
+from bento.judging.findings.counts import site_counts
+from bento.judging.gate.judge import check_growth
+from bento.judging.gate.settings import Settings
+from bento.surface.reporting.gate import as_junit, as_markdown
+
+
+def clwb(count, redundant=0):
+    return site_counts("clwb", count, redundant)
+
+
+BEFORE = {"big": clwb(990), "small": clwb(10)}
+
+
+@pytest.mark.parametrize(
+    ("now", "slack", "failed"),
+    [
+        ({"big": clwb(1009), "small": clwb(10)}, 0, []),
+        ({"renamed": clwb(1020)}, 0, []),
+        ({"renamed": clwb(1021)}, 0, ["flushes"]),
+        ({"small": clwb(1000)}, 0, []),
+        ({"big": clwb(500), "small": clwb(10)}, 0, []),
+        ({"big": clwb(990), "small": clwb(20)}, 0, ["flushes in small"]),
+        ({"big": clwb(990), "small": clwb(20)}, 10, []),
+        ({"big": clwb(990, 1), "small": clwb(10)}, 0, ["redundant_flushes"]),
+        ({"big": site_counts("clflush", 990), "small": clwb(10)}, 0, ["clflush"]),
+    ],
+)
+def test_growth(now, slack, failed):
+    checks = check_growth(BEFORE, now, Settings(slack=slack))
+    assert [check.name for check in checks if not check.passed] == failed
+
+
+def test_moving_to_clwb_passes():
+    before = {"f": site_counts("clflush", 10) + site_counts("mfence", 10)}
+    now = {"f": clwb(10) + site_counts("sfence", 10)}
+    assert all(check.passed for check in check_growth(before, now, Settings()))
+
+
+def test_names_stay_text():
+    now = {"tree<a|b>::*_x\x1b": clwb(5000)}
+    checks = list(check_growth(BEFORE, now, Settings()))
+    failure = ElementTree.fromstring(as_junit(checks)).find(".//failure")
+    assert failure.text.endswith("+5,000 in tree<a|b>::*_x\\x1b")
+    assert r"| tree\<a\|b\>::\*\_x\\x1b | 0 -> 5,000 |" in as_markdown(checks, BEFORE, now, [])

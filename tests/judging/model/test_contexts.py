@@ -1,0 +1,90 @@
+"""Rewrites, placed in random programs. LITMUS_CONTEXTS sets how many each one gets."""
+
+import os
+import random
+
+import pytest
+
+from bento.judging.model import OK, verdict
+
+CONTEXTS = int(os.environ.get("LITMUS_CONTEXTS", "40"))
+
+STORES = ["a=1", "a2=2", "b=1", "v=1", "v=1", "u=1", "nt v=1", "nt a3=1", "nt b=1", "s=1"]
+ORDERING = ["SF", "MF", "WB a", "WB b", "FL a", "FL b", "xchg u=1"]
+EFFECTS = ["d=1", "d=1", "nt d=1", "out=1", "u=2", "r8=u; if r8==0; d=1", "r8=a; r9=u"]
+
+
+def some(rng, choices, most):
+    return "; ".join(rng.choices(choices, k=rng.randint(0, most)))
+
+
+def quiet(rng, *, flushes=("WB a", "WB b", "FL a", "FL b")):
+    return some(rng, ["r=u", "r1=a", "r2=b", "s=1", *flushes], 2)
+
+
+def rival(rng, mark):
+    """A thread that writes, looks at what the others did, and records what it saw."""
+    write = rng.choice(["a=2", "a=2", "b=2", "u=2", "u=2", "nt a=2", ""])
+    order = rng.choice(["MF", "MF", "MF", "", "FL a", "FL b", "WB a; SF"])
+    look = f"r={rng.choice(['v', 'v', 'v', 'u', 'a', 'a2', 'b', 'd'])}"
+    then = rng.choice([f"if r==0; {mark}=1", f"if r==0; {mark}=1", f"if r==1; {mark}=1", "r1=v"])
+    return f"{write}; {order}; {look}; {then}"
+
+
+def in_context(rng, rewrite, threads):
+    before = f"{some(rng, STORES + ORDERING, 1)}; {rng.choice(STORES)}"
+    after = f"{some(rng, ORDERING, 1)}; {rng.choice(EFFECTS)}"
+    if threads == 1:
+        before = f"{some(rng, STORES + ORDERING, 3)}; {before}"
+    rivals = [rival(rng, mark) for mark in "ef"[: threads - 1]]
+    return " || ".join([f"{before}; {rewrite}; {after}", *rivals])
+
+
+def deferred(rng):
+    return f"[WB a >]; r=u; {quiet(rng)}; [> WB a]; {quiet(rng)}; {rng.choice(['SF', 'MF', ''])}"
+
+
+SOUND = {
+    "clflush between fences": lambda rng: "[FL a > SF; WB a; SF]",
+    "later mfence of a quiet window": lambda rng: f"MF; {quiet(rng)}; WB a; [MF > SF]",
+    "hoisted full barrier": lambda rng: "[FL a; MF > SF; xchg s2=0; WB a; SF]",
+    "hoisted over loads": lambda rng: (
+        f"[> SF; xchg s2=0]; {quiet(rng, flushes=())}; [FL a > WB a]; "
+        f"{quiet(rng, flushes=['[FL b > WB b]'])}; [MF > SF]"
+    ),
+    "sfence between flushes": lambda rng: f"SF; WB b; [SF >]; {quiet(rng)}; WB a; SF",
+    "deferred clwb": deferred,
+}
+LINE_ORDER = "a=1; [FL a > SF]; MF; a2=1; FL a; MF"
+
+
+def counterexamples(make, thread_counts, contexts):
+    rng = random.Random(1)
+    for _ in range(contexts):
+        program = in_context(rng, make(rng), rng.choice(thread_counts))
+        if (found := verdict(program)) != OK:
+            yield program, found
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_sound_with_any_number_of_threads(name):
+    assert next(counterexamples(SOUND[name], [2, 2, 2, 3], CONTEXTS), None) is None
+
+
+def test_line_order_is_sound_with_one_thread():
+    assert next(counterexamples(lambda rng: LINE_ORDER, [1], CONTEXTS), None) is None
+
+
+@pytest.mark.parametrize(
+    "unsound",
+    [
+        "[FL a > WB a; SF]",
+        "[FL a; MF > SF; WB a; SF]",
+        "[FL a; MF > SF; xchg s2=0; WB a]",
+        "WB b; [SF >]; WB a; SF",
+        "[WB a >]; SF; [> WB a]",
+        LINE_ORDER,
+    ],
+)
+def test_the_contexts_expose_near_misses(unsound):
+    assert next(counterexamples(lambda rng: unsound, [2], 1000), None) is not None

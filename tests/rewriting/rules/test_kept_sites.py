@@ -1,0 +1,44 @@
+"""Near misses that no finished run can show: timers, foreign stacks and endless loops."""
+
+import pytest
+
+import bento
+from tests.rewriting.rewriter.building import LINE_ORDER, assembly_file, function
+from tests.tools import compile_program
+
+
+@pytest.fixture
+def scan(tmp_path):
+    def sites(body, **options):
+        source = assembly_file(tmp_path / "program.s", ".globl main\n" + function("main", body))
+        return bento.scan(compile_program(tmp_path / "program", source), **options).sites
+
+    return sites
+
+
+def test_an_mfence_before_a_timer_read_stays(scan):
+    sites = scan("mfence; rdtsc; clflush [rsi]; mfence; rdtsc; ret")
+    assert [(site.action, "timer" in site.reason) for site in sites[::2]] == [("kept", True)] * 2
+
+
+def test_a_timer_read_keeps_the_mfences_on_both_sides(scan):
+    sites = scan("clwb [rsi]; mfence; rdtsc; mfence; rdtsc; ret")
+    assert [site.action for site in sites[1:]] == ["kept", "kept"]
+
+
+def test_no_locked_no_op_goes_below_a_foreign_stack_pointer(scan):
+    fence, *_ = scan("mov rsp, [rdi]; mfence; mov r8, [rdx]; clwb [rsi]; sfence; jmp r8")
+    assert (fence.action, "rsp may not point to a stack" in fence.reason) == ("kept", True)
+
+
+@pytest.mark.parametrize(
+    ("body", "assume"),
+    [
+        ("clwb [rdi]; mov [rdi], rsi; 2: clwb [rdi]; jmp 2b", ()),
+        ("and rdi, -64; 2: mov [rdi], rsi; clflush [rdi]; jmp 2b", LINE_ORDER),
+    ],
+)
+def test_a_flush_in_an_endless_loop_does_not_cover_itself(scan, body, assume):
+    flush = scan(body, assume=assume)[-1]
+    assert flush.action != "removed"
+    assert "persist in order" not in flush.reason
