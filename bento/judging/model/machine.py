@@ -3,12 +3,14 @@
 Each thread has a buffer of stores, flushes and sfences, which leave it in any order that
 `_must_wait` allows. A store that leaves is visible, and joins the unpersisted stores. A flush that
 leaves makes its line durable. Loads run in program order, so a flush never passes an older load.
+With persistent caches, a store is durable as it leaves.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
+from bento.judging.model.durability import Reading, Route, keeps_line_order
 from bento.judging.model.notation import (
     Instruction,
     Program,
@@ -21,15 +23,19 @@ from bento.judging.model.notation import (
 )
 from bento.support.errors import BentoError
 
-# "px86": a line's stores persist in order. "per-word": only those of one word do.
-Reading = Literal["px86", "per-word"]
-
 # The names that are not zero, sorted. Registers keep their zeros, to show that the load ran.
 Values = tuple[tuple[str, int], ...]
 CrashState = Values
 Outcome = tuple[tuple[Values, ...], Values]
 
 MAX_STATES = 1_000_000
+
+ROUTES = {
+    "store": Route.CACHED,
+    "xchg": Route.CACHED,
+    "rep": Route.STRING,
+    "nt": Route.NON_TEMPORAL,
+}
 
 _Item = TypeVar("_Item")
 
@@ -57,11 +63,21 @@ class _Memory(NamedTuple):
 _State = tuple[tuple[_Core, ...], _Memory]
 
 
-def crash_states(program: str, reading: Reading = "px86") -> frozenset[CrashState]:
-    return behaviours(parse_program(program), reading).crashes
+class _Platform(NamedTuple):
+    reading: Reading
+    persistent_caches: bool
 
 
-def behaviours(program: Program, reading: Reading = "px86") -> Behaviours:
+def crash_states(
+    program: str, reading: Reading = "px86", persistent_caches: bool = False
+) -> frozenset[CrashState]:
+    return behaviours(parse_program(program), reading, persistent_caches).crashes
+
+
+def behaviours(
+    program: Program, reading: Reading = "px86", persistent_caches: bool = False
+) -> Behaviours:
+    platform = _Platform(reading, persistent_caches)
     start: _State = tuple(_issue(thread, _Core()) for thread in program), _Memory()
     seen, frontier = {start}, [start]
     outcomes: set[Outcome] = set()
@@ -69,7 +85,7 @@ def behaviours(program: Program, reading: Reading = "px86") -> Behaviours:
         cores, memory = frontier.pop()
         finished = True
         for number, thread in enumerate(program):
-            for core, after in _steps(thread, cores[number], memory, reading):
+            for core, after in _steps(thread, cores[number], memory, platform):
                 finished = False
                 state = _replaced(cores, number, _issue(thread, core)), after
                 if state not in seen:
@@ -101,7 +117,7 @@ def _issue(thread: Thread, core: _Core) -> _Core:
 
 
 def _steps(
-    thread: Thread, core: _Core, memory: _Memory, reading: Reading
+    thread: Thread, core: _Core, memory: _Memory, platform: _Platform
 ) -> Iterator[tuple[_Core, _Memory]]:
     position, registers, buffer, draining = core
     for index, entry in enumerate(buffer):
@@ -109,13 +125,14 @@ def _steps(
             continue
         if entry.operation == "SF" and draining:
             continue
-        streamed = (entry,) if entry.operation == "nt" and is_persistent(entry.location) else ()
+        drains = entry.operation == "nt" and is_persistent(entry.location)
+        streamed = (entry,) if drains and not platform.persistent_caches else ()
         rest = _Core(position, registers, _without(buffer, index), draining + streamed)
-        yield rest, _perform(entry, memory, reading)
+        yield rest, _perform(entry, memory, platform)
     for index, store in enumerate(draining):
         word = [other.location == store.location for other in memory.unpersisted]
         rest = _Core(position, registers, buffer, _without(draining, index))
-        yield rest, _persist(memory, word, reading)
+        yield rest, _persist(memory, word, platform.reading)
     if position == len(thread):
         return
     instruction = thread[position]
@@ -124,7 +141,7 @@ def _steps(
         loaded = tuple(sorted({**dict(registers), instruction.register: value}.items()))
         yield _Core(position + 1, loaded, buffer, draining), memory
     elif not buffer and not draining:
-        yield _Core(position + 1, registers), _perform(instruction, memory, reading)
+        yield _Core(position + 1, registers), _perform(instruction, memory, platform)
 
 
 def _must_wait(younger: Instruction, older: Instruction) -> bool:
@@ -134,25 +151,27 @@ def _must_wait(younger: Instruction, older: Instruction) -> bool:
     if older.operation == "WB":
         return False
     if younger.operation == "WB":
-        return older.operation != "FL" and line_of(older.location) == line_of(younger.location)
-    return "FL" in kinds or "nt" not in kinds or older.location == younger.location
+        return older.operation in ROUTES and line_of(older.location) == line_of(younger.location)
+    if "FL" in kinds or "MS" in kinds:
+        return True
+    return "nt" not in kinds or older.location == younger.location
 
 
 def _load(location: str, buffer: tuple[Instruction, ...], memory: _Memory) -> int:
     for entry in reversed(buffer):
-        if entry.operation in ("store", "nt") and entry.location == location:
+        if entry.operation in ROUTES and entry.location == location:
             return entry.value
     return dict(memory.visible).get(location, 0)
 
 
-def _perform(entry: Instruction, memory: _Memory, reading: Reading) -> _Memory:
+def _perform(entry: Instruction, memory: _Memory, platform: _Platform) -> _Memory:
     if entry.operation in ("SF", "MF"):
         return memory
-    if entry.operation in ("FL", "WB"):
+    if entry.operation in ("FL", "WB", "MS"):
         line = [line_of(store.location) == line_of(entry.location) for store in memory.unpersisted]
-        return _persist(memory, line, reading)
+        return _persist(memory, line, platform.reading)
     visible, durable, unpersisted = memory
-    if is_output(entry.location):
+    if is_output(entry.location) or (platform.persistent_caches and is_persistent(entry.location)):
         durable = _written(durable, entry)
     elif is_persistent(entry.location):
         # Order matters only within a line, so sorting by line merges equivalent states.
@@ -162,9 +181,8 @@ def _perform(entry: Instruction, memory: _Memory, reading: Reading) -> _Memory:
 
 def _persists_first(older: Instruction, younger: Instruction, reading: Reading) -> bool:
     return older.location == younger.location or (
-        reading == "px86"
-        and line_of(older.location) == line_of(younger.location)
-        and "nt" not in (older.operation, younger.operation)
+        line_of(older.location) == line_of(younger.location)
+        and all(keeps_line_order(ROUTES[store.operation], reading) for store in (older, younger))
     )
 
 

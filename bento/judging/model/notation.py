@@ -5,6 +5,7 @@
     x=1       store                 FL x   clflush                SF   sfence
     nt x=1    non-temporal store    WB x   clwb or clflushopt     MF   mfence
     xchg x=1  locked store          r=x    load into register r
+    rep x=1   string store          MS x   msync of the line
     if r==1   the thread stops unless this holds
 
 A name's first letter is its cache line. Lines `u` and `v` are shared DRAM, `s` is the thread's own
@@ -16,7 +17,7 @@ from typing import Literal, NamedTuple
 
 from bento.support.errors import BentoError
 
-Operation = Literal["store", "nt", "xchg", "load", "if", "FL", "WB", "SF", "MF"]
+Operation = Literal["store", "rep", "nt", "xchg", "load", "if", "FL", "WB", "MS", "SF", "MF"]
 
 
 class Instruction(NamedTuple):
@@ -35,11 +36,13 @@ _VALUE = r"(?P<value>\d{1,19})"
 _FORMS: dict[Operation, str] = {
     "store": rf"{_LOCATION}\s*=\s*{_VALUE}",
     "nt": rf"nt\s+{_LOCATION}\s*=\s*{_VALUE}",
+    "rep": rf"rep\s+{_LOCATION}\s*=\s*{_VALUE}",
     "xchg": rf"xchg\s+{_LOCATION}\s*=\s*{_VALUE}",
     "load": rf"{_REGISTER}\s*=\s*{_LOCATION}",
     "if": rf"if\s+{_REGISTER}\s*==\s*{_VALUE}",
     "FL": rf"FL\s+{_LOCATION}",
     "WB": rf"WB\s+{_LOCATION}",
+    "MS": rf"MS\s+{_LOCATION}",
     "SF": "SF",
     "MF": "MF",
 }

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import tomli
 
-from bento.judging.model.machine import Reading, Values, behaviours
+from bento.judging.model.durability import Reading
+from bento.judging.model.machine import Values, behaviours
 from bento.judging.model.notation import parse_rewrite
 from bento.support.files import shipped
 
@@ -25,13 +26,15 @@ def litmus_tests(rule: str) -> list[LitmusTest]:
     return [LitmusTest(**{"per_word": test["verdict"], **test}) for test in document["test"]]
 
 
-def verdict(rewrite: str, reading: Reading = "px86") -> str:
+def verdict(rewrite: str, reading: Reading = "px86", persistent_caches: bool = False) -> str:
     """`ok`, or the smallest behaviour that only the rewritten program has.
 
     That is `crash{z=1}`, the PM and output that are not zero after a power cut; or
     `volatile{0:r=0,1:r=0}`, the threads' registers at the end, with memory if they alone are old.
     """
-    before, after = (behaviours(program, reading) for program in parse_rewrite(rewrite))
+    before, after = (
+        behaviours(program, reading, persistent_caches) for program in parse_rewrite(rewrite)
+    )
     if crashes := after.crashes - before.crashes:
         return _spell("crash", min(crashes, key=lambda state: (len(state), state)))
     old_registers = {registers for registers, _ in before.outcomes}
