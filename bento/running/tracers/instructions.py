@@ -4,10 +4,11 @@ from enum import IntFlag
 from typing import Any, NamedTuple
 
 import iced_x86 as iced
-from iced_x86 import Code, CodeSize, MemorySizeExt, Mnemonic, OpAccess, OpKind, Register
+from iced_x86 import Code, CodeSize, MemorySizeExt, Mnemonic, OpKind, Register
 
-from bento.binary.flow.instructions import IMMEDIATES, WRITES, full_register
-from bento.running.events import FLUSHES, Kind
+from bento.binary import isa
+from bento.binary.flow.instructions import IMMEDIATES, full_register
+from bento.running.events import Kind
 
 
 class Trait(IntFlag):
@@ -47,15 +48,10 @@ class Description(NamedTuple):
         return self._replace(traits=self.traits | trait)
 
 
-def _mnemonics(*prefixes: str) -> frozenset[int]:
-    return frozenset(getattr(Mnemonic, name) for name in dir(Mnemonic) if name.startswith(prefixes))
-
-
-KINDS = {getattr(Mnemonic, kind.name): kind for kind in Kind if kind <= Kind.MFENCE}
-_NON_TEMPORAL = _mnemonics("MOVNT", "VMOVNT", "MASKMOV", "VMASKMOVDQU", "MOVDIR")
-_PARTIAL = _mnemonics("MASKMOV", "VMASKMOV", "VPMASKMOV", "VCOMPRESS", "VPCOMPRESS", "FXSAVE")
-_ALIGNED_MOVES = _mnemonics("MOVAP", "VMOVAP", "MOVDQA", "VMOVDQA", "MOVNT", "VMOVNT")
-_VECTOR_MOVES = _ALIGNED_MOVES | _mnemonics("MOVUP", "VMOVUP", "MOVDQU", "VMOVDQU", "MOVQ", "VMOVQ")
+_ALIGNED_MOVES = isa.mnemonics("MOVAP", "VMOVAP", "MOVDQA", "VMOVDQA", "MOVNT", "VMOVNT")
+_VECTOR_MOVES = _ALIGNED_MOVES | isa.mnemonics(
+    "MOVUP", "VMOVUP", "MOVDQU", "VMOVDQU", "MOVQ", "VMOVQ"
+)
 _HIGH_BYTES = (Register.AH, Register.BH, Register.CH, Register.DH)
 LONGEST_INSTRUCTION = 15
 _LARGEST_STORE = 4096
@@ -63,13 +59,6 @@ _LARGEST_STORE = 4096
 # In the order of user_regs_struct.
 _SAVED = "R15 R14 R13 R12 RBP RBX R11 R10 R9 R8 RAX RCX RDX RSI RDI - - - - RSP - FS GS".split()
 _NUMBERS = {getattr(Register, name): at for at, name in enumerate(_SAVED, 1) if name != "-"}
-
-
-def is_non_temporal(decoded: iced.Instruction) -> bool:
-    return decoded.mnemonic in _NON_TEMPORAL and decoded.mnemonic not in (
-        Mnemonic.MOVNTDQA,
-        Mnemonic.VMOVNTDQA,
-    )
 
 
 def _number(register: Any) -> int:
@@ -81,10 +70,11 @@ def describe(data: bytes, address: int) -> Description:
     if decoded.code == Code.INVALID:
         return Description(address)
     found = Description(address, decoded.len, data[0])
-    if decoded.mnemonic in (Mnemonic.SYSCALL, Mnemonic.SYSENTER, Mnemonic.INT):
+    if isa.is_system_call(decoded):
         return found.having(Trait.SYSCALL)
-    if (kind := KINDS.get(decoded.mnemonic)) is not None:
-        if kind not in FLUSHES:
+    if (site := isa.site_kind(decoded)) is not None:
+        kind = Kind[site.name]
+        if not site.is_flush:
             return found._replace(kind=kind, traits=Trait.FENCE)
         registers = decoded.memory_base, decoded.memory_index
         is_short = decoded.memory_displ_size == 4 and not any(registers)
@@ -98,37 +88,21 @@ def describe(data: bytes, address: int) -> Description:
             scale=decoded.memory_index_scale,
             displacement=decoded.memory_displacement,
         )
-    for memory in iced.InstructionInfoFactory().info(decoded).used_memory():
-        if memory.access in WRITES:
-            return _describe_store(found, decoded, memory)
-    return found
+    written = isa.written_memory(decoded)
+    return _describe_store(found, decoded, written[0]) if written else found
 
 
 def _describe_store(
     found: Description, decoded: iced.Instruction, memory: iced.UsedMemory
 ) -> Description:
-    is_repeated = decoded.is_string_instruction and (
-        decoded.has_rep_prefix or decoded.has_repne_prefix
-    )
+    is_repeated, is_partial = isa.is_repeated(decoded), isa.writes_unknown_bytes(decoded, memory)
     size = MemorySizeExt.size(decoded.memory_size if is_repeated else memory.memory_size)
-    # A bit offset in a register can reach far beyond the operand.
-    reaches_out = (
-        decoded.mnemonic in (Mnemonic.BTS, Mnemonic.BTR, Mnemonic.BTC)
-        and decoded.op1_kind == OpKind.REGISTER
-    )
-    is_partial = not is_repeated and (
-        memory.access == OpAccess.COND_WRITE
-        or decoded.mnemonic in _PARTIAL
-        or decoded.is_vsib
-        or reaches_out
-        or not size
-    )
     traits = {
         Trait.WRITES: True,
         Trait.WRITES_SOME: is_partial,
         Trait.REPEATED: is_repeated,
-        Trait.NON_TEMPORAL: is_non_temporal(decoded),
-        Trait.LOCKED: decoded.has_lock_prefix or decoded.mnemonic == Mnemonic.XCHG,
+        Trait.NON_TEMPORAL: isa.is_non_temporal(decoded),
+        Trait.LOCKED: isa.is_locked(decoded),
         Trait.SHORT_ADDRESS: memory.address_size == CodeSize.CODE32,
     }
     copies, source = (0, 0) if is_partial else _copied_value(decoded)

@@ -10,9 +10,9 @@ import iced_x86 as iced
 from bento.binary.elf import Image
 from bento.binary.flow import Flow, Function, Instruction, Program
 from bento.binary.flow.layout import MAX_FUNCTION_SIZE
+from bento.binary.isa import is_non_temporal
 from bento.running.events import Gap
 from bento.running.tracers.frames import AT_ENTRY, CallFrames, FrameRule
-from bento.running.tracers.instructions import is_non_temporal
 from bento.support.errors import BentoError
 
 _CALL_LENGTH = 5

@@ -8,43 +8,40 @@ from collections import deque
 from collections.abc import Callable
 
 import iced_x86 as iced
-from iced_x86 import FlowControl, OpKind, Register
+from iced_x86 import FlowControl, OpKind
 
-from bento.binary.flow.instructions import WRITES
-from bento.running.tracers.instructions import KINDS, LONGEST_INSTRUCTION, is_non_temporal
+from bento.binary import isa
+from bento.running.tracers.instructions import LONGEST_INSTRUCTION
 
 MAX_EXITS = 8
 _MAX_INSTRUCTIONS = 96
 _DIRECT = (FlowControl.UNCONDITIONAL_BRANCH, FlowControl.CONDITIONAL_BRANCH, FlowControl.CALL)
 
 
-def _successors(decoded: iced.Instruction, info: iced.InstructionInfoFactory) -> list[int] | None:
+def _successors(decoded: iced.Instruction) -> list[int] | None:
     """None for an instruction that has to be watched."""
     flow = decoded.flow_control
     if flow in _DIRECT and decoded.op0_kind == OpKind.NEAR_BRANCH64:
         is_conditional = flow == FlowControl.CONDITIONAL_BRANCH
         return [decoded.near_branch_target, *([decoded.next_ip] if is_conditional else [])]
-    if flow != FlowControl.NEXT or decoded.mnemonic in KINDS or decoded.has_lock_prefix:
-        return None
-    for memory in info.info(decoded).used_memory():
-        if memory.access in WRITES and (
-            memory.base != Register.RSP
-            or decoded.mnemonic == iced.Mnemonic.XCHG
-            or is_non_temporal(decoded)
-        ):
-            return None
-    return [decoded.next_ip]
+    is_watched = (
+        flow != FlowControl.NEXT
+        or isa.site_kind(decoded)
+        or isa.is_locked(decoded)
+        or isa.is_non_temporal(decoded)
+        or isa.writes_beyond_stack(decoded)
+    )
+    return None if is_watched else [decoded.next_ip]
 
 
 def stretch_exits(start: int, code: range, read: Callable[[int, int], bytes]) -> list[int]:
     """Empty if stepping is as good. Only addresses in `code` are entered."""
-    info = iced.InstructionInfoFactory()
     waiting, seen, exits = deque([start]), {start}, list[int]()
     inside: list[range] = []
     while waiting and len(inside) < _MAX_INSTRUCTIONS:
         address = waiting.popleft()
         decoded = iced.Decoder(64, read(address, LONGEST_INSTRUCTION), ip=address).decode()
-        following = _successors(decoded, info)
+        following = _successors(decoded)
         new = [*dict.fromkeys(place for place in following or () if place not in seen)]
         if (
             following is None

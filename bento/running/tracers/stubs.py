@@ -11,8 +11,7 @@ from bento.binary.flow import Function, Instruction
 from bento.binary.flow.instructions import writes_register
 from bento.rewriting.plan import Edit
 from bento.rewriting.rules.ops import Raw
-from bento.running.events import FLUSHES
-from bento.running.tracers.instructions import KINDS
+from bento.running.events import FLUSHES, Kind
 from bento.running.tracers.modules import Binary
 from bento.running.tracers.syscalls import Number
 
@@ -81,7 +80,7 @@ def _load_address(flush: Instruction) -> Raw:
 def recording_edits(binary: Binary) -> list[Edit]:
     edits = []
     for instruction in binary.traced:
-        kind = KINDS.get(instruction.decoded.mnemonic, Probe.NON_TEMPORAL)
+        kind = Kind[instruction.kind.name] if instruction.kind else Probe.NON_TEMPORAL
         if kind in FLUSHES:
             segment = _SEGMENTS.get(instruction.decoded.memory_segment, 0)
             stub = _call(kind | segment, instruction.address, (_load_address(instruction),))
