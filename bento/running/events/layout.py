@@ -12,7 +12,7 @@ from bento.running.events import records
 from bento.running.events.records import Batch, Frame, Kind
 
 MAGIC = b"\x89BENTOTRACE\n"
-VERSION = 1
+VERSION = 2
 SIGNATURE = struct.Struct("<12sI")
 CHUNK = struct.Struct("<IIII")  # type, stored length, plain length, CRC-32 of the stored bytes
 CONTENT = struct.Struct("<QQ")  # mapping, offset
@@ -49,6 +49,7 @@ class Chunk(IntEnum):
     TABLES = 1
     EVENTS = 2
     CONTENT = 3
+    PAYLOAD = 4  # the bytes of SEND and FILE_WRITE events, joined in their order
 
 
 def encode_entry(entry: Entry) -> list[object]:
@@ -88,7 +89,8 @@ def encode_batch(batch: Batch) -> bytes:
 def count_kinds(plain: bytes) -> Counter[Kind]:
     (count,) = COUNT.unpack_from(plain)
     kinds = np.frombuffer(plain, np.uint8, count, COUNT.size + count * _BYTES_BEFORE_KIND)
-    return Counter({kind: int(np.count_nonzero(kinds == kind.value)) for kind in Kind})
+    counts = np.bincount(kinds, minlength=len(Kind)).tolist()
+    return Counter(dict(zip(Kind, counts, strict=False)))
 
 
 def decode_batch(plain: bytes) -> Batch:

@@ -14,6 +14,7 @@ import zstandard
 from bento.running.events import layout
 from bento.running.events.layout import Chunk, Entry
 from bento.running.events.records import (
+    WITH_PAYLOAD,
     Area,
     Batch,
     Event,
@@ -30,6 +31,20 @@ from bento.support.errors import BentoError
 from bento.support.files import StrPath
 
 _MAX_OFFSET = 1 << 62
+
+
+class Payloads:
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks = chunks
+        self._ahead = bytearray()
+
+    def take(self, size: int) -> bytes:
+        """Fewer bytes only in a damaged trace."""
+        while len(self._ahead) < size and (chunk := next(self._chunks, None)) is not None:
+            self._ahead += chunk
+        taken = bytes(self._ahead[:size])
+        del self._ahead[:size]
+        return taken
 
 
 class Trace:
@@ -74,8 +89,15 @@ class Trace:
 
     def events(self) -> Iterator[Event]:
         """One by one, which is far slower than `batches`."""
+        payloads = self.payloads()
         for batch in self.batches():
-            yield from batch
+            for event in batch:
+                has_payload = event.kind in WITH_PAYLOAD
+                yield event._replace(data=payloads.take(event.size)) if has_payload else event
+
+    def payloads(self) -> Payloads:
+        """For a reader of batches, who takes `size` bytes at each SEND and FILE_WRITE."""
+        return Payloads(plain for _, plain in self._chunks(Chunk.PAYLOAD))
 
     def initial_content(self, mapping: int) -> Iterator[tuple[int, bytes]]:
         """(offset, bytes) that a PM mapping held before its stores. The rest was zero."""
@@ -96,10 +118,13 @@ class Trace:
         for offset, content in self.initial_content(mapping):
             image.seek(offset)
             image.write(content)
-        for event in self.events():
-            if event.kind == Kind.STORE and event.mapping == mapping:
-                image.seek(event.offset)
-                image.write(event.data)
+        for batch in self.batches():
+            stores = batch.kind == Kind.STORE.value
+            sizes, own = batch.size[stores], batch.mapping[stores] == mapping
+            columns = batch.offset[stores], sizes, sizes.cumsum(dtype=int)
+            for offset, size, end in zip(*(c[own].tolist() for c in columns), strict=True):
+                image.seek(offset)
+                image.write(batch.data[end - size : end])
 
     def _define(self, entry: Entry) -> None:
         match entry:
@@ -132,6 +157,9 @@ class Trace:
             or batch.mapping.max() >= len(self.mappings)
         ):
             raise ValueError("an event of an unknown thread, site or mapping")
+        renames = (batch.kind == Kind.FILE_RENAME.value) | (batch.kind == Kind.FILE_LINK.value)
+        if batch.offset[renames].max(initial=0) >= len(self.mappings):
+            raise ValueError("a file renamed to an unknown path")
 
     def _damaged(self, position: int, cause: str) -> None:
         self._end = position

@@ -27,7 +27,7 @@ class Kind(IntEnum):
     SFENCE = 3
     MFENCE = 4
     LOCKED = 5  # a locked instruction outside PM
-    STORE = 6  # to PM; the only kind with data
+    STORE = 6  # to PM; the only kind with data in a Batch
     VISIBLE_STORE = 7  # outside PM and the thread's own stack
     SYSCALL = 8  # at entry; `offset` is its number
     OUTPUT = 9  # `size` bytes reached standard output; `offset` is the total so far
@@ -35,10 +35,22 @@ class Kind(IntEnum):
     UNWATCHED = 11  # stepping gave up: LOCKED and VISIBLE_STORE events may be missing from here
     CALL_ENTER = 12  # of a function that the run was asked to follow; `offset` is rdi
     CALL_RETURN = 13  # `offset` is rax
+    INPUT = 14  # `size` bytes were read from standard input; `offset` is the total so far
+    SEND = 15  # `size` bytes went to a socket; `offset` is the size of the client's output before
+    # The rest concern files that are not PM. The mapping gives the path at that time.
+    FILE_CREATE = 16  # it was opened with O_CREAT, so it exists from here on
+    FILE_WRITE = 17  # `size` bytes at `offset`
+    FILE_RESIZE = 18  # to `offset` bytes
+    FILE_SYNC = 19  # of a file or a folder
+    FILE_RENAME = 20  # `offset` is the mapping of the new path
+    FILE_LINK = 21  # `offset` is the mapping of a further path
+    FILE_REMOVE = 22  # of a file or a folder
+    FOLDER_CREATE = 23
 
 
 FLUSHES = (Kind.CLFLUSH, Kind.CLFLUSHOPT, Kind.CLWB)
 FENCES = (Kind.SFENCE, Kind.MFENCE)
+WITH_PAYLOAD = (Kind.SEND, Kind.FILE_WRITE)  # their bytes are kept apart from the stores'
 
 
 class Flag(IntFlag):
@@ -164,7 +176,7 @@ class Batch:
             np.array([event.offset for event in events], np.uint64),
             np.array([len(event.data) or event.size for event in events], np.uint32),
             np.array([event.flags for event in events], np.uint8),
-            b"".join(event.data for event in events),
+            b"".join(event.data for event in events if event.kind == Kind.STORE),
         )
 
     def __len__(self) -> int:

@@ -10,7 +10,17 @@ import zstandard
 
 from bento.running.events import layout
 from bento.running.events.layout import Chunk, Entry
-from bento.running.events.records import Batch, Event, Header, Kind, Mapping, Module, Outcome, Site
+from bento.running.events.records import (
+    WITH_PAYLOAD,
+    Batch,
+    Event,
+    Header,
+    Kind,
+    Mapping,
+    Module,
+    Outcome,
+    Site,
+)
 from bento.support.files import StrPath
 
 _BATCH_EVENTS = 1 << 16
@@ -81,11 +91,17 @@ class TraceWriter:
             place = layout.CONTENT.pack(mapping, offset + start)
             self._write(Chunk.CONTENT, place + content[start : start + _BATCH_DATA])
 
+    def add_payload(self, payload: bytes) -> None:
+        """The bytes of SEND and FILE_WRITE events that are about to be added in a batch."""
+        for start in range(0, len(payload), _BATCH_DATA):
+            self._write(Chunk.PAYLOAD, payload[start : start + _BATCH_DATA])
+
     def flush(self) -> None:
         entries, events = self._entries, self._events
         self._entries, self._events, self._data_bytes = [], [], 0
         if entries:
             self._write(Chunk.TABLES, json.dumps([*map(layout.encode_entry, entries)]).encode())
+        self.add_payload(b"".join(event.data for event in events if event.kind in WITH_PAYLOAD))
         if events:
             self._write(Chunk.EVENTS, layout.encode_batch(Batch.of(events)))
 

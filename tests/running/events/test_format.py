@@ -157,9 +157,35 @@ ONE_EVENT = st.binary(min_size=20, max_size=30).map(layout.COUNT.pack(1).__add__
 
 
 @settings(max_examples=400)
-@given(st.integers(0, 4), ROWS | ONE_EVENT | st.binary())
+@given(st.integers(0, 5), ROWS | ONE_EVENT | st.binary())
 def test_nonsense_with_a_right_checksum_is_survived(scratch, chunk, plain):
     stored = zstandard.compress(plain)
     head = layout.CHUNK.pack(chunk, len(stored), len(plain), zlib.crc32(stored, chunk))
     scratch.write_bytes(SAMPLE.read_bytes() + head + stored)
     assert read_all(scratch)[1][: len(EVENTS)] == EVENTS
+
+
+FILE_EVENTS = [
+    Event(Kind.FILE_WRITE, 0, 0, 1, 10, 5, data=b"entry"),
+    Event(Kind.STORE, 0, 0, 3, 0, 2, data=b"pm"),
+    Event(Kind.FILE_RENAME, 0, 0, 1, 2),
+    Event(Kind.SEND, 0, 0, 0, 0, 3, data=b"OK\n"),
+]
+
+
+def write_files_example(path):
+    with TraceWriter(path, HEADER) as writer:
+        writer.define(Thread(7, 8))
+        for name in ("/log.new", "/log", "/pool"):
+            writer.define(Mapping(name, pm=name == "/pool"))
+        for event in FILE_EVENTS:
+            writer.add(event)
+    return path
+
+
+@pytest.mark.parametrize("stored", [True, False], ids=["the stored sample", "a new file"])
+def test_payloads_are_kept_apart_from_stores(tmp_path, stored):
+    path = SAMPLE.with_name("version-2.trace") if stored else write_files_example(tmp_path / "t")
+    trace, events = read_all(path)
+    assert (events, trace.damage) == (FILE_EVENTS, None)
+    assert [batch.data for batch in trace.batches()] == [b"pm"]
