@@ -34,8 +34,10 @@ static bool changes_paths(uint64_t number) {
     return false;
 }
 
-static bool writes_files(uint64_t number) {
+static bool uses_files(uint64_t number) {
     switch (number) {
+    case SYS_read:
+    case SYS_readv:
     case SYS_write:
     case SYS_writev:
     case SYS_pwrite64:
@@ -179,7 +181,7 @@ void leave_syscall(struct task *task) {
         return;
     if (changes_memory(number))
         follow_memory(task, result);
-    if (settings.detail >= DETAIL_STORES && writes_files(number)) {
+    if (settings.detail >= DETAIL_STORES && uses_files(number)) {
         send_events();
         consult(task, ASK_AFTER_SYSCALL);
     }

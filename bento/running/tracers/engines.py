@@ -1,6 +1,7 @@
 """Running a command under an engine, to a trace file."""
 
 import os
+from dataclasses import replace
 from importlib import import_module
 
 from bento.running.events import Header, Trace, TraceWriter, read_trace
@@ -18,7 +19,9 @@ def record(run: Run, output: StrPath) -> Trace:
 
     An interrupted run still leaves its trace. `output` is untouched if the command never starts.
     """
-    if run.engine not in ENGINES:
+    if run.engine is None:
+        run = replace(run, engine="ptrace")
+    if run.engine is None or run.engine not in ENGINES:
         raise BentoError(f"there is no engine {run.engine!r}: choose from {', '.join(ENGINES)}")
     if run.detail and run.engine != "ptrace":
         raise BentoError("only the ptrace engine records stores: add --engine ptrace")

@@ -39,7 +39,8 @@ class PtraceSession(Session):
         self._pool_files: dict[tuple[int, int] | None, int] = {}
         self._last_mapped = ""
         self._output: tuple[int, int] | None = None
-        self._output_bytes = 0
+        self._input: tuple[int, int] | None = None
+        self._output_bytes = self._input_bytes = 0
 
     def trace(self) -> None:
         try:
@@ -78,6 +79,7 @@ class PtraceSession(Session):
 
     def _breakpoints(self, pid: int, tid: int, start: int, end: int) -> list[int]:
         self._output = self._output or identity(f"/proc/{tid}/fd/1")
+        self._input = self._input or identity(f"/proc/{tid}/fd/0")
         regions, answer = self.regions.get(pid, []), list[int]()
         for region in regions:
             if not region.is_code or region.end <= start or end <= region.start:
@@ -144,7 +146,11 @@ class PtraceSession(Session):
         file = identity(call.descriptor_path())
         mapping = self._pool_files.get(file, 0)
         pool = self._pools.get(mapping)
-        if call.number in (Number.FSYNC, Number.FDATASYNC):
+        if call.number in (Number.READ, Number.READV):
+            if file == self._input:
+                self._input_bytes += call.result
+                yield Event(Kind.INPUT, offset=self._input_bytes, size=call.result)
+        elif call.number in (Number.FSYNC, Number.FDATASYNC):
             yield from _synced(mapping, 0, 0 if pool is None else os.fstat(pool).st_size)
         elif pool is not None:
             position, flags = call.position_and_flags()

@@ -25,7 +25,7 @@ class Launch(NamedTuple):
 @dataclass(frozen=True)
 class Run:
     command: Sequence[StrPath]
-    engine: str = "ptrace"
+    engine: str | None = "ptrace"  # None takes the fastest that can do the job
     pm: Sequence[str] = ()  # globs, or "all"; with none, every writable shared file mapping
     detail: Detail = Detail.FLUSHES
     aslr: bool = True

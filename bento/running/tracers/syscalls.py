@@ -14,12 +14,14 @@ _CHANGING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 
 class Number(IntEnum):
+    READ = 0
     WRITE = 1
     OPEN = 2
     MMAP = 9
     MPROTECT = 10
     MUNMAP = 11
     PWRITE = 18
+    READV = 19
     WRITEV = 20
     MREMAP = 25
     MSYNC = 26

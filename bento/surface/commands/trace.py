@@ -60,7 +60,7 @@ def trace(
     outcome = recorded.outcome or Outcome(0)
     return TraceResult(
         Path(output),
-        run.engine,
+        recorded.header.engine,
         outcome.status,
         outcome.seconds,
         {kind.name.lower(): recorded.totals[kind] for kind in kinds},
