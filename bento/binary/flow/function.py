@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import iced_x86 as iced
@@ -10,6 +11,7 @@ from iced_x86 import Mnemonic, OpKind
 
 from bento.binary.elf import Span
 from bento.binary.flow.instructions import (
+    ENDBR64,
     IMMEDIATES,
     NEXT,
     Flow,
@@ -53,6 +55,12 @@ class Function:
     invalid: list[int] = field(default_factory=list)
     # Why any instruction at all might be a jump's target, if that is so.
     opaque: str | None = None
+    # Why its code must stay where it is, if that is so.
+    pinned: str | None = None
+    # Addresses in it that an instruction takes, or that other files can link to.
+    taken: set[int] = field(default_factory=set)
+    # The jump tables that are known not to run into other data.
+    table_spans: list[Span] = field(default_factory=list)
 
     def __contains__(self, address: int) -> bool:
         return self.start <= address < self.end
@@ -60,6 +68,16 @@ class Function:
     @property
     def name(self) -> str:
         return self.names[0] if self.names else f"sub_{self.start:x}"
+
+    @property
+    def body(self) -> int:
+        """Its first instruction, after any endbr64."""
+        first = self.instructions.get(self.start)
+        return first.end if first and first.data == ENDBR64 else self.start
+
+    @cached_property
+    def return_addresses(self) -> set[int]:
+        return {i.end for i in self.instructions.values() if i.flow is Flow.CALL}
 
     def successors(self, instruction: Instruction) -> list[int]:
         """The fall-through comes first. Addresses may lie outside the function."""
@@ -234,6 +252,8 @@ class FunctionDecoder:
             address = instruction.end
             instruction = decode_one(self._layout.image.read(address, 15), address)
             decoded = instruction.decoded
+            if decoded.mnemonic == Mnemonic.NOP:
+                continue
             if register in (decoded.memory_base, decoded.memory_index):
                 return decoded.mnemonic != Mnemonic.LEA
             if instruction.flow is not Flow.NEXT or writes_register(instruction, register):
@@ -260,10 +280,14 @@ class FunctionDecoder:
         for jump, table in traced.items():
             targets = []
             if isinstance(table, Table):
-                targets = self._read_table(table, tracer.entry_count(table), starts)
-                self._table_spans[jump.address] = Span(
+                count = tracer.entry_count(table)
+                targets = self._read_table(table, count, starts)
+                self._table_spans[jump.address] = span = Span(
                     table.address, table.address + len(targets) * table.entry_size
                 )
+                # Offsets from a table's start are no one else's addresses, however many they are.
+                if (count or table.base) and span not in function.table_spans:
+                    function.table_spans.append(span)
                 self._labels.pop(table.base, None)
             known = function.tables.pop(jump.address, [])
             if targets:
@@ -330,6 +354,8 @@ class FunctionDecoder:
         if position < function.end:
             function.unreached.append(Span(position, function.end))
         maybe = self._taken_addresses()
+        function.taken = self._taken | set(self._labels)
+        vars(function).pop("return_addresses", None)
         for start, end in function.unreached:
             # Something unseen may run these bytes, so their jumps count as ways in.
             data = self._data[start - function.start : end - function.start]

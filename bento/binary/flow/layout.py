@@ -47,6 +47,7 @@ class Layout:
         self.is_called = cache(self._is_called)
         self.never_returns = cache(self._never_returns)
         self.callee_name = cache(self._callee_name)
+        self._library_name = cache(self._name_in_library)
         self._starts_in_gap = cache(self._find_starts_in_gap)
 
     @cached_property
@@ -124,7 +125,7 @@ class Layout:
         )
 
     def _never_returns(self, callee: int) -> bool:
-        if self.ends_process(callee) or _UNWINDS.fullmatch(self.callee_name(callee) or ""):
+        if self.ends_process(callee) or _UNWINDS.fullmatch(self._library_name(callee)):
             return True
         return self._has_no_way_out(callee)
 
@@ -143,18 +144,29 @@ class Layout:
         )
 
     def ends_process(self, callee: int) -> bool:
-        return self.callee_name(callee) in _ENDS_PROCESS
+        return self._library_name(callee) in _ENDS_PROCESS
+
+    def _name_in_library(self, callee: int) -> str:
+        """A program's own function may have a library function's name, and return."""
+        bounds = self._described_bounds(callee) if self.symbols.at(callee) else None
+        if bounds and bounds.starts_with_code and bounds.end - callee <= MAX_FUNCTION_SIZE:
+            code = decoder_at(self.image.read(callee, bounds.end - callee), callee)
+            if any(decoded.flow_control == FlowControl.RETURN for decoded in code):
+                return ""
+        return self.callee_name(callee) or ""
 
     def _callee_name(self, address: int) -> str | None:
         """A function's symbol, or the import that its stub in the linkage table jumps to."""
         if symbols := self.symbols.at(address):
             return symbols[0].name
+        return self.imports.get(self.stub_slot(address) or 0)
+
+    def stub_slot(self, address: int) -> int | None:
+        """The slot through which a stub in the linkage table jumps."""
         stub = decode_one(self.image.read(address, 15), address)
         if stub.decoded.code == Code.ENDBR64:
             stub = decode_one(self.image.read(stub.end, 15), stub.end)
-        if stub.flow is Flow.COMPUTED_JUMP and stub.rip_target is not None:
-            return self.imports.get(stub.rip_target)
-        return None
+        return stub.rip_target if stub.flow is Flow.COMPUTED_JUMP else None
 
     def _sweep(self, bounds: Bounds) -> Sweep:
         return sweep(self.image.read(bounds.start, bounds.end - bounds.start), bounds.start)

@@ -10,11 +10,13 @@ from bento.binary.elf import Image, demangle
 from bento.binary.flow.function import Function, FunctionDecoder, Undecoded
 from bento.binary.flow.instructions import SITE_KINDS, Flow, Instruction, Kind, decoder_at, sweep
 from bento.binary.flow.layout import MAX_FUNCTION_SIZE, Bounds, Layout
+from bento.binary.flow.pinning import Pinning
 from bento.binary.flow.references import LEA
 
 # 0F AE with /6 or /7: every flush and fence, and a few other instructions.
 _CANDIDATE = re.compile(rb"\x0f\xae[\x30-\x3f\x70-\x7f\xb0-\xbf\xf0-\xff]")
 _CHUNK = 8 << 20
+_TABLE_REACH, _STEP = 1024, 16
 
 
 class Site(NamedTuple):
@@ -43,6 +45,7 @@ class Program:
     def __init__(self, image: Image) -> None:
         self.image = image
         self.layout = Layout(image)
+        self._pinning = Pinning(self.layout, self._table_owners)
         self._first_look = cache(self._decode_alone)
         self._functions = cache(self._decode_with_relatives)
 
@@ -90,7 +93,20 @@ class Program:
                 entries |= {target for target in targets if target in function}
             if relative.opaque and not self.layout.is_called(function.start):
                 function.opaque = function.opaque or relative.opaque
-        return decoder.decode(entries) if entries - function.entries else function
+        if entries - function.entries:
+            decoder.decode(entries)
+        function.pinned = self._pinning.reason(function)
+        return function
+
+    def _table_owners(self, function: Function) -> list[Function]:
+        """Its other parts, and the code just before it, whose table may seem to run on into it."""
+        bounds = self.layout.bounds_at(function.start)
+        owners = list(self._relatives(self._first_look(bounds))) if bounds else []
+        for address in range(function.start - 1, function.start - _TABLE_REACH, -_STEP):
+            before = self.layout.bounds_at(address)
+            if before and before.end - before.start <= MAX_FUNCTION_SIZE:
+                owners.append(self._first_look(before).function)
+        return list(dict.fromkeys(owners))
 
     def _relatives(self, decoder: FunctionDecoder) -> Iterator[Function]:
         function, layout = decoder.function, self.layout

@@ -73,7 +73,7 @@ class JumpTracer:
         return value
 
     def entry_count(self, table: Table) -> int | None:
-        """The table's length, if `cmp index, n; ja` comes straight before its load."""
+        """The table's length, if `cmp index, n; ja` or a mask comes straight before its load."""
         decoded = table.load.decoded
         scale = decoded.memory_index_scale
         index: object = full_register(decoded.memory_index)
@@ -97,6 +97,8 @@ class JumpTracer:
                     return min(decoded.immediate(1) + 1, MAX_ENTRIES)
                 return None
             elif isinstance(index, int) and writes_register(instruction, index):
+                if decoded.mnemonic == Mnemonic.AND and decoded.op1_kind in IMMEDIATES:
+                    return decoded.immediate(1) + 1 if decoded.immediate(1) < 256 else None
                 if decoded.mnemonic not in _COPIES or decoded.op1_kind in IMMEDIATES:
                     return None
                 index = _operand(decoded, 1)
