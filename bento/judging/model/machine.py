@@ -34,6 +34,7 @@ ROUTES = {
     "store": Route.CACHED,
     "xchg": Route.CACHED,
     "rep": Route.STRING,
+    "copy": Route.STRING,
     "nt": Route.NON_TEMPORAL,
 }
 
@@ -154,7 +155,8 @@ def _must_wait(younger: Instruction, older: Instruction) -> bool:
         return older.operation in ROUTES and line_of(older.location) == line_of(younger.location)
     if "FL" in kinds or "MS" in kinds:
         return True
-    return "nt" not in kinds or older.location == younger.location
+    is_weak = "nt" in kinds or kinds == ("copy", "copy")
+    return not is_weak or older.location == younger.location
 
 
 def _load(location: str, buffer: tuple[Instruction, ...], memory: _Memory) -> int:

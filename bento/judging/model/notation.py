@@ -6,6 +6,7 @@
     nt x=1    non-temporal store    WB x   clwb or clflushopt     MF   mfence
     xchg x=1  locked store          r=x    load into register r
     rep x=1   string store          MS x   msync of the line
+    copy x=1  a store of memcpy, in no order with the copy's other stores
     if r==1   the thread stops unless this holds
 
 A name's first letter is its cache line. Lines `u` and `v` are shared DRAM, `s` is the thread's own
@@ -17,7 +18,9 @@ from typing import Literal, NamedTuple
 
 from bento.support.errors import BentoError
 
-Operation = Literal["store", "rep", "nt", "xchg", "load", "if", "FL", "WB", "MS", "SF", "MF"]
+Operation = Literal[
+    "store", "rep", "copy", "nt", "xchg", "load", "if", "FL", "WB", "MS", "SF", "MF"
+]
 
 
 class Instruction(NamedTuple):
@@ -37,6 +40,7 @@ _FORMS: dict[Operation, str] = {
     "store": rf"{_LOCATION}\s*=\s*{_VALUE}",
     "nt": rf"nt\s+{_LOCATION}\s*=\s*{_VALUE}",
     "rep": rf"rep\s+{_LOCATION}\s*=\s*{_VALUE}",
+    "copy": rf"copy\s+{_LOCATION}\s*=\s*{_VALUE}",
     "xchg": rf"xchg\s+{_LOCATION}\s*=\s*{_VALUE}",
     "load": rf"{_REGISTER}\s*=\s*{_LOCATION}",
     "if": rf"if\s+{_REGISTER}\s*==\s*{_VALUE}",

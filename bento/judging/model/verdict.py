@@ -18,12 +18,22 @@ class LitmusTest:
     program: str
     verdict: str
     per_word: str
+    rules: list[str]
+    """The rule set under which `bento patch` is tried on the original program."""
+    assume: list[str]
+
+    @property
+    def has_persistent_caches(self) -> bool:
+        return "persistent-caches" in self.assume
 
 
 def litmus_tests(rule: str) -> list[LitmusTest]:
     """A rule's own tests: rewrites that it makes, and near misses that it must refuse."""
     document = tomli.loads(shipped(f"rules/litmus/{rule}.toml").read_text(encoding="utf-8"))
-    return [LitmusTest(**{"per_word": test["verdict"], **test}) for test in document["test"]]
+    shared = {"rules": document["rules"], "assume": document.get("assume", [])}
+    return [
+        LitmusTest(**{**shared, "per_word": test["verdict"], **test}) for test in document["test"]
+    ]
 
 
 def verdict(rewrite: str, reading: Reading = "px86", persistent_caches: bool = False) -> str:

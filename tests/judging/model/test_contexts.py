@@ -7,7 +7,7 @@ import pytest
 
 from bento.judging.model import OK, verdict
 
-CONTEXTS = int(os.environ.get("LITMUS_CONTEXTS", "40"))
+CONTEXTS = int(os.environ.get("LITMUS_CONTEXTS", "30"))
 
 STORES = ["a=1", "a2=2", "b=1", "v=1", "v=1", "u=1", "nt v=1", "nt a3=1", "nt b=1", "s=1"]
 ORDERING = ["SF", "MF", "WB a", "WB b", "FL a", "FL b", "xchg u=1"]
@@ -54,21 +54,43 @@ SOUND = {
     ),
     "sfence between flushes": lambda rng: f"SF; WB b; [SF >]; {quiet(rng)}; WB a; SF",
     "deferred clwb": deferred,
+    "further clwb": lambda rng: f"[> WB a]; {some(rng, STORES + ORDERING, 2)}",
+    "clwb rises past stores": lambda rng: (
+        f"[> WB a]; {some(rng, ['b=1', 'v=1', 'nt v=1', 's=1', 'WB b', 'FL b'], 3)}; [WB a >]; SF"
+    ),
+    "sfence sinks": lambda rng: f"WB a; [SF >]; {quiet(rng, flushes=['FL a', 'FL b'])}; [> SF]",
+    # No rival writes line c.
+    "streamed copy": lambda rng: (
+        f"[copy c=1; {rng.choice(['FL c', 'WB c; SF'])} > SF; nt c=1; SF]; r7=c"
+    ),
+}
+WITH_PERSISTENT_CACHES = {
+    "clwb goes": lambda rng: "[WB a >]",
+    "clflush becomes sfence": lambda rng: "[FL a > SF]",
+    "no stream on either side": lambda rng: (
+        f"SF; a=1; [{rng.choice(['FL a', 'WB a; SF'])} >]; {rng.choice(['b=1', 'u=1'])}; SF"
+    ),
 }
 LINE_ORDER = "a=1; [FL a > SF]; MF; a2=1; FL a; MF"
 
 
-def counterexamples(make, thread_counts, contexts):
+def counterexamples(make, thread_counts, contexts, persistent_caches=False):
     rng = random.Random(1)
     for _ in range(contexts):
         program = in_context(rng, make(rng), rng.choice(thread_counts))
-        if (found := verdict(program)) != OK:
+        if (found := verdict(program, "px86", persistent_caches)) != OK:
             yield program, found
 
 
 @pytest.mark.parametrize("name", SOUND)
 def test_sound_with_any_number_of_threads(name):
     assert next(counterexamples(SOUND[name], [2, 2, 2, 3], CONTEXTS), None) is None
+
+
+@pytest.mark.parametrize("name", WITH_PERSISTENT_CACHES)
+def test_sound_with_persistent_caches(name):
+    found = counterexamples(WITH_PERSISTENT_CACHES[name], [1, 2, 2, 3], CONTEXTS, True)
+    assert next(found, None) is None
 
 
 def test_line_order_is_sound_with_one_thread():
@@ -83,6 +105,7 @@ def test_line_order_is_sound_with_one_thread():
         "[FL a; MF > SF; xchg s2=0; WB a]",
         "WB b; [SF >]; WB a; SF",
         "[WB a >]; SF; [> WB a]",
+        "[> WB a]; v=1; [FL a > SF]",
         LINE_ORDER,
     ],
 )

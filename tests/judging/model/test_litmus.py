@@ -33,8 +33,8 @@ def test_published_state_counts(program, count):
     [pytest.param(t, id=f"{rule}: {t.name}") for rule in RULES for t in litmus_tests(rule)],
 )
 def test_rule_verdicts(test):
-    assert verdict(test.program) == test.verdict
-    assert verdict(test.program, "per-word") == test.per_word
+    assert verdict(test.program, "px86", test.has_persistent_caches) == test.verdict
+    assert verdict(test.program, "per-word", test.has_persistent_caches) == test.per_word
     assert test.name.startswith("near miss") == (test.verdict != OK)
 
 
