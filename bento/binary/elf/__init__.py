@@ -2,7 +2,7 @@
 
 from bento.binary.elf.image import Image, Span, load_image
 from bento.binary.elf.libraries import resolve_libraries
-from bento.binary.elf.notes import Moved, Record, read_record
+from bento.binary.elf.notes import Moved, PatchedFunction, Record, build_id, read_record
 from bento.binary.elf.source import Frame, source_frames
 from bento.binary.elf.symbols import Symbol, Symbols, demangle
 
@@ -10,10 +10,12 @@ __all__ = [
     "Frame",
     "Image",
     "Moved",
+    "PatchedFunction",
     "Record",
     "Span",
     "Symbol",
     "Symbols",
+    "build_id",
     "demangle",
     "load_image",
     "read_record",

@@ -27,7 +27,7 @@ def test_format_1_opens(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        (b'"format":1', b'"format":2', "a newer bento"),
+        (b'"format":1', b'"format":3', "a newer bento"),
         (b'"moved":', b'"mover":', "cannot be read"),
         (b'"rules":"safe"', b'"rules":123456', "cannot be read"),
     ],
