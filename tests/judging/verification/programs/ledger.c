@@ -2,7 +2,7 @@
 #include <pthread.h>
 #include <time.h>
 
-#include "../../reporting/programs/pm.h"
+#include "../../../surface/reporting/programs/pm.h"
 
 #ifndef ENTRIES
 #define ENTRIES 3

@@ -3,7 +3,7 @@
 #include <signal.h>
 #include <sys/wait.h>
 
-#include "../../reporting/programs/pm.h"
+#include "../../../surface/reporting/programs/pm.h"
 
 static word *pool;
 

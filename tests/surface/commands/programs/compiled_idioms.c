@@ -3,7 +3,7 @@
 #include <stdint.h>
 #include <x86intrin.h>
 
-#include "../../rewriter/programs/stepper.h"
+#include "../../../rewriting/rewriter/programs/stepper.h"
 
 #define HELPER __attribute__((noinline)) static
 
