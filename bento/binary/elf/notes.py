@@ -44,7 +44,6 @@ class PatchedFunction(NamedTuple):
     end: int
     doors: list[int]  # where a jump to the new code replaced original bytes
     code: tuple[int, int]  # start and size
-    pads: dict[int, int]  # each copied landing pad, with the original one
 
 
 class Note(NamedTuple):
@@ -135,7 +134,6 @@ def _patched_function(stored: dict[str, Any]) -> PatchedFunction:
         int(stored["end"]),
         [int(door) for door in stored["doors"]],
         (start, size),
-        {int(new): int(old) for new, old in dict(stored["pads"]).items()},
     )
 
 

@@ -3,8 +3,8 @@
 from bento.binary.elf.image import Image
 
 OMITTED = 0xFF
-_PC_RELATIVE = 0x10
-_FIXED_SIZES = {0: 8, 2: 2, 3: 4, 4: 8, 10: 2, 11: 4, 12: 8}
+PC_RELATIVE, INDIRECT = 0x10, 0x80
+FIXED_SIZES = {0: 8, 2: 2, 3: 4, 4: 8, 10: 2, 11: 4, 12: 8}
 _ULEB, _SLEB = 1, 9
 
 
@@ -19,11 +19,14 @@ class Reader:
         self.address = address
 
     def integer(self, size: int, *, signed: bool = False) -> int:
-        if self.address + size > self._end:
+        return int.from_bytes(self.take(size), "little", signed=signed)
+
+    def take(self, size: int) -> bytes:
+        if not 0 <= size <= self._end - self.address:
             raise self._image.damaged(f"an unwind table ends early, at {self.address:#x}")
         offset = self.address + self._bias
         self.address += size
-        return int.from_bytes(self._image.data[offset : offset + size], "little", signed=signed)
+        return self._image.data[offset : offset + size]
 
     def leb128(self, *, signed: bool = False) -> int:
         value = 0
@@ -45,8 +48,8 @@ class Reader:
         place, form = self.address, encoding & 15
         if form in (_ULEB, _SLEB):
             value = self.leb128(signed=form == _SLEB)
-        elif form in _FIXED_SIZES and encoding & 0x70 in (0, _PC_RELATIVE):
-            value = self.integer(_FIXED_SIZES[form], signed=form > 8)
+        elif form in FIXED_SIZES and encoding & 0x70 in (0, PC_RELATIVE):
+            value = self.integer(FIXED_SIZES[form], signed=form > 8)
         else:
             raise self._image.damaged(f"unknown unwind encoding {encoding:#x} at {place:#x}")
-        return value + place if value and encoding & 0x70 == _PC_RELATIVE else value
+        return value + place if value and encoding & 0x70 == PC_RELATIVE else value

@@ -1,6 +1,7 @@
 """Symbol tables, relocations and imports, read as arrays because they can be huge."""
 
 import ctypes
+import re
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -99,6 +100,23 @@ class Symbols:
         entries = entries[is_function & (entries["size"] > 0) & (entries["size"] < 1 << 31)]
         entries = entries[np.lexsort((entries["size"], entries["at"]))]
         return entries["at"].copy(), entries["at"] + entries["size"]
+
+    def matching(self, part: re.Pattern[bytes]) -> list[Symbol]:
+        """Those whose name holds a match, by address. No other name is decoded."""
+        data, found = self._image.data, set()
+        for entries, _, strings in self._tables:
+            table = data[strings.offset : strings.offset + strings.size]
+            # Names may share their ends, so any that starts between the last NUL and a hit has it.
+            hits = np.array([hit.start() for hit in part.finditer(table)], np.int64)
+            if not len(hits):
+                continue
+            firsts = np.array([table.rfind(b"\0", 0, hit) + 1 for hit in hits.tolist()], np.int64)
+            following = hits.searchsorted(entries["name"]).clip(max=len(hits) - 1)
+            inside = (firsts[following] <= entries["name"]) & (entries["name"] <= hits[following])
+            for name, info, _, _, at, size in entries[inside].tolist():
+                text = self._image.string(strings.offset, strings.size, name)
+                found.add(Symbol(text, at, size, info & 15))
+        return sorted(found, key=lambda s: (s.address, not s.is_function, -s.size, s.name))
 
     def defines(self, name: str) -> bool:
         for entries, _, strings in self._tables:

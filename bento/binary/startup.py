@@ -1,0 +1,113 @@
+"""The fixed code that tests the CPU once when a patched file starts, and the data that it fills.
+
+startup.S is its source. It is followed by its parameters, and then by the table of addresses.
+"""
+
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from bento.binary.elf import Image, abi
+
+# Offsets in bento's data, which is all zero until the start-up code has run.
+CPU = 0  # u8, written last
+CACHES = 4  # u32: 1 if flushes may be left out; each running deep flush adds 2
+VECTORS = 8  # u8: the widest usable vector, in bytes
+WORDS = 64  # u64 each: the table's addresses, plus the load bias
+NO_CLWB, CLWB, CLWB_ON_AMD = range(3)
+
+# Offsets in the code: where the two hooks enter, and where each one's jump onwards ends.
+FROM_ENTRY, FROM_INIT = 0, 16
+_HOOK_SIZE = 14
+_PARAMETERS = struct.Struct("<QQII")
+
+TEMPLATE = bytes.fromhex(
+    "f30f1efae817000000e900000000ccccf30f1efae807000000e900000000c3cc9c50535152565755415041514152"
+    "415341544155488d351d0200004889f7482b3e488b6e084801fd807d08000f85950000008b4e1083e901720f488b"
+    "44ce184801f8488944cd40ebecc645081031c00fa241bc0200000081fb41757468740e81fb4879676f740641bc01"
+    "00000031ff83f807720bb80700000031c90fa289dfb8010000000fa2f7d1f7c100000018751d31c90f01d0f7d0a8"
+    "067512c6450820a8e0750a0fbae7107304c64508400fbae7187314837e1400740ae81e000000f044096d04448865"
+    "00415d415c415b415a415941585d5f5e5a595b589dc34531ed488d3522010000e8ff000000792383f8fe0f85f300"
+    "0000488d351f010000e8e80000000f88e100000041ffc5e9d000000089c34881ec1002000089df4889e6ba000200"
+    "00b8d90000000f0585c0410f94c50f8ea10000004989e04c8d0c04498d7013813e72656769757866817e046f6e75"
+    "7089dfe892000000787d89c7488d35c2000000e8820000004189c289f8e86e0000004585d278604489d7488db424"
+    "0002000048c7060000000048c7460800000000ba10000000b8000000000f0589f8e83c000000488b055500000048"
+    "3b06752748817e08650a0000740748837e08657516410fb740104901c04d39c80f826bffffffe942ffffff4881c4"
+    "1002000089d889c7b8030000000f05c3ba00000800b8010100000f0585c0c3cccccccccccccc6370755f63616368"
+    "2f7379732f6275732f6e642f64657669636573002f7379732f6275730070657273697374656e63655f646f6d6169"
+    "6e00"
+)
+
+
+class Startup(NamedTuple):
+    address: int
+    data_address: int
+    words: list[int]
+    asks_kernel: bool
+    entry: int  # the entry point that it goes on to; 0 if that hook is not used
+    init: int  # likewise for DT_INIT; 0 also if the original had none
+
+    @property
+    def size(self) -> int:
+        return len(TEMPLATE) + _PARAMETERS.size + 8 * len(self.words)
+
+
+def data_size(word_count: int) -> int:
+    return WORDS + 8 * word_count
+
+
+def build(
+    address: int, data_address: int, words: Sequence[int], asks_kernel: bool, entry: int, init: int
+) -> bytes:
+    code = bytearray(TEMPLATE)
+    for end, target in ((FROM_ENTRY + _HOOK_SIZE, entry), (FROM_INIT + _HOOK_SIZE, init)):
+        if target:
+            struct.pack_into("<i", code, end - 4, target - address - end)
+    code += _PARAMETERS.pack(address + len(TEMPLATE), data_address, len(words), asks_kernel)
+    return bytes(code) + struct.pack(f"<{len(words)}Q", *words)
+
+
+def match(image: Image) -> Startup | None:
+    """The start-up code that the file's entry point or DT_INIT leads to, if it is bento's."""
+    return next(iter(match_all(image)), None)
+
+
+def match_all(image: Image) -> list[Startup]:
+    """A file that was patched again may chain several. The one that runs first comes first."""
+    chain: list[Startup] = []
+    entry, init = image.header.entry, image.dynamic_value(abi.DT_INIT)
+    while found := _match_at(image, entry - FROM_ENTRY) or _match_at(image, init - FROM_INIT):
+        hooks = (entry == found.address + FROM_ENTRY, init == found.address + FROM_INIT)
+        if found in chain or hooks[0] != bool(found.entry) or (found.init and not hooks[1]):
+            break
+        chain.append(found)
+        entry, init = found.entry if hooks[0] else entry, found.init if hooks[1] else init
+    return chain
+
+
+def _match_at(image: Image, address: int) -> Startup | None:
+    size = len(TEMPLATE) + _PARAMETERS.size
+    code = image.read(address, size)
+    if len(code) != size or not image.is_read_only(address):
+        return None
+    _, data_address, count, asks_kernel = _PARAMETERS.unpack_from(code, len(TEMPLATE))
+    entry, init = (_target(code, address, hook + _HOOK_SIZE) for hook in (FROM_ENTRY, FROM_INIT))
+    if not code.startswith(TEMPLATE[2 * FROM_INIT :], 2 * FROM_INIT):
+        return None
+    table = image.read(address + size, 8 * count)
+    if len(table) != 8 * count:
+        return None
+    words = list(struct.unpack(f"<{count}Q", table))
+    found = Startup(address, data_address, words, bool(asks_kernel), entry, init)
+    return found if build(*found) == code + table and _has_zeroed_data(image, found) else None
+
+
+def _target(code: bytes, address: int, end: int) -> int:
+    distance = int.from_bytes(code[end - 4 : end], "little", signed=True)
+    return address + end + distance if distance else 0
+
+
+def _has_zeroed_data(image: Image, startup: Startup) -> bool:
+    size = data_size(len(startup.words))
+    is_writable = not image.is_read_only(startup.data_address)
+    return is_writable and image.read(startup.data_address, size) == bytes(size)
