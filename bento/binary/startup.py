@@ -108,6 +108,9 @@ def _target(code: bytes, address: int, end: int) -> int:
 
 
 def _has_zeroed_data(image: Image, startup: Startup) -> bool:
-    size = data_size(len(startup.words))
-    is_writable = not image.is_read_only(startup.data_address)
-    return is_writable and image.read(startup.data_address, size) == bytes(size)
+    start, size = startup.data_address, data_size(len(startup.words))
+    is_writable = any(
+        load.flags & abi.PF_W and 0 <= start - load.address <= load.memory_size - size
+        for load in image.loads
+    )
+    return is_writable and not any(image.read(start, size))

@@ -2,8 +2,9 @@
 
 import os
 import secrets
+import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from bento.support.errors import BentoError
@@ -37,6 +38,28 @@ def atomic_output(path: StrPath) -> Iterator[Path]:
 def write_atomically(path: StrPath, content: str | bytes) -> None:
     with atomic_output(path) as draft:
         draft.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def copy_attributes(source: Path, target: Path, *, replaces: bool) -> list[str]:
+    """Give `target` the mode of `source`; if it `replaces` it, the owner and extended attributes
+    too. Returns what could not be kept."""
+    old, lost = source.stat(), []
+    if replaces:
+        with suppress(PermissionError):
+            os.chown(target, old.st_uid, old.st_gid)
+    new = target.stat()
+    has_same_owner = (old.st_uid, old.st_gid) == (new.st_uid, new.st_gid)
+    # Set-ID bits on a file with another owner would grant that owner's rights.
+    target.chmod(stat.S_IMODE(old.st_mode) & (0o7777 if has_same_owner else 0o1777))
+    if not replaces:
+        return []
+    with suppress(OSError):  # a file system without them
+        for name in os.listxattr(source):
+            try:
+                os.setxattr(target, name, os.getxattr(source, name))
+            except OSError:
+                lost.append(f"extended attribute {name}")
+    return [f"its {what} could not be kept" for what in lost + ["owner"] * (not has_same_owner)]
 
 
 def shipped(name: str) -> Path:

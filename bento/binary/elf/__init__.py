@@ -3,7 +3,7 @@
 from bento.binary.elf.image import Image, Span, load_image
 from bento.binary.elf.libraries import resolve_libraries
 from bento.binary.elf.notes import Moved, PatchedFunction, Record, build_id, read_record
-from bento.binary.elf.source import Frame, source_frames
+from bento.binary.elf.source import Frame, debug_file, source_frames
 from bento.binary.elf.symbols import Symbol, Symbols, demangle
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "Symbol",
     "Symbols",
     "build_id",
+    "debug_file",
     "demangle",
     "load_image",
     "read_record",

@@ -5,14 +5,22 @@ import os
 from collections import deque
 from collections.abc import Mapping
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 from bento.binary.elf import abi
 from bento.binary.elf.image import Image, load_image
 from bento.support.errors import BentoError
+from bento.support.host import read_host
 
 _DEFAULT_FOLDERS = ["/lib/x86_64-linux-gnu", "/usr/lib/x86_64-linux-gnu", "/lib64", "/usr/lib64"]
 _DEFAULT_FOLDERS += ["/lib", "/usr/lib"]
+# What each level of the x86-64 psABI adds, as Linux names it.
+_LEVELS = {
+    "x86-64-v2": "cx16 lahf_lm popcnt pni sse4_1 sse4_2 ssse3",
+    "x86-64-v3": "avx avx2 bmi1 bmi2 f16c fma abm movbe xsave",
+    "x86-64-v4": "avx512f avx512bw avx512cd avx512dq avx512vl",
+}
 
 
 def _configured_folders(path: str, depth: int = 0) -> list[str]:
@@ -36,6 +44,14 @@ def _system_folders() -> list[str]:
     return _configured_folders("/etc/ld.so.conf") + _DEFAULT_FOLDERS
 
 
+@cache
+def _cpu_subfolders() -> list[str]:
+    """Those that ld.so tries in each folder on this CPU, the best first, and then the folder."""
+    features = read_host().flags
+    supported = takewhile(lambda level: set(_LEVELS[level].split()) <= features, _LEVELS)
+    return [*(f"glibc-hwcaps/{level}" for level in reversed(list(supported))), ""]
+
+
 def _search_path(image: Image, tag: int) -> list[str]:
     origin = os.path.dirname(os.path.realpath(image.path))
     return [
@@ -46,7 +62,8 @@ def _search_path(image: Image, tag: int) -> list[str]:
 
 
 def _find(name: str, folders: list[str]) -> Image | None:
-    for folder in [""] if "/" in name else folders:
+    variants = (os.path.join(folder, each) for folder in folders for each in _cpu_subfolders())
+    for folder in [""] if "/" in name else variants:
         try:
             return load_image(os.path.join(folder, name))
         except BentoError:

@@ -13,8 +13,7 @@ from bento.support.errors import BentoError
 RECORD_SECTION = ".note.bento"
 CODE_SECTION = ".bento.text"
 DATA_SECTION = ".bento.data"
-UNWIND_SECTION = ".bento.unwind"
-UNWIND_INDEX_SECTION = ".bento.unwind_index"
+UNWIND_SECTION = ".bento.unwind"  # in format 1 only
 RECORD_FORMAT = 2
 _OWNER = b"bento\0"
 # Tools that ignore the owner would take a small number for one of the standard notes.
@@ -42,7 +41,7 @@ class PatchedFunction(NamedTuple):
     name: str
     start: int
     end: int
-    doors: list[int]  # where a jump to the new code replaced original bytes
+    detours: list[int]  # where a jump to the new code replaced original bytes
     code: tuple[int, int]  # start and size
 
 
@@ -77,8 +76,15 @@ class Record:
 
     def origin_of(self, address: int) -> int:
         """The address in the original file that `address` stands for."""
-        run = self.moved_at(address)
+        # Code that was repaired and then patched has moved twice.
+        while (run := self.moved_at(address)) and run.origin < run.start:
+            address = run.origin_of(address)
         return run.origin_of(address) if run else address
+
+    @property
+    def has_only_repairs(self) -> bool:
+        """Whether no rule has run, so that `patch` still has all its work to do."""
+        return self.rules == "none" and self.extra.keys() == {"repaired"}
 
     def to_note(self) -> bytes:
         stored = {"format": 0, **vars(self), "functions": [f._asdict() for f in self.functions]}
@@ -132,7 +138,7 @@ def _patched_function(stored: dict[str, Any]) -> PatchedFunction:
         "" + stored["name"],
         int(stored["start"]),
         int(stored["end"]),
-        [int(door) for door in stored["doors"]],
+        [int(detour) for detour in stored["detours"]],
         (start, size),
     )
 

@@ -5,8 +5,11 @@ import os
 import shutil
 import subprocess
 from collections.abc import Iterable
+from pathlib import Path
 from typing import NamedTuple
 
+from bento.binary.elf.image import Image
+from bento.binary.elf.notes import read_record
 from bento.support.files import StrPath
 
 _TIMEOUT_SECONDS = 120
@@ -21,6 +24,14 @@ class Frame(NamedTuple):
 def find_symbolizer() -> str | None:
     names = ["llvm-symbolizer", *(f"llvm-symbolizer-{version}" for version in range(30, 12, -1))]
     return next(filter(None, map(shutil.which, names)), None)
+
+
+def debug_file(image: Image) -> Path:
+    """A patched file has a build ID of its own, which no debug package knows."""
+    record = read_record(image)
+    identity = record.original_build_id if record else ""
+    installed = Path("/usr/lib/debug/.build-id", identity[:2], f"{identity[2:]}.debug")
+    return installed if identity and installed.is_file() else image.path
 
 
 def source_frames(path: StrPath, addresses: Iterable[int]) -> dict[int, list[Frame]]:

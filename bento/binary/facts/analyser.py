@@ -1,21 +1,49 @@
 """Builds each function's graph and facts, deciding which callees to expand or summarise."""
 
+from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
+from iced_x86 import Mnemonic, OpKind
+
+from bento.binary.facts.calls import PMEM_CALLS, Calls
 from bento.binary.facts.constants import Decisions, decided_branches, specialised
-from bento.binary.facts.graph import Graph, Node, reachable_from_start
-from bento.binary.facts.numbering import number_values
+from bento.binary.facts.graph import Graph, Likely, Node
+from bento.binary.facts.liveness import Liveness
+from bento.binary.facts.numbering import Numbering
+from bento.binary.facts.pointers import Pointers
 from bento.binary.facts.semantics import Effect, semantics_of
 from bento.binary.facts.windows import BACKWARD, FORWARD, NAMED_FENCES, among, is_quiet, spread
-from bento.binary.flow import Flow, Function, Program
-from bento.binary.flow.instructions import ENDBR64
+from bento.binary.flow import Flow, Function, Instruction, Program
 
 MAX_HELPER_SIZE = 200
 _MAX_HELPER_BYTES = 1200
 _MAX_SUMMARY_BYTES = 16_000
 _MAX_DEPTH = 4
+# A search among more targets than this would cost more than the table's one jump.
+_MAX_TABLE_TARGETS = 64
 _PLAIN_RETURNS = (b"\xc3", b"\xf3\xc3", b"\xf2\xc3")
+
+
+@dataclass(frozen=True)
+class Depth:
+    """How far a graph looks past the function's own instructions."""
+
+    helpers: bool = True
+    summaries: bool = True
+    pointers: bool = True
+    tables: bool = True
+    contracts: frozenset[str] = frozenset()  # the imports whose contracts are trusted
+
+
+_DIRECT_CALLS = Depth(pointers=False, tables=False)
+
+
+class Analysis(NamedTuple):
+    graph: Graph
+    values: Numbering
+    liveness: Liveness
 
 
 class _Summary(NamedTuple):
@@ -25,58 +53,136 @@ class _Summary(NamedTuple):
 
 
 class Analyser:
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(
+        self, program: Program, opaque: Iterable[Function] = (), *, copies_calls: bool = True
+    ) -> None:
+        """Calls to the `opaque` functions count as calls to unknown code."""
+        self.program = program
+        self.calls = Calls(program, copies_calls)
+        self.liveness = Liveness(program)
+        self.pointers = Pointers(program, self.calls, cache(self._persisting_helpers))
+        self._opaque = set(opaque)
         self._in_progress: list[int] = []
         self.helper_at = cache(self._find_helper)
+        self.persists_at = cache(self._is_persisting_helper)
         self._summary_at = cache(self._summarise)
 
-    def graph(self, function: Function, *, across_calls: bool) -> Graph:
-        decisions: Decisions = {}
-
-        def helper_for(address: int, calls: tuple[int, ...]) -> Function | None:
-            helper = self.helper_at(address) if across_calls else None
-            return (
-                specialised(helper, decisions[calls]) if helper and calls in decisions else helper
-            )
-
-        is_called = self._program.layout.is_called(function.start)
+    def analyse(self, function: Function, entries: list[int], depth: Depth) -> Analysis:
+        transfers = _Transfers(self, depth)
         for _ in range(_MAX_DEPTH):
-            graph = Graph(function, helper_for)
-            found = decided_branches(graph, number_values(graph, self._program.image, is_called))
+            graph = Graph(function, entries, transfers)
+            values = self._number(graph)
+            # A value that passed through memory never removes the program's test.
+            if not decided_branches(graph, values):
+                break
+            found = decided_branches(graph, self._number(graph, follows_slots=False))
+            values = self._number(graph)
             if not found:
                 break
-            for calls, branches in found.items():
-                decisions.setdefault(calls, {}).update(branches)
-        if across_calls and not function.opaque:
+            for key, branches in found.items():
+                transfers.decisions.setdefault(key, {}).update(branches)
+        if depth.summaries:
             self._apply_summaries(graph, graph.having(Effect.FLUSH))
-        return graph
+        return Analysis(graph, values, self.liveness)
 
-    def flushing_functions(self, *, across_calls: bool) -> list[Function]:
-        """Those with a flush of their own, or one in a helper that they call."""
-        found = {site.home.start: site.home for site in self._program.sites if site.kind.is_flush}
-        waiting = list(found.values()) if across_calls else []
+    def flushing_functions(self, depth: Depth) -> list[Function]:
+        """Those with a flush of their own, or one in a helper or a library that they may call."""
+        found = {site.home for site in self.program.sites if site.kind.is_flush}
+        if depth.pointers and depth.helpers and found:
+            found.update(self.pointers.users())
+        if depth.contracts:
+            found.update(self.pointers.callers_of_imports(depth.contracts & {*self._pmem_imports}))
+        waiting = list(found) if depth.helpers else []
         while waiting:
             callee = waiting.pop()
             if self.helper_at(callee.start) is not None:
-                for caller in self._program.callers(callee):
-                    if caller.start not in found:
-                        found[caller.start] = caller
-                        waiting.append(caller)
-        return [found[start] for start in sorted(found)]
+                waiting += set(callers := self.program.callers(callee)) - found
+                found.update(callers)
+        useful = (f for f in found - self._opaque if self.points_of_interest(f, depth))
+        return sorted(useful, key=lambda function: function.start)
 
-    def _any_helper(self, address: int, _calls: tuple[int, ...]) -> Function | None:
-        return self.helper_at(address)
+    def points_of_interest(self, function: Function, depth: Depth) -> set[int]:
+        """Its flushes, and the calls and jumps that may lead straight to one."""
+        transfers = _Transfers(self, depth)
+
+        def leads_to_flush(instruction: Instruction) -> bool:
+            if instruction.target is not None and instruction.target in function:
+                return False
+            targets = (instruction.target, *transfers.likely(function, instruction).targets)
+            return transfers.contract(instruction) in self._pmem_imports or any(
+                depth.helpers and target is not None and self.persists_at(target)
+                for target in targets
+            )
+
+        return {
+            address
+            for address, instruction in function.instructions.items()
+            if (instruction.kind and instruction.kind.is_flush)
+            or (instruction.flow in _CALLS_AND_JUMPS and leads_to_flush(instruction))
+        }
+
+    def ways_back(self, function: Function, depth: Depth) -> set[int]:
+        """Where the original may go on, after a copy has left for it or from outside."""
+        transfers, found = _Transfers(self, depth), function.entries - {function.start}
+        for address, instruction in function.instructions.items():
+            if address in function.tables:
+                leaves = not transfers.likely(function, instruction).targets
+            elif instruction.flow is Flow.CALL:
+                is_inlined = depth.helpers and self.helper_at(instruction.target or 0)
+                leaves = not is_inlined and self.calls.stays(function, instruction)
+            else:
+                leaves = instruction.is_anchored
+            if leaves:
+                found.update(function.successors(instruction))
+        return found
+
+    @property
+    def _pmem_imports(self) -> frozenset[str]:
+        return PMEM_CALLS if self.calls.has_libpmem else frozenset()
+
+    def _number(self, graph: Graph, *, follows_slots: bool = True) -> Numbering:
+        is_called = self.program.layout.is_called(graph.function.start)
+        return Numbering(graph, self.program.image, self.calls, is_called, follows_slots)
+
+    def _persisting_helpers(self) -> list[Function]:
+        found = {site.home for site in self.program.sites if self.helper_at(site.home.start)}
+        waiting = list(found)
+        while waiting:
+            callers = self.program.callers(waiting.pop())
+            waiting += (new := {c for c in callers if self.helper_at(c.start)} - found)
+            found |= new
+        return sorted(found, key=lambda function: function.start)
+
+    def _is_persisting_helper(self, address: int) -> bool:
+        helper = self.helper_at(address)
+        return helper is not None and any(
+            instruction.kind
+            or (
+                instruction.target is not None
+                and instruction.target not in helper
+                and self.persists_at(instruction.target)
+            )
+            for instruction in helper.instructions.values()
+        )
 
     def _callee(self, address: int, max_bytes: int) -> Function | None:
-        bounds = self._program.layout.bounds_at(address)
+        bounds = self.program.layout.bounds_at(address)
         if bounds is None or bounds.start != address or bounds.end - address > max_bytes:
             return None
         if address in self._in_progress or len(self._in_progress) >= _MAX_DEPTH:
             return None
-        function = self._program.function_at(address)
-        is_usable = function and not function.opaque and address in function.instructions
-        return function if is_usable and self._program.layout.is_called(address) else None
+        function = self.program.function_at(address)
+        if function is None or function.opaque or function.pinned or function in self._opaque:
+            return None
+        is_usable = address in function.instructions and self.program.layout.is_called(address)
+        return function if is_usable else None
+
+    def _look_into(self, function: Function) -> Graph:
+        self._in_progress.append(function.start)
+        try:
+            return Graph(function, [function.start], _Transfers(self, _DIRECT_CALLS))
+        finally:
+            self._in_progress.pop()
 
     def _find_helper(self, address: int) -> Function | None:
         """A small function that can be copied into its caller: it is all known, and keeps the
@@ -84,48 +190,16 @@ class Analyser:
         function = self._callee(address, _MAX_HELPER_BYTES)
         if function is None or function.landing_pads:
             return None
-        for instruction in map(function.instructions.__getitem__, reachable_from_start(function)):
-            if instruction.flow is Flow.RETURN:
-                is_known = instruction.data in _PLAIN_RETURNS
-            elif instruction.flow is Flow.NEXT:
-                is_known = semantics_of(instruction.data).effect is not Effect.UNKNOWN
-            else:
-                is_known = instruction.target is not None
-            is_anchored = instruction.address in function.anchored and instruction.data != ENDBR64
-            if not is_known or is_anchored:
-                return None
-        self._in_progress.append(address)
-        try:
-            alone = Function(
-                address,
-                function.end,
-                function.names,
-                entries={address},
-                dead_ends=function.dead_ends,
-            )
-            alone.instructions = {
-                a: function.instructions[a] for a in reachable_from_start(function)
-            }
-            graph = Graph(alone, self._any_helper)
-        finally:
-            self._in_progress.pop()
-        exits = [node for node in graph.nodes if node.instruction is None and node.predecessors]
+        graph = self._look_into(function)
+        if len(graph.nodes) > MAX_HELPER_SIZE or not all(map(_can_be_inlined, graph.nodes)):
+            return None
         if not any(n.instruction and n.instruction.flow is Flow.RETURN for n in graph.nodes):
             return None
-        calls = [node for node in graph.nodes if node.is_call]
-        if exits or len(graph.nodes) > MAX_HELPER_SIZE or not all(map(self._ends_process, calls)):
-            return None
-        number_values(graph, self._program.image, starts_as_function=True)
+        self._number(graph)
         stack = graph.root.nodes[address].stack
-        if any(not (call.stack and stack and call.stack.terms == stack.terms) for call in calls):
-            return None
         if stack is None or stack.base is None or (stack.base.number, 0) in graph.stack_bytes:
             return None
         return function if graph.is_balanced and not graph.has_escapes else None
-
-    def _ends_process(self, call: Node) -> bool:
-        target = call.instruction.target if call.instruction else None
-        return target is not None and self._program.layout.ends_process(target)
 
     def _apply_summaries(self, graph: Graph, starts: list[Node]) -> None:
         """Look into just those calls that end a window around `starts`."""
@@ -147,22 +221,94 @@ class Analyser:
         function = self._callee(address, _MAX_SUMMARY_BYTES)
         if function is None or function.entries != {address}:
             return _Summary()
+        graph = self._look_into(function)
+        self._number(graph)
+        ends = [node for node in graph.nodes if not node.successors]
         self._in_progress.append(address)
         try:
-            graph = Graph(function, self._any_helper)
-            number_values(graph, self._program.image, starts_as_function=True)
-            returns = [n for n in graph.nodes if not n.successors and not n.is_call]
-            self._apply_summaries(graph, graph.entries + returns)
+            self._apply_summaries(graph, graph.entries + ends)
         finally:
             self._in_progress.pop()
         is_plain = graph.is_balanced and all(
-            node.instruction and node.instruction.data in _PLAIN_RETURNS for node in returns
+            node.instruction and node.instruction.data in _PLAIN_RETURNS for node in ends
         )
         first = {n for n in spread(graph.entries, FORWARD, is_quiet) if not is_quiet(n)}
-        last = {n for n in spread(returns, BACKWARD, is_quiet) if not is_quiet(n)}
+        last = {n for n in spread(ends, BACKWARD, is_quiet) if not is_quiet(n)}
         is_fence = among(*NAMED_FENCES)
         return _Summary(
-            is_quiet=is_plain and first <= set(returns) and not graph.having(Effect.FLUSH),
+            is_quiet=is_plain and first <= set(ends) and not graph.having(Effect.FLUSH),
             opens_with_fence=bool(first) and all(is_fence(n) or n.opens_with_fence for n in first),
             closes_with_fence=is_plain and all(is_fence(n) or n.closes_with_fence for n in last),
         )
+
+
+_CALLS_AND_JUMPS = (Flow.CALL, Flow.JUMP, Flow.COMPUTED_JUMP)
+
+
+def _can_be_inlined(node: Node) -> bool:
+    instruction = node.instruction
+    if instruction is None:
+        return not node.predecessors
+    if node.is_call:
+        # If it does return, it is to the original helper, whose frame is all there.
+        return instruction.address in node.context.function.dead_ends
+    if instruction.flow is Flow.RETURN:
+        return instruction.data in _PLAIN_RETURNS
+    if instruction.flow is Flow.NEXT:
+        return not node.leaves and semantics_of(instruction.data).effect is not Effect.UNKNOWN
+    return not node.leaves and instruction.target is not None
+
+
+class _Transfers:
+    def __init__(self, analyser: Analyser, depth: Depth) -> None:
+        self._analyser = analyser
+        self._depth = depth
+        self.decisions: Decisions = {}
+        self.stays = analyser.calls.stays
+
+    def helper(self, address: int, key: tuple[int, ...]) -> Function | None:
+        helper = self._analyser.helper_at(address) if self._depth.helpers else None
+        if helper is not None and key in self.decisions:
+            return specialised(helper, self.decisions[key])
+        return helper
+
+    def contract(self, instruction: Instruction) -> str | None:
+        name = self._analyser.calls.imported(instruction) if self._depth.contracts else None
+        is_known = name not in PMEM_CALLS or self._analyser.calls.has_libpmem
+        return name if name in self._depth.contracts and is_known else None
+
+    def likely(self, function: Function, instruction: Instruction) -> Likely:
+        analyser, depth, address = self._analyser, self._depth, instruction.address
+        if instruction.flow is Flow.BRANCH or (instruction.target or 0) in function:
+            return Likely()
+        if address in function.tables:
+            targets = tuple(t for t in function.tables[address] if t in function.instructions)
+            is_wanted = depth.tables and len(targets) <= _MAX_TABLE_TARGETS
+            likely = Likely(targets) if is_wanted else Likely()
+        elif depth.pointers and depth.helpers and not self.contract(instruction):
+            likely = analyser.pointers.likely(function, instruction)
+        else:
+            return Likely()
+        if not likely.targets or not _can_compare(analyser.program, function, instruction, likely):
+            return Likely()
+        return likely if analyser.liveness.are_flags_dead_at(address, function.start) else Likely()
+
+
+def _can_compare(program: Program, function: Function, jump: Instruction, likely: Likely) -> bool:
+    """A pointer in memory is compared with an immediate, or needs a register for a moment."""
+    if jump.flow is Flow.CALL:
+        return jump.end in function.instructions and jump.address not in function.dead_ends
+    in_register = likely.slot is None and jump.decoded.op0_kind == OpKind.REGISTER
+    if in_register or program.has_low_addresses:
+        return True
+    return jump.address not in function.tables and popped_before(function, jump) is not None
+
+
+def popped_before(function: Function, jump: Instruction) -> Instruction | None:
+    """The `pop` that is the only way to a jump. Its register's value is still on the stack."""
+    before = function.predecessors()[jump.address]
+    if len(before) != 1 or jump.address in function.entries:
+        return None
+    decoded = before[0].decoded
+    is_pop = decoded.mnemonic == Mnemonic.POP and decoded.op0_kind == OpKind.REGISTER
+    return before[0] if is_pop and decoded.stack_pointer_increment == 8 else None

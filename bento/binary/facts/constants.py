@@ -1,22 +1,22 @@
 """Branches in a helper that a constant argument decides, such as `flush(p, n, fence=false)`."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import iced_x86 as iced
 from iced_x86 import Mnemonic, OpKind, Register
 
 from bento.binary.facts.graph import Graph, Node
+from bento.binary.facts.numbering import Numbering
 from bento.binary.facts.values import Value
 from bento.binary.flow import Flow, Function, Instruction
 from bento.binary.flow.instructions import IMMEDIATES, decode_one, full_register, nops
 
-# The calls that lead to a copy of a helper, and whether each decided branch in it is taken.
+# For each copy of a helper, by its context's key, whether each decided branch in it is taken.
 Decisions = dict[tuple[int, ...], dict[int, bool]]
 _LOOK_BACK = 8
 
 
-def decided_branches(graph: Graph, registers_after: Callable[[Node], list[Value]]) -> Decisions:
+def decided_branches(graph: Graph, values: Numbering) -> Decisions:
     decisions: Decisions = {}
     for node in graph.nodes:
         branch = node.instruction
@@ -28,22 +28,22 @@ def decided_branches(graph: Graph, registers_after: Callable[[Node], list[Value]
             and len(branch.data) <= 7
         ):
             if branch.decoded.mnemonic in (Mnemonic.JE, Mnemonic.JNE):
-                is_zero = _zero_flag(node, registers_after)
+                is_zero = _zero_flag(node, values)
                 if is_zero is not None:
                     is_taken = is_zero == (branch.decoded.mnemonic == Mnemonic.JE)
-                    decisions.setdefault(node.context.calls, {})[branch.address] = is_taken
+                    decisions.setdefault(node.context.key, {})[branch.address] = is_taken
     return decisions
 
 
-def _zero_flag(node: Node, registers_after: Callable[[Node], list[Value]]) -> bool | None:
+def _zero_flag(node: Node, values: Numbering) -> bool | None:
     for _ in range(_LOOK_BACK):
         if len(node.predecessors) != 1:
             return None
         (node,) = node.predecessors
-        if node.instruction is None or node.is_call:
+        if node.instruction is None or node.is_call or node.targets:
             return None
         if node.instruction.decoded.rflags_modified:
-            return _compares_equal(node.instruction.decoded, registers_after(node))
+            return _compares_equal(node.instruction.decoded, values.after(node))
     return None
 
 

@@ -1,6 +1,6 @@
 """The symbolic values of one instruction's addresses and results."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 from bento.binary.elf import Image
 from bento.binary.facts import semantics as s
@@ -37,6 +37,14 @@ class Evaluator:
         unknown = self._unknowns.get(key) or self._unknown(key, frozenset([node.number]))
         unknown.is_stack, unknown.may_be_stack = is_stack, is_stack or may_be_stack
         return unknown.value
+
+    def choice(
+        self, node: Node, what: Hashable, inputs: Iterable[Value | None], **kinds: bool
+    ) -> Value:
+        """The value of a register or a slot where paths meet."""
+        value = self.fresh(node, ("join", what), **kinds)
+        value.terms[0][0].inputs = tuple(filter(None, inputs))
+        return value
 
     def address(self, node: Node, place: Memory, registers: list[Value]) -> Value:
         base, index, scale, displacement = place
@@ -115,6 +123,6 @@ class Evaluator:
         if mask == -lowest and left.alignment >= lowest:
             return Value(left.terms, left.offset & mask)
         unknown = self._unknown((left, mask), left.sources, min(lowest, LINE))
+        unknown.inputs = (left,)
         unknown.rounds = left if mask | LINE - 1 == -1 else None
-        unknown.steps = {None} if left.stride != 0 else set()
         return unknown.value

@@ -1,17 +1,19 @@
-"""A function's control-flow graph, with small helpers expanded at each call."""
+"""A function's control-flow graph, with small helpers expanded at each call.
 
-from collections.abc import Callable, Iterable, Iterator
+It holds only what its entries can reach. Wherever bento does not know what comes next, the graph
+ends, and control goes back to the original code.
+"""
+
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from bento.binary.facts.semantics import NO_REGISTER, RSP, Effect, Memory, semantics_of
+from bento.binary.facts.semantics import Effect
 from bento.binary.facts.values import Value
 from bento.binary.flow import Flow, Function, Instruction
 from bento.binary.flow.instructions import NEXT
 
 _MAX_EXPANDED_NODES = 20_000
-_BELOW_STACK = range(-15, 0)
 
 
 @dataclass(eq=False)
@@ -20,8 +22,6 @@ class Context:
 
     function: Function
     call: "Node | None" = None
-    # Whether a return here leaves the whole graph, as it does after a tail call.
-    returns_outside: bool = True
     nodes: dict[int, "Node"] = field(default_factory=dict)
 
     @property
@@ -30,19 +30,14 @@ class Context:
         return [*(self.call.context.chain if self.call else []), self.function]
 
     @property
-    def calls(self) -> tuple[int, ...]:
-        """The addresses of the calls that lead here."""
+    def calls(self) -> tuple[Instruction, ...]:
+        """The calls and tail jumps that lead here, from the outermost."""
         call = self.call
-        return (*call.context.calls, call.instruction.address) if call and call.instruction else ()
+        return (*call.context.calls, call.instruction) if call and call.instruction else ()
 
-    @cached_property
-    def reads_return_addresses(self) -> bool:
-        """Speculative load hardening checks the one that each call leaves below the stack."""
-        return any(
-            access.reads and _is_return_slot(access.place)
-            for instruction in self.function.instructions.values()
-            for access in semantics_of(instruction.data).accesses
-        )
+    @property
+    def key(self) -> tuple[int, ...]:
+        return (*(call.address for call in self.calls), self.function.start)
 
 
 class Node:
@@ -51,6 +46,12 @@ class Node:
     # Defaults live on the class, since most nodes never change them.
     effect = Effect.UNKNOWN
     callee: Context | None = None
+    place: int | None = None  # the original address of an entry or an exit
+    # A guard tests a pointer for each of these. Its successors are one for each, then the miss.
+    targets: tuple[int, ...] = ()
+    slot: int | None = None  # where that pointer is, for a call through the linkage table
+    is_miss = False
+    leaves = False  # whether the original must run this instruction itself
     address: Value | None = None  # of a flush, or of a store that always happens
     size = 0
     loads_shared = True
@@ -58,6 +59,7 @@ class Node:
     stack: Value | None = None  # rsp before it runs, if that is a stack address
     frame_floor: Value | None = None  # rsp in the outermost function at that time
     is_call = False  # a call that stays a call
+    contract: str | None = None  # the library function that it calls, if its contract is trusted
     opens_with_fence = False
     closes_with_fence = False
 
@@ -69,14 +71,14 @@ class Node:
         self.predecessors: list[Node] = []
 
     @property
-    def has_fixed_exits(self) -> bool:
-        """Whether control leaves it only for original addresses, so its edges cannot hold code."""
-        instruction = self.instruction
-        if instruction is None:
-            return not self.predecessors
-        if self.is_call or instruction.flow is Flow.COMPUTED_JUMP:
-            return True
-        return self.context.call is None and instruction.address in self.context.function.anchored
+    def position(self) -> tuple[int, Context]:
+        """The original instruction that runs here, or next."""
+        node = self
+        while node.instruction is None and node.place is None:
+            (node,) = node.successors
+        address = node.instruction.address if node.instruction else node.place
+        assert address is not None
+        return address, node.context
 
     def __repr__(self) -> str:
         return f"<{self.number} {self.effect.name} {self.instruction}>"
@@ -87,27 +89,44 @@ class Edge(NamedTuple):
     target: Node
 
 
-# Given an address and the calls that lead to it, the helper to expand there.
-HelperFinder = Callable[[int, tuple[int, ...]], Function | None]
+class Likely(NamedTuple):
+    """Where a jump or call through a pointer probably goes. It is tested at run time."""
+
+    targets: tuple[int, ...] = ()
+    slot: int | None = None
+
+
+class Transfers(Protocol):
+    """What is known of the calls and jumps in a graph."""
+
+    def helper(self, address: int, key: tuple[int, ...]) -> Function | None: ...
+
+    def likely(self, function: Function, instruction: Instruction) -> Likely: ...
+
+    def stays(self, function: Function, instruction: Instruction) -> bool: ...
+
+    def contract(self, instruction: Instruction) -> str | None: ...
 
 
 class Graph:
-    def __init__(self, function: Function, helper_at: HelperFinder) -> None:
+    def __init__(self, function: Function, entries: Iterable[int], transfers: Transfers) -> None:
         self.function = function
         self.nodes: list[Node] = []
         self.root = Context(function)
-        self._helper_at = helper_at
-        self._expand(self.root, function.instructions, None)
         self.entries: list[Node] = []
-        starts = function.instructions.keys() if function.opaque else function.entries
-        for address in sorted(starts):
-            self.entries.append(self._add(self.root, None))
-            _link(self.entries[-1], self.root.nodes[address])
+        self._transfers = transfers
+        starts = list(entries)
+        for address, first in zip(starts, self._expand(self.root, starts, None), strict=True):
+            self.entries.append(self._add(self.root, None, place=address))
+            _link(self.entries[-1], first)
+        exits = [node for node in self.nodes if node.place is not None and node.predecessors]
+        self.nodes = [*self.entries, *_in_code_order(self.root), *exits]
+        for number, node in enumerate(self.nodes):
+            node.number = number
         # Filled in by value numbering.
         self.stack_bytes: set[tuple[int, int]] = set()
         self.has_escapes = False
         self.is_balanced = True
-        self.points_below_stack = False  # whether the red zone has uses beyond `stack_bytes`
 
     def split(self, edge: Edge, effect: Effect) -> Node:
         """Put a new node on an edge."""
@@ -123,64 +142,99 @@ class Graph:
     def having(self, *effects: Effect) -> list[Node]:
         return [node for node in self.nodes if node.effect in effects]
 
-    def _add(self, context: Context, instruction: Instruction | None) -> Node:
+    def _add(
+        self, context: Context, instruction: Instruction | None, place: int | None = None
+    ) -> Node:
         node = Node(len(self.nodes), context, instruction)
+        if place is not None:
+            node.place = place
         self.nodes.append(node)
         return node
 
-    def _expand(self, context: Context, addresses: Iterable[int], resume: Node | None) -> None:
-        function, nodes = context.function, context.nodes
-        for address in addresses:
-            nodes[address] = self._add(context, function.instructions[address])
-        for node in list(nodes.values()):
+    def _expand(self, context: Context, starts: list[int], resume: Node | None) -> list[Node]:
+        function, nodes, transfers = context.function, context.nodes, self._transfers
+        waiting: list[Node] = []
+
+        def node_at(address: int) -> Node:
+            node = nodes.get(address)
+            if node is None:
+                instruction = function.instructions.get(address)
+                if instruction is None:
+                    return self._add(context, None, place=address)
+                node = nodes[address] = self._add(context, instruction)
+                waiting.append(node)
+            return node
+
+        def transfer(node: Node, instruction: Instruction, target: int | None) -> None:
+            helper = None if target is None else self._helper(context, instruction, target)
+            if helper is not None:
+                node.callee = Context(helper, node)
+                after = node_at(instruction.end) if instruction.flow is Flow.CALL else resume
+                _link(node, *self._expand(node.callee, [helper.start], after))
+            elif instruction.flow is Flow.CALL:
+                node.is_call, node.contract = True, transfers.contract(instruction)
+                node.leaves = not node.contract and transfers.stays(function, instruction)
+                if not node.leaves:
+                    _link(node, node_at(instruction.end))
+            elif resume is None and (contract := transfers.contract(instruction)):
+                node.is_call, node.contract = True, contract
+            elif instruction.target is not None:
+                for address in function.successors(instruction):
+                    _link(node, node_at(address))
+
+        firsts = [node_at(address) for address in starts]
+        while waiting:
+            node = waiting.pop()
             instruction = node.instruction
             assert instruction is not None
-            if instruction.flow is NEXT and instruction.end in nodes:
-                _link(node, nodes[instruction.end])
+            if instruction.is_anchored:
+                node.leaves = True
+            elif instruction.flow is NEXT:
+                _link(node, node_at(instruction.end))
             elif instruction.flow is Flow.RETURN:
                 if resume is not None:
                     _link(node, resume)
-            elif not self._expand_helper(node, instruction, resume):
-                node.is_call = instruction.flow is Flow.CALL
-                for address in function.successors(instruction):
-                    _link(node, nodes.get(address) or self._add(context, None))
+            elif (likely := transfers.likely(function, instruction)).targets:
+                node.targets, node.slot = likely
+                for target in likely.targets:
+                    if instruction.address in function.tables:
+                        _link(node, node_at(target))
+                    else:
+                        _link(node, hit := self._add(context, instruction))
+                        transfer(hit, instruction, target)
+                _link(node, miss := self._add(context, instruction))
+                miss.is_miss = True
+                transfer(miss, instruction, None)
+            else:
+                transfer(node, instruction, instruction.target)
+        return firsts
 
-    def _expand_helper(self, node: Node, instruction: Instruction, resume: Node | None) -> bool:
-        context, target = node.context, instruction.target
-        if target is None or target in context.function or instruction.flow is Flow.BRANCH:
-            return False
+    def _helper(self, context: Context, instruction: Instruction, target: int) -> Function | None:
+        if target in context.function or instruction.flow is Flow.BRANCH:
+            return None
+        if instruction.flow is Flow.CALL and instruction.end not in context.function.instructions:
+            return None
         if context is self.root and len(self.nodes) > _MAX_EXPANDED_NODES:
-            return False
-        if instruction.flow is Flow.CALL:
-            resume = context.nodes.get(instruction.end)
-            if resume is None:
-                return False
-        helper = self._helper_at(target, (*context.calls, instruction.address))
-        if helper is None or (instruction.flow is Flow.CALL and context.reads_return_addresses):
-            return False
-        node.callee = Context(helper, node, returns_outside=resume is None)
-        self._expand(node.callee, reachable_from_start(helper), resume)
-        _link(node, node.callee.nodes[target])
-        return True
+            return None
+        calls = (*(call.address for call in context.calls), instruction.address)
+        return self._transfers.helper(target, (*calls, target))
 
 
-def _is_return_slot(place: Memory) -> bool:
-    return (place.base, place.indexer) == (RSP, NO_REGISTER) and place.displacement in _BELOW_STACK
+def _in_code_order(context: Context) -> Iterator[Node]:
+    for _, first in sorted(context.nodes.items()):
+        if first.targets or first.callee:
+            outcomes = [n for n in first.successors if n.instruction is first.instruction]
+            for node in dict.fromkeys([first, *outcomes]):
+                yield node
+                if node.callee is not None:
+                    yield from _in_code_order(node.callee)
+        else:
+            yield first
 
 
 def _link(source: Node, target: Node) -> None:
     source.successors.append(target)
     target.predecessors.append(source)
-
-
-def reachable_from_start(function: Function) -> list[int]:
-    seen, waiting = set(), [function.start]
-    while waiting:
-        address = waiting.pop()
-        if address not in seen and address in function.instructions:
-            seen.add(address)
-            waiting += function.successors(function.instructions[address])
-    return sorted(seen)
 
 
 def loops_and_stretches(graph: Graph) -> Iterator[tuple[list[Node], list[Edge]]]:

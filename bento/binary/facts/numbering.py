@@ -1,17 +1,30 @@
 """Value numbering over a graph: addresses, the private stack, and each node's real effect."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from itertools import count
 
-from iced_x86 import Mnemonic
+from iced_x86 import Mnemonic, OpKind
 
 from bento.binary.elf import Image
 from bento.binary.facts import semantics as s
+from bento.binary.facts.calls import COPY_CALLS, Calls
 from bento.binary.facts.evaluation import Evaluator
 from bento.binary.facts.graph import Edge, Graph, Node, loops_and_stretches
-from bento.binary.facts.semantics import RBP, RSP, Access, Effect, Memory, Move, Semantics
+from bento.binary.facts.semantics import (
+    CALLEE_SAVED,
+    RAX,
+    RBP,
+    RDI,
+    RSP,
+    Access,
+    Effect,
+    Memory,
+    Move,
+    Semantics,
+)
 from bento.binary.facts.stack import (
     State,
+    above,
     holds_loose_pointer,
     is_exposed,
     is_private_slot,
@@ -34,31 +47,54 @@ _STACK_MOVES = (Move.PUSH, Move.POP)
 _COPIES = (*_STACK_MOVES, Move.COPY, Move.LEAVE)
 
 
-def number_values(
-    graph: Graph, image: Image, starts_as_function: bool
-) -> Callable[[Node], list[Value]]:
-    """Fills in the graph's facts, and returns a way to ask for the registers after a node."""
-    numbering = _Numbering(graph, image, starts_as_function)
-    numbering.run()
-    return numbering.registers_after
+class Numbering:
+    """Making one fills in the graph's facts."""
 
-
-class _Numbering:
-    def __init__(self, graph: Graph, image: Image, starts_as_function: bool) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        image: Image,
+        calls: Calls,
+        starts_as_function: bool,
+        follows_slots: bool,
+    ) -> None:
+        self._calls = calls
+        self._max_slots = _MAX_SLOTS if follows_slots else 0
         self._graph = graph
         self._image = image
         self._starts_as_function = starts_as_function
         self._values = Evaluator(image)
+        # A call may return again, by longjmp, after an address has escaped further on.
+        self._calls_see_escapes = False
+        self._is_private_after_a_call = False
+        self._run()
+        if graph.has_escapes and self._is_private_after_a_call:
+            self._calls_see_escapes = True
+            self._run()
+
+    def before(self, node: Node) -> list[Value]:
+        """The registers as an instruction finds them."""
+        state = self._states_in.get(node)
+        while state is None:
+            node = node.predecessors[0]
+            state = self._states_out.get(node)
+        return state.registers
+
+    def after(self, node: Node) -> list[Value]:
+        return self._states_out[node].registers
+
+    def address(self, node: Node, place: Memory, registers: list[Value]) -> Value:
+        return self._values.address(node, place, registers)
+
+    def _run(self) -> None:
+        graph = self._graph
+        graph.stack_bytes, graph.has_escapes, graph.is_balanced = set(), False, True
         # For each loop head, the registers and slots that a round of the loop changes.
         self._varying: dict[Node, set[Hashable]] = {}
         # Those of them that may come round holding a stack address.
         self._tainted: dict[Node, set[Hashable]] = {}
         self._states_in: dict[Node, State] = {}
         self._states_out: dict[Node, State] = {}
-
-    def run(self) -> None:
-        graph = self._graph
-        graph.stack_bytes, graph.has_escapes, graph.is_balanced = set(), False, True
         for nodes, back_edges in loops_and_stretches(graph):
             self._settle(nodes, back_edges)
 
@@ -74,9 +110,6 @@ class _Numbering:
             if passes == _PASSES_BEFORE_GIVING_UP:
                 for varying in heads.values():
                     varying.update(set(range(16)) - {RSP}, [_ESCAPED])
-
-    def registers_after(self, node: Node) -> list[Value]:
-        return self._states_out[node].registers
 
     def _pass(self, order: list[Node]) -> None:
         graph, states = self._graph, self._states_out
@@ -101,9 +134,8 @@ class _Numbering:
 
     def _at_entry(self, node: Node) -> State:
         registers = [self._values.fresh(node, number) for number in range(16)]
-        function, first = self._graph.function, node.successors[0].instruction
-        is_start = first is not None and first.address == function.start
-        is_call = is_start and self._starts_as_function and not function.opaque
+        function = self._graph.function
+        is_call = self._starts_as_function and node.place in (function.start, function.body)
         registers[RSP] = (
             self._values.entry_stack if is_call else self._values.fresh(node, RSP, is_stack=True)
         )
@@ -124,9 +156,8 @@ class _Numbering:
                 number in tainted or any(value.may_be_stack for value in inputs)
             )
             escaped |= may_be and number in (RSP, RBP)
-            what = ("join", number)
-            registers[number] = self._values.fresh(
-                node, what, is_stack=is_stack, may_be_stack=may_be
+            registers[number] = self._values.choice(
+                node, number, inputs, is_stack=is_stack, may_be_stack=may_be
             )
         slots = self._join_slots(node, [state.slots for state in states])
         is_loose = was_loose and holds_loose_pointer(registers)
@@ -145,7 +176,7 @@ class _Numbering:
             if values[0] is not None and place not in varying and len(set(values)) == 1:
                 slots[place] = values[0]
             elif may_be or None not in values:
-                slots[place] = self._values.fresh(node, ("join", place), may_be_stack=may_be)
+                slots[place] = self._values.choice(node, place, values, may_be_stack=may_be)
         return slots
 
     def _widen(self, tail: Node, head: Node) -> bool:
@@ -158,8 +189,6 @@ class _Numbering:
             *((place, assumed.slots.get(place), found.slots.get(place)) for place in places),
         ]
         for what, old, new in pairs:
-            if what in varying and old and old.base is not None:
-                old.base.steps = {new.offset if new and new.terms == old.terms else None}
             if new != old and new and new.may_be_stack:
                 varying.add(what)
                 tainted.add(what)
@@ -176,6 +205,9 @@ class _Numbering:
         assert instruction is not None
         meaning = s.semantics_of(instruction.data)
         node.effect, node.loads_shared = meaning.effect, meaning.effect is _UNKNOWN
+        if node.leaves and not node.is_call:
+            node.effect, node.loads_shared = _UNKNOWN, True
+            return state
         if instruction.flow is not NEXT and (after := self._transfer(node, meaning, state)):
             return after
         registers, slots, escaped, is_loose = state
@@ -187,7 +219,6 @@ class _Numbering:
         if on_stack or meaning.move is not _OTHER:
             changes, stored = self._values.evaluate(node, meaning, state)
         if on_stack:
-            self._note_pointers(node, [v for n, v in changes.items() if n != RSP])
             escaped |= loses_track(meaning, registers, changes, stored)
         if not on_stack and meaning.effect is _LOAD and meaning.accesses[0].place.base >= 0:
             node.loads_shared = True
@@ -214,15 +245,15 @@ class _Numbering:
         assert node.instruction is not None
         flow, (registers, slots, escaped, is_loose) = node.instruction.flow, state
         stack = registers[RSP]
+        if node.targets:
+            is_load = node.slot is not None or node.instruction.decoded.op0_kind == OpKind.MEMORY
+            node.effect, node.loads_shared = _LOAD if is_load else Effect.QUIET, is_load
+            return state
         if node.is_call:
-            # Even a callee-saved register may change, as a global register variable.
-            registers = [
-                value if n in (RSP, RBP) and value.may_be_stack else self._values.fresh(node, n)
-                for n, value in enumerate(registers)
-            ]
-            # Nothing follows a call that never returns, so what it could learn does not matter.
-            escaped |= bool(node.successors) and is_exposed(state)
-            return State(registers, {}, escaped)
+            return self._call(node, state)
+        if node.callee and flow is Flow.COMPUTED_JUMP:
+            node.effect, node.loads_shared = Effect.QUIET, False
+            return state
         if not node.successors and flow in (Flow.RETURN, Flow.COMPUTED_JUMP):
             node.effect, node.loads_shared = Effect.UNKNOWN, True
             self._graph.is_balanced &= stack == self._values.entry_stack
@@ -239,6 +270,33 @@ class _Numbering:
         }
         return State(registers, slots, escaped, is_loose)
 
+    def _call(self, node: Node, state: State) -> State:
+        assert node.instruction is not None
+        node.effect, node.loads_shared = _UNKNOWN, True
+        if not node.successors:
+            # The copy ends here, so what the callee could learn does not matter.
+            self._graph.is_balanced &= (
+                node.leaves or state.registers[RSP] == self._values.entry_stack
+            )
+            return state
+        # Without a contract, even a callee-saved register may change, as a global variable.
+        kept = CALLEE_SAVED if node.contract else ()
+        registers = [
+            value
+            if n in kept or (n in (RSP, RBP) and value.may_be_stack)
+            else self._values.fresh(node, n)
+            for n, value in enumerate(state.registers)
+        ]
+        escaped = state.escaped or is_exposed(state)
+        if node.contract:
+            if node.contract in COPY_CALLS:
+                registers[RAX] = state.registers[RDI]
+            slots = {} if escaped else above(state.slots, state.registers[RSP])
+            return State(registers, slots, escaped, holds_loose_pointer(registers))
+        escaped |= self._calls_see_escapes or self._calls.may_return_twice(node.instruction)
+        self._is_private_after_a_call |= not escaped
+        return State(registers, {}, escaped)
+
     def _access(
         self, node: Node, meaning: Semantics, state: State, stored: Value | None
     ) -> tuple[dict[Value, Value], bool]:
@@ -254,10 +312,9 @@ class _Numbering:
                 self._note_stack_bytes(address, access.size)
             elif address.may_be_stack:
                 escaped = True
-                self._note_pointers(node, [address])
             is_push = access.place[:2] == (RSP, s.NO_REGISTER) and meaning.move in _STACK_MOVES
             is_private = is_private_slot(node, address, access.size, escaped)
-            is_kept = is_private and stored is not None and len(slots) < _MAX_SLOTS
+            is_kept = is_private and stored is not None and len(slots) < self._max_slots
             if address.is_stack:
                 rest = without(slots, address, access.size)
                 for place in slots.keys() - rest.keys():
@@ -280,15 +337,6 @@ class _Numbering:
         if meaning.effect in (Effect.LOAD, Effect.STORE) and not is_visible:
             node.effect = Effect.LOAD if node.loads_shared else Effect.QUIET
         return slots, escaped
-
-    def _note_pointers(self, node: Node, pointers: list[Value | None]) -> None:
-        stack = node.stack
-        # A helper has no escapes, so all of its uses are in `stack_bytes`.
-        if stack is None or node.context.call is not None:
-            return
-        for pointer in pointers:
-            if pointer and pointer.offset < stack.offset and set(stack.terms) <= set(pointer.terms):
-                self._graph.points_below_stack = True
 
     def _note_stack_bytes(self, address: Value, size: int) -> None:
         base = address.terms[0][0].number

@@ -7,9 +7,11 @@ from typing import NamedTuple
 import iced_x86 as iced
 from iced_x86 import FlowControl, Mnemonic, OpAccess, OpKind, Register
 
-from bento.binary.flow.instructions import IMMEDIATES, INFO, WRITES, Reg, full_register, signed
+from bento.binary import isa
+from bento.binary.flow.instructions import IMMEDIATES, INFO, Reg, full_register, signed
 
-RSP, RBP = 4, 5
+RAX, RCX, RDX, RBX, RSP, RBP, RSI, RDI, R8, R9, R10, R11 = range(12)
+CALLEE_SAVED = (RBX, RSP, RBP, 12, 13, 14, 15)
 # Stand-ins for a memory operand's base, beside the sixteen register numbers.
 NO_REGISTER, RIP, THREAD, UNKNOWN_BASE = -1, -2, -3, -4
 
@@ -76,26 +78,21 @@ class Semantics(NamedTuple):
     is_plain_store: bool  # it only writes, always, one operand of a fixed size
 
 
-def _named(*names: str) -> frozenset[int]:
-    return frozenset(getattr(Mnemonic, name) for name in dir(Mnemonic) if name.startswith(names))
-
-
-_UNKNOWN = _named(
+_UNKNOWN = isa.mnemonics(
     *"CLZERO CPUID SERIALIZE MONITOR MWAIT UMONITOR UMWAIT TPAUSE ENQCMD MOVDIR SENDUIPI MCOMMIT "
     "PCOMMIT WRPKRU WRFSBASE WRGSBASE XEND XABORT XBEGIN ENCL VMFUNC LLWPCB SLWPCB LWP XSTORE "
     "XCRYPT XSHA MONTMUL ENTER WRSS RSTORSSP SAVEPREVSSP XRSTOR AADD AAND AOR AXOR".split()
 )
-_STREAMING_LOADS = _named("MOVNTDQA", "VMOVNTDQA")
-_WEAK_STORES = _named("MOVNT", "VMOVNT", "MASKMOV", "VMASKMOVDQU") - _STREAMING_LOADS
 _BIT_TESTS = frozenset((Mnemonic.BT, Mnemonic.BTC, Mnemonic.BTR, Mnemonic.BTS))
-_EXCHANGES = _named("CMPXCHG", "MUL", "IMUL", "DIV", "IDIV")
-TIMERS = _named("RDTSC", "RDPMC", "RDPRU")
+_EXCHANGES = isa.mnemonics("CMPXCHG", "MUL", "IMUL", "DIV", "IDIV")
+TIMERS = isa.mnemonics("RDTSC", "RDPMC", "RDPRU")
 _FIXED_EFFECTS = {
-    **dict.fromkeys(_UNKNOWN | _STREAMING_LOADS, Effect.UNKNOWN),
-    **dict.fromkeys(_WEAK_STORES, Effect.WEAK_STORE),
-    **dict.fromkeys((Mnemonic.CLFLUSH, Mnemonic.CLFLUSHOPT, Mnemonic.CLWB), Effect.FLUSH),
-    Mnemonic.SFENCE: Effect.SFENCE,
-    Mnemonic.MFENCE: Effect.MFENCE,
+    **dict.fromkeys(isa.NON_TEMPORAL_STORES, Effect.WEAK_STORE),
+    **dict.fromkeys(_UNKNOWN | isa.STREAMING_LOADS, Effect.UNKNOWN),
+    **{
+        m: Effect.FLUSH if kind.is_flush else Effect[kind.name]
+        for m, kind in isa.SITE_KINDS.items()
+    },
 }
 _MOVES = {
     Mnemonic.MOV: Move.COPY,
@@ -163,7 +160,7 @@ def _effect(decoded: iced.Instruction, accesses: tuple[Access, ...]) -> Effect:
         return _FIXED_EFFECTS[mnemonic]
     if decoded.flow_control not in _PLAIN_FLOWS or decoded.is_privileged:
         return Effect.UNKNOWN
-    if decoded.has_lock_prefix or (mnemonic == Mnemonic.XCHG and accesses):
+    if isa.is_locked(decoded):
         return Effect.LOCKED
     if any(access.writes for access in accesses):
         return Effect.WEAK_STORE if decoded.is_string_instruction else Effect.STORE
@@ -184,7 +181,7 @@ def semantics_of(data: bytes) -> Semantics:
             _place(decoded, m.segment, m.base, m.index, m.scale, m.displacement),
             0 if is_unbounded else iced.MemorySizeExt.size(m.memory_size),
             reads=m.access not in _ONLY_WRITES,
-            writes=m.access in WRITES,
+            writes=m.access in isa.WRITES,
             always_writes=m.access in (OpAccess.WRITE, OpAccess.READ_WRITE),
         )
         for m in info.used_memory()
@@ -194,7 +191,7 @@ def semantics_of(data: bytes) -> Semantics:
     if effect is Effect.FLUSH:
         accesses = (Access(_explicit_place(decoded), 1, False, False, False),)
     uses = [(_number(full_register(use.register)), use.access) for use in info.used_registers()]
-    written = {number for number, access in uses if access in WRITES}
+    written = {number for number, access in uses if access in isa.WRITES}
     as_values = [
         decoded.op_register(n)
         for n in range(decoded.op_count)

@@ -65,3 +65,12 @@ def without(slots: dict[Value, Value], address: Value, size: int) -> dict[Value,
         and place.terms == address.terms
         and not place.offset - size < address.offset < place.offset + 8
     }
+
+
+def above(slots: dict[Value, Value], stack: Value) -> dict[Value, Value]:
+    """The slots that a callee's frame cannot have touched."""
+    return {
+        place: value
+        for place, value in slots.items()
+        if place.terms == stack.terms and place.offset >= stack.offset
+    }

@@ -14,12 +14,12 @@ class Unknown:
 
     __slots__ = (
         "alignment",
+        "inputs",
         "is_stack",
         "may_be_stack",
         "number",
         "rounds",
         "sources",
-        "steps",
         "value",
     )
 
@@ -30,7 +30,7 @@ class Unknown:
         self.is_stack = False
         self.may_be_stack = False  # on some path, it derives from a stack address
         self.rounds: Value | None = None  # the value whose line this one shares
-        self.steps: set[int | None] = set()  # what a loop adds on each round
+        self.inputs: tuple[Value, ...] = ()  # what it is a choice among, or a part of
         self.value = Value(((self, 1),), 0)
 
 
@@ -78,16 +78,6 @@ class Value(NamedTuple):
     @property
     def sources(self) -> frozenset[int]:
         return frozenset().union(*(unknown.sources for unknown, _ in self.terms))
-
-    @property
-    def stride(self) -> int | None:
-        """What one round of the loops around it adds, if that is a known constant."""
-        total = 0
-        for unknown, weight in self.terms:
-            if len(unknown.steps) > 1 or None in unknown.steps:
-                return None
-            total += weight * sum(step or 0 for step in unknown.steps)
-        return total
 
 
 ZERO = Value((), 0)

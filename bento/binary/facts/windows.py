@@ -78,24 +78,24 @@ def orders_a_timer(fence: Node) -> bool:
 
 
 def fence_edges(
-    needy: list[Node], forward: bool, passes: Test, satisfies: Test, anchors: Iterable[Node] = ()
+    sources: list[Node], forward: bool, passes: Test, satisfies: Test, anchors: Iterable[Node] = ()
 ) -> Iterator[Edge]:
-    """Where to put fences, so that every path from `needy` meets one while it still `passes`.
+    """Where to put fences, so that every path from `sources` meets one while it still `passes`.
 
-    A path is followed for as long as it could yet reach a fence, an anchor or another needy node,
+    A path is followed for as long as it could yet reach a fence, an anchor or another source,
     and is fenced on the first edge after which it cannot. So no path crosses two of the new
     fences in one window, and none that ends in an existing fence crosses any.
     """
-    reached = spread(needy, forward, lambda node: passes(node) and not satisfies(node))
-    goals = {*needy, *anchors, *filter(satisfies, reached)} & (reached | set(needy))
-    hopeful = goals | set(
+    reached = spread(sources, forward, lambda node: passes(node) and not satisfies(node))
+    goals = {*sources, *anchors, *filter(satisfies, reached)} & (reached | set(sources))
+    before_a_goal = goals | set(
         filter(passes, spread(goals, not forward, lambda n: n in reached and passes(n)))
     )
-    seen, waiting, edges = set(needy), list(needy), []
+    seen, waiting, edges = set(sources), list(sources), []
     while waiting:
         node = waiting.pop()
         for other in _ONWARD[forward](node):
-            if other not in hopeful:
+            if other not in before_a_goal:
                 edges.append(Edge(node, other) if forward else Edge(other, node))
             elif other not in seen and not satisfies(other):
                 seen.add(other)

@@ -43,10 +43,6 @@ class Function:
     instructions: dict[int, Instruction] = field(default_factory=dict)
     # Where control may arrive from code that is not part of this function's graph.
     entries: set[int] = field(default_factory=set)
-    # Where control may resume after a trap, or after a call that is thought never to return.
-    resumes: set[int] = field(default_factory=set)
-    # Instructions that something outside knows by their address, besides calls.
-    anchored: set[int] = field(default_factory=set)
     dead_ends: set[int] = field(default_factory=set)
     tables: dict[int, list[int]] = field(default_factory=dict)
     landing_pads: set[int] = field(default_factory=set)
@@ -91,9 +87,6 @@ class Function:
         return (
             [instruction.end, instruction.target] if flow is Flow.BRANCH else [instruction.target]
         )
-
-    def can_move(self, instruction: Instruction) -> bool:
-        return instruction.flow is not Flow.CALL and instruction.address not in self.anchored
 
     def predecessors(self) -> dict[int, list[Instruction]]:
         before = defaultdict(list)
@@ -200,15 +193,12 @@ class FunctionDecoder:
         function, target = self.function, instruction.target
         if instruction.flow is Flow.COMPUTED_JUMP:
             self._computed_jumps.append(instruction)
-        elif instruction.flow is Flow.STOP:
-            function.resumes.add(instruction.end)
         elif instruction.flow is Flow.CALL:
             is_data_next = instruction.end in function.read_as_data or self._takes_address(
                 instruction
             )
             if is_data_next or (target is not None and self._layout.never_returns(target)):
                 function.dead_ends.add(instruction.address)
-                function.resumes.add(instruction.end)
             if target is not None and target in function:
                 function.entries.add(target)
                 return [target]
@@ -340,17 +330,11 @@ class FunctionDecoder:
     def _finish(self) -> None:
         function = self.function
         function.instructions = dict(sorted(function.instructions.items()))
-        function.unreached, position, previous = [], function.start, function.start
-        fixed = self._layout.fixed_bytes(function.start, function.end)
+        function.unreached, position = [], function.start
         for address, instruction in function.instructions.items():
             if address > position:
                 function.unreached.append(Span(position, address))
-            elif address < position:  # two instructions share bytes
-                function.anchored |= {previous, address}
-            if instruction.is_anchored or (fixed and fixed & {*range(address, instruction.end)}):
-                function.anchored.add(address)
-            if instruction.end > position:
-                position, previous = instruction.end, address
+            position = max(position, instruction.end)
         if position < function.end:
             function.unreached.append(Span(position, function.end))
         maybe = self._taken_addresses()
@@ -362,7 +346,6 @@ class FunctionDecoder:
             if padding_length(data) < len(data):
                 maybe |= {end, *(target for _, target in sweep(data, start).branches)}
         function.entries = (function.entries | maybe) & function.instructions.keys()
-        function.resumes &= function.instructions.keys()
         if function.invalid:
             function.opaque = f"the instruction at {min(function.invalid):#x} cannot be decoded"
 

@@ -7,25 +7,10 @@ from typing import Any, NamedTuple
 import iced_x86 as iced
 from iced_x86 import FlowControl, Mnemonic, OpKind, Register
 
+from bento.binary.isa import SITE_KINDS, WRITES
+
 # iced's registers are integers, which its stubs describe with a private type.
 Reg = Any
-
-
-class Kind(str, Enum):
-    """The instructions that make a site."""
-
-    CLFLUSH = "clflush"
-    CLFLUSHOPT = "clflushopt"
-    CLWB = "clwb"
-    SFENCE = "sfence"
-    MFENCE = "mfence"
-
-    def __str__(self) -> str:
-        return self.value
-
-    @property
-    def is_flush(self) -> bool:
-        return self.value.startswith("cl")
 
 
 class Flow(Enum):
@@ -38,13 +23,8 @@ class Flow(Enum):
     STOP = auto()
 
 
-# Looking a member up on its enum is slow, and this one is tested for every instruction.
-NEXT = Flow.NEXT
-SITE_KINDS = {getattr(Mnemonic, kind.name): kind for kind in Kind}
-WRITES = frozenset(
-    getattr(iced.OpAccess, name)
-    for name in ("WRITE", "COND_WRITE", "READ_WRITE", "READ_COND_WRITE")
-)
+# Looking a member up on its enum is slow, and these are tested for every instruction.
+NEXT, STOP = Flow.NEXT, Flow.STOP
 IMMEDIATES = frozenset(getattr(OpKind, name) for name in dir(OpKind) if name.startswith("IMMED"))
 INFO = iced.InstructionInfoFactory()
 
@@ -63,7 +43,7 @@ _FLOWS_BY_MNEMONIC = {
 
 
 _ANCHORED = frozenset(
-    getattr(Mnemonic, name) for name in "ENDBR64 SYSCALL INT INT1 INT3 UD0 UD1 UD2 XBEGIN".split()
+    getattr(Mnemonic, name) for name in "INT INT1 INT3 UD0 UD1 UD2 HLT XBEGIN".split()
 )
 ENDBR64 = b"\xf3\x0f\x1e\xfa"
 _NOPS = [
@@ -94,7 +74,9 @@ class Instruction:
     @property
     def is_anchored(self) -> bool:
         """Whether the processor, the kernel or a signal handler cares where it is."""
-        return self.decoded.mnemonic in _ANCHORED or self.decoded.memory_base == Register.EIP
+        decoded = self.decoded
+        is_odd = self.flow is STOP or decoded.memory_base == Register.EIP
+        return is_odd or decoded.mnemonic in _ANCHORED
 
     @property
     def rip_target(self) -> int | None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from iced_x86 import Code, FlowControl, Mnemonic, Register
 
-from bento.binary.elf import Image, Span, Symbols, abi, read_record
+from bento.binary.elf import Image, Span, Symbol, Symbols, abi, read_record
 from bento.binary.elf.notes import probe_points
 from bento.binary.elf.symbols import imports, relocations
 from bento.binary.elf.unwind import FrameEntry, UnwindTable
@@ -53,6 +53,25 @@ class Layout:
     @cached_property
     def imports(self) -> dict[int, str]:
         return imports(self.image)
+
+    def functions_matching(self, part: re.Pattern[bytes]) -> list[Symbol]:
+        """The function symbols whose names hold a match, found without decoding every name."""
+        return [symbol for symbol in self.symbols.matching(part) if symbol.is_function]
+
+    def functions_named(self, name: str) -> list[Symbol]:
+        return self._exports.get(name, [])
+
+    @cached_property
+    def _exports(self) -> dict[str, list[Symbol]]:
+        """The file's own functions that it may call through its linkage table."""
+        found: dict[str, list[Symbol]] = {}
+        table = self.image.dynamic_value(abi.DT_SYMTAB)
+        for slot, _, index, _ in relocations(self.image).tolist():
+            if index and slot in self.imports:
+                entry = self.image.read(table + index * abi.SYMBOL.size, abi.SYMBOL.size)
+                address = int.from_bytes(entry[8:16], "little")
+                found[self.imports[slot]] = self.symbols.at(address)[:1] if address else []
+        return found
 
     def fixed_bytes(self, start: int, end: int) -> set[int]:
         """The code bytes in a range that the dynamic linker or a debugger's probe may write."""
@@ -173,6 +192,9 @@ class Layout:
 
     @cached_property
     def _moved_blocks(self) -> list[Span]:
+        if self.record and self.record.functions:
+            pieces = (function.code for function in self.record.functions)
+            return sorted(Span(start, start + size) for start, size in pieces)
         blocks: list[Span] = []
         for run in self.record.moved if self.record else []:
             start = blocks.pop().start if blocks and blocks[-1].end == run.start else run.start
@@ -181,9 +203,9 @@ class Layout:
 
     def _described_bounds(self, address: int) -> Bounds | None:
         bounds = self._bounds_in_tables(address)
-        if bounds is None or self.record is None:
+        if bounds is None or self.record is None or self.record.functions:
             return bounds
-        # A patched function may have grown into its padding, past what the tables say.
+        # In format 1, a patched function may have grown into its padding.
         owner = self._bounds_in_tables(bounds.start - 1) if bounds.is_moved_code else bounds
         if owner is not None and owner.starts_with_code and not owner.is_moved_code:
             growth = self._bounds_in_tables(owner.end)
@@ -196,7 +218,11 @@ class Layout:
         """What the tables say; where they are silent, the whole gap between two functions."""
         if not self.image.is_code(address):
             return None
-        code = self.image.code
+        blocks, code = self._moved_blocks, self.image.code
+        block = bisect_right(blocks, address, key=lambda span: span.start)
+        is_moved = block and address < blocks[block - 1].end
+        if is_moved and self.record and self.record.functions:
+            return Bounds(*blocks[block - 1], is_moved_code=True)
         low, high = code[bisect_right(code, address, key=lambda span: span.start) - 1]
         frame, next_frame = self.unwind.around(address)
         if frame and frame.start <= address < frame.end:
@@ -210,18 +236,16 @@ class Layout:
             return Bounds(max(start, low), min(int(ends[index - 1]), high), start >= low)
         low = max(low, int(ends[index - 1])) if index else low
         high = min(high, int(starts[index])) if index < len(starts) else high
-        blocks = self._moved_blocks
-        index = bisect_right(blocks, address, key=lambda span: span.start)
-        if index and address < blocks[index - 1].end:
-            return Bounds(*blocks[index - 1], is_moved_code=True)
-        low = max(low, blocks[index - 1].end) if index else low
-        high = min(high, blocks[index].start) if index < len(blocks) else high
+        if is_moved:
+            return Bounds(*blocks[block - 1], is_moved_code=True)
+        low = max(low, blocks[block - 1].end) if block else low
+        high = min(high, blocks[block].start) if block < len(blocks) else high
         return Bounds(low, high, starts_with_code=False)
 
     def _find_starts_in_gap(self, gap: Bounds) -> list[int]:
         """Only what is certainly code: a label or a pointer could as well name a table."""
         starts = {s.address for s in self.symbols.between(gap.start, gap.end) if s.is_function}
-        starts |= {a for a in self._loader_entries if gap.start <= a < gap.end}
+        starts |= {a for a in self.loader_entries if gap.start <= a < gap.end}
         for reference in self.references.from_code(gap.start, gap.end):
             if reference.kind == CALL and reference.target not in starts:
                 if self.is_real(reference):
@@ -229,7 +253,7 @@ class Layout:
         return sorted(starts)
 
     @cached_property
-    def _loader_entries(self) -> set[int]:
+    def loader_entries(self) -> set[int]:
         image = self.image
         entries = {image.dynamic_value(abi.DT_INIT), image.dynamic_value(abi.DT_FINI)}
         address = image.header.entry

@@ -32,7 +32,8 @@ class Pinning:
     def reason(self, function: Function) -> str | None:
         if self._layout.fixed_bytes(function.start, function.end):
             return "the dynamic linker or a debugger's probe writes to its code"
-        for address in sorted(self._inner(function, {*function.taken, *self._named(function)})):
+        named = self.immediates(function.body + 1, function.end)
+        for address in sorted(self._inner(function, {*function.taken, *named})):
             # Such a call is made by the original, and `lea` of itself only finds the GOT.
             if not (address in function.return_addresses or _names_itself(function, address)):
                 return f"the address of its instruction at {address:#x} is taken"
@@ -51,12 +52,12 @@ class Pinning:
     def _inner(self, function: Function, addresses: set[int]) -> set[int]:
         return (addresses & function.instructions.keys()) - {function.start, function.body}
 
-    def _named(self, function: Function) -> Iterator[int]:
-        """At a fixed address, any instruction can name a label with an immediate."""
+    def immediates(self, start: int, end: int) -> Iterator[int]:
+        """The addresses in a range that instructions hold as numbers, in a file that is fixed."""
         targets, places = self._immediates
-        found = slice(targets.searchsorted(function.body + 1), targets.searchsorted(function.end))
+        found = slice(targets.searchsorted(start), targets.searchsorted(end))
         for target, place in zip(targets[found].tolist(), places[found].tolist(), strict=True):
-            if target in function.instructions and self._is_immediate(target, place):
+            if self._is_immediate(target, place):
                 yield target
 
     def _is_immediate(self, value: int, place: int) -> bool:
@@ -89,7 +90,14 @@ class Pinning:
     def _absolute(self, function: Function) -> Iterator[tuple[int, int]]:
         found = self._layout.references.from_data(function.start + 1, function.end)
         inner = self._inner(function, {target for target, _ in found})
-        return ((target, place) for target, place in found if target in inner)
+        yield from ((target, place) for target, place in found if target in inner)
+        # A pointer to its start is a table's entry if the next one leads to no function's start.
+        for _, place in self._layout.references.from_data(function.body, function.body + 1):
+            onward = self._layout.references.pointer_at(place + 8)
+            bounds = self._layout.bounds_at(onward) if onward else None
+            if bounds and _can_fault(function, function.body):
+                if bounds.start != onward or not bounds.starts_with_code:
+                    yield function.body, place
 
     def _relative(self, function: Function) -> Iterator[tuple[int, int]]:
         """Entries as in Linux's own fix-up table: a faulting access, then where to go on."""

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from bento.binary.elf import Image, demangle
 from bento.binary.flow.function import Function, FunctionDecoder, Undecoded
-from bento.binary.flow.instructions import SITE_KINDS, Flow, Instruction, Kind, decoder_at, sweep
+from bento.binary.flow.instructions import Flow, Instruction, decoder_at, sweep
 from bento.binary.flow.layout import MAX_FUNCTION_SIZE, Bounds, Layout
 from bento.binary.flow.pinning import Pinning
 from bento.binary.flow.references import LEA
+from bento.binary.isa import SITE_KINDS, Kind
 
 # 0F AE with /6 or /7: every flush and fence, and a few other instructions.
 _CANDIDATE = re.compile(rb"\x0f\xae[\x30-\x3f\x70-\x7f\xb0-\xbf\xf0-\xff]")
@@ -64,6 +65,23 @@ class Program:
         if bounds is None or bounds.end - bounds.start > MAX_FUNCTION_SIZE:
             return None
         return self._functions(bounds)
+
+    @property
+    def has_low_addresses(self) -> bool:
+        """Whether the address of any instruction fits in an immediate."""
+        return not self.image.is_position_independent and self.image.code[-1].end < 1 << 31
+
+    def is_taken(self, function: Function) -> bool:
+        """Whether a pointer to it exists, other than the loader's to `main`."""
+        layout, start = self.layout, function.start
+        if start in layout.loader_entries:
+            return False
+        references = layout.references.from_code(start, start + 1)
+        return (
+            bool(layout.references.from_data(start, start + 1))
+            or any(r.kind == LEA and layout.is_real(r) is not False for r in references)
+            or any(self._pinning.immediates(start, start + 1))
+        )
 
     def callers(self, callee: Function) -> list[Function]:
         """The functions that call or jump to the start of `callee` directly."""

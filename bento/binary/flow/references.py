@@ -50,6 +50,11 @@ class References:
         found = slice(targets.searchsorted(start), targets.searchsorted(end))
         return list(zip(targets[found].tolist(), places[found].tolist(), strict=True))
 
+    def pointer_at(self, place: int) -> int | None:
+        """The address of code that is stored there, if any."""
+        targets, places = self._data_index
+        return next(iter(targets[places == place].tolist()), None)
+
     def _reference(self, target: int, field: int) -> Reference:
         (opcode,) = self._image.read(field - 1, 1) or b"\0"
         if opcode in (0xE8, 0xE9):

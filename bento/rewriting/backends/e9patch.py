@@ -1,41 +1,34 @@
 """The e9patch back end: sends the plan to the user's e9patch as JSON-RPC messages.
 
-An edit of one instruction becomes a trampoline. A loop or an inlined helper is carried whole in a
-reserved segment, and e9patch only makes the ways into it. e9patch is never told about calls or
-anchored instructions, so it cannot evict them.
+The copies are carried in a reserved segment, and e9patch makes the ways into them. It is never
+told about calls or anchored instructions, so it cannot evict them.
 """
 
 import json
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
 from typing import Any
 
-from bento.binary.elf import abi
-from bento.binary.flow import Flow, Function, Instruction, Program
-from bento.rewriting.backends.assembler import OutOfReachError
-from bento.rewriting.backends.emitter import emit, entry_label
-from bento.rewriting.backends.encoding import encode, relocatable
-from bento.rewriting.backends.native import OUT_OF_REACH
-from bento.rewriting.backends.regions import Region, Springboards
-from bento.rewriting.backends.writer import AddedCode
-from bento.rewriting.plan import Edit, FunctionPlan, Unfit
-from bento.rewriting.plan.edits import Ops
-from bento.rewriting.rules import ops
-from bento.rewriting.rules.ops import Raw
+from bento.binary.elf import Image, Record, abi, load_image
+from bento.binary.flow import Flow, Program
+from bento.binary.flow.instructions import ENDBR64, decode_one
+from bento.rewriting.backends.assembler import assemble
+from bento.rewriting.backends.emitter import Addresses
+from bento.rewriting.backends.gates import function_code
+from bento.rewriting.backends.placed import FUNCTION_ALIGNMENT, Placed, Written
+from bento.rewriting.output import Piece, write_record
+from bento.rewriting.plan import FunctionPlan
 from bento.support.documents import read_toml
 from bento.support.errors import BentoError
 from bento.support.files import shipped
 
 NO_STRIP = "e9patch's output stops working if it is stripped, and runs with CET off"
-_TEMPLATES: dict[type, str] = {
-    ops.Sfence: "$sfence",
-    ops.Mfence: "$mfence",
-    ops.FullFence: "$full_fence",
-}
-_LONGEST_INSTRUCTION = 15
 _NEIGHBOURHOOD = 140
+_MAX_HOPS = 6
+_ESCAPE = re.compile(r"\\(?:u(00..)|.)")
 Message = tuple[str, dict[str, Any]]
 
 
@@ -44,6 +37,8 @@ def find_e9patch() -> str | None:
 
 
 class E9patchBackend:
+    has_gates = False
+
     def __init__(self, program: Program) -> None:
         self._image = program.image
         found = find_e9patch()
@@ -59,65 +54,69 @@ class E9patchBackend:
             )
         self._command = found
         self._version = (self._run("--version").split() or [""])[-1]
-        self.added = AddedCode(self._image)
-        self.bystanders: list[FunctionPlan] = []
-        self._carried: set[Function] = set()
+        self._addresses = Addresses.IMMEDIATE if program.has_low_addresses else Addresses.LEA
+        top = max(load.address + load.memory_size for load in self._image.loads)
+        self._address = abi.round_up(top, abi.PAGE)
+        self._code = bytearray()
         self._lengths: dict[int, int] = {}
-        self._patches: dict[int, dict[str, Any]] = {}
+        self._targets: dict[int, int] = {}
 
-    def prepare(self, plans: list[FunctionPlan]) -> list[Unfit]:
-        self.added, self._lengths, self._patches = AddedCode(self._image), {}, {}
-        failures = []
-        for plan in plans:
-            try:
-                self._place(plan)
-            except OutOfReachError:
-                failures += [Unfit(plan, address, OUT_OF_REACH) for address in plan.edits]
-        return failures
-
-    def write(self, path: Path) -> list[str]:
+    def write(self, plans: list[FunctionPlan], record: Record, path: Path) -> Written:
+        self._code, self._lengths, self._targets = bytearray(), {}, {}
+        placed = [self._place(plan) for plan in plans]
         self._run(stream=self.stream(path))
-        return [NO_STRIP]
+        # e9patch leaves a site as it was when none of its tactics applies.
+        output = load_image(path)
+        missed = [
+            (plan, detours)
+            for plan in plans
+            if (
+                detours := [
+                    d.address for d in plan.detours if not self._leads_in(output, d.address)
+                ]
+            )
+        ]
+        written = Written(placed, [NO_STRIP], missed)
+        written.describe_in(record)
+        write_record(path, record)
+        return written
 
     def stream(self, output: Path) -> str:
-        return "".join(
-            json.dumps({"jsonrpc": "2.0", "method": method, "params": params, "id": number}) + "\n"
+        messages = (
+            {"jsonrpc": "2.0", "method": method, "params": params, "id": number}
             for number, (method, params) in enumerate(self._messages(output))
         )
+        text = "".join(json.dumps(message, ensure_ascii=False) + "\n" for message in messages)
+        # e9patch rejects \u escapes, and takes any character as it is.
+        return _ESCAPE.sub(lambda found: chr(int(found[1], 16)) if found[1] else found[0], text)
 
-    def _place(self, plan: FunctionPlan) -> None:
-        is_carried = plan.function in self._carried
-        region = Region(plan, [a for a, e in plan.edits.items() if is_carried or not _is_simple(e)])
-        boards = Springboards(region, padding=set())
-        boards.grow()
-        patches = {
-            address: {"trampoline": "$site", "metadata": _metadata(edit)}
-            for address, edit in plan.edits.items()
-            if address not in region.moved
-        }
-        if region.moved:
-            labels = self.added.append(plan.function, emit(plan, region.moved))
-            for entry in region.entries:
-                target = {"rel32": hex(labels[entry_label(entry)])}
-                patches[entry] = {"trampoline": "$enter", "metadata": {"$target": target}}
-        self._patches |= patches
-        for address in patches:
-            for near in region.between(address - _NEIGHBOURHOOD, address + _NEIGHBOURHOOD):
-                instruction = region.instructions[near]
-                if region.can_move(instruction):
-                    self._lengths[near] = len(instruction.data)
-        # The instructions after an entry are dead, so they count as its bytes and a jump fits.
-        for entry in region.entries:
-            size, end = boards.room(entry)
-            for address in region.between(entry, end - 1):
-                self._lengths.pop(address, None)
-            self._lengths[entry] = min(size, _LONGEST_INSTRUCTION)
+    def _place(self, plan: FunctionPlan) -> Placed:
+        self._code += b"\xcc" * (-len(self._code) % FUNCTION_ALIGNMENT)
+        address = self._address + len(self._code)
+        items, entrances = function_code(plan, self._addresses, has_gates=False)
+        code, labels, origins = assemble(items, address, {})
+        self._code += code
+        instructions, end = plan.function.instructions, 0
+        near = {a // _NEIGHBOURHOOD + step for a in entrances for step in (-1, 0, 1)}
+        for at, instruction in instructions.items():
+            stays = instruction.flow is Flow.CALL or instruction.is_anchored
+            can_move = at >= end and not stays and instruction.data != ENDBR64
+            if at in entrances or (can_move and at // _NEIGHBOURHOOD in near):
+                self._lengths[at] = len(instruction.data)
+            elif at < end:
+                self._lengths.pop(max(self._lengths, default=0), None)
+            end = max(end, instruction.end)
+        self._targets |= {detour: labels[label] for detour, label in entrances.items()}
+        return Placed(plan, Piece(plan.function.name, address, code, origins))
 
-    def try_harder(self, missed: list[Unfit]) -> list[Unfit]:
-        """Carry those functions' edits instead. Returns what has been tried that way already."""
-        tried = [unfit for unfit in missed if unfit.plan.function in self._carried]
-        self._carried.update(unfit.plan.function for unfit in missed)
-        return tried
+    def _leads_in(self, output: Image, detour: int) -> bool:
+        address: int | None = detour
+        for _ in range(_MAX_HOPS):
+            if address is None or address == self._targets[detour]:
+                break
+            instruction = decode_one(output.read(address, 15), address)
+            address = instruction.target if instruction.flow is Flow.JUMP else None
+        return address == self._targets[detour]
 
     def _messages(self, output: Path) -> list[Message]:
         image = self._image
@@ -131,10 +130,10 @@ class E9patchBackend:
             "mode": "elf.dso" if is_library else "elf.exe",
         }
         messages: list[Message] = [("binary", binary)]
-        # Its short cuts between trampolines skip the addresses at which the audit joins functions.
+        # Its short cuts between trampolines would hide whether a detour leads anywhere.
         messages.append(("options", {"argv": ["-Opeephole=false"]}))
-        if self.added.code:
-            code = {"address": hex(self.added.address), "bytes": list(self.added.code)}
+        if self._code:
+            code = {"address": hex(self._address), "bytes": list(self._code)}
             messages.append(("reserve", {"protection": "r-x", **code}))
         templates = read_toml(shipped("rules/e9patch/templates.toml"))
         messages += [("trampoline", {"name": n, "template": t}) for n, t in templates.items()]
@@ -142,14 +141,15 @@ class E9patchBackend:
         for address, length in sorted(self._lengths.items(), reverse=True):
             place = {"length": length, "offset": image.offset_of(address)}
             messages.append(("instruction", {"address": hex(address), **place}))
-        for address, patch in sorted(self._patches.items(), reverse=True):
+        for address, target in sorted(self._targets.items(), reverse=True):
+            patch = {"trampoline": "$enter", "metadata": {"$target": {"rel32": hex(target)}}}
             messages.append(("patch", {**patch, "offset": image.offset_of(address)}))
         return [*messages, ("emit", {"filename": os.path.abspath(output), "format": "binary"})]
 
     def _run(self, *arguments: str, stream: str = "") -> str:
         try:
             done = subprocess.run(
-                [self._command, *arguments], input=stream.encode(), capture_output=True
+                [self._command, *arguments], input=os.fsencode(stream), capture_output=True
             )
         except OSError as error:
             raise BentoError(f"cannot run {self._command}: {error.strerror}") from error
@@ -159,35 +159,3 @@ class E9patchBackend:
                 f"e9patch failed: {lines[-1] if lines else f'status {done.returncode}'}"
             )
         return done.stdout.decode(errors="replace")
-
-
-def _is_simple(edit: Edit) -> bool:
-    return edit.instruction.flow is Flow.NEXT and not edit.arrival
-
-
-def _metadata(edit: Edit) -> dict[str, list[object]]:
-    instruction = edit.instruction
-    body = edit.body
-    if body is None:
-        body = (relocatable(instruction.data, instruction.rip_target),)
-    parts = {"$before": edit.before, "$body": body, "$after": edit.after}
-    return {name: _template(part, instruction) for name, part in parts.items()}
-
-
-def _template(part: Ops, instruction: Instruction) -> list[object]:
-    template: list[object] = []
-    for op in part:
-        if type(op) in _TEMPLATES:
-            template.append(_TEMPLATES[type(op)])
-        else:
-            template += (element for raw in encode(op, instruction) for element in _elements(raw))
-    return template
-
-
-def _elements(raw: Raw) -> list[object]:
-    if raw.target is None:
-        return [*raw.data]
-    field = raw.field % len(raw.data)
-    tail = raw.data[field + 4 :]
-    # e9patch measures from the end of the field, and the processor from the instruction's.
-    return [*raw.data[:field], {"rel32": hex(raw.target - len(tail))}, *tail]

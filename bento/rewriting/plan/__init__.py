@@ -1,5 +1,5 @@
-"""The edit plan: what to change in each function, in terms that every back end understands."""
+"""The plan: which functions get new code, what is in it, and where control enters it."""
 
-from bento.rewriting.plan.edits import Edit, FunctionPlan, Inline, Unfit
+from bento.rewriting.plan.plans import Detour, FunctionPlan, Route, Version
 
-__all__ = ["Edit", "FunctionPlan", "Inline", "Unfit"]
+__all__ = ["Detour", "FunctionPlan", "Route", "Version"]

@@ -1,84 +1,102 @@
-"""Runs the rules on each function, and falls back to stronger forms when an edit does not fit."""
+"""Runs the rules on each function, and falls back to a stronger form when it is told to."""
 
-from dataclasses import dataclass, field
-from enum import Enum, IntEnum
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
 
-from bento.binary.facts.analyser import Analyser
+from bento.binary.facts.analyser import Analyser, Depth
+from bento.binary.facts.calls import COPY_CALLS, PMEM_CALLS
 from bento.binary.facts.graph import Node
-from bento.binary.facts.purpose import Purpose
-from bento.binary.flow import Function, Kind, Program
-from bento.rewriting.plan.edits import Edit, FunctionPlan, Unfit
-from bento.rewriting.plan.lowering import NoPlaceError, lower
+from bento.binary.facts.invalidation import Invalidation
+from bento.binary.flow import Function, Kind, Program, Site
+from bento.rewriting.plan.detours import Detours
+from bento.rewriting.plan.outcomes import UNRELATED, Action, Outcome, outcomes_of
+from bento.rewriting.plan.plans import Detour, FunctionPlan, Route, Version
 from bento.rewriting.plan.selection import Selection
-from bento.rewriting.rules import ops
-from bento.rewriting.rules.catalogue import RuleSet
-from bento.rewriting.rules.draft import Draft, Settings, kind_of
+from bento.rewriting.rules.catalogue import RUN_TIME_TESTS, SITE_BY_SITE, RuleSet, run_rules
+from bento.rewriting.rules.cpu import AMD, ANY, INTEL
+from bento.rewriting.rules.draft import (
+    PERSISTENT_CACHES,
+    UNORDERED_COPIES,
+    Draft,
+    Settings,
+    kind_of,
+)
+from bento.rewriting.rules.persistent_caches import deep_flushes
+from bento.support.errors import BentoError
 
-
-class Action(str, Enum):
-    REWRITTEN = "rewritten"
-    REMOVED = "removed"
-    KEPT = "kept"
-    SKIPPED = "skipped"
-
-    def __str__(self) -> str:
-        return self.value
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What happens to a site: in its own function, or in the copy that replaces `call`."""
-
-    address: int
-    action: Action
-    reason: str
-    call: int | None = None
-    is_coalesced: bool = False
+OUT_OF_REACH = "the added code would lie more than 2 GiB away"
+NO_DETOUR = "no jump to new code fits on the way to it"
+_EVICTING = (Kind.CLFLUSH, Kind.CLFLUSHOPT)
+PassObserver = Callable[[str, Draft], None]
 
 
 class _Form(IntEnum):
     WHOLE = 0
-    ONE_FUNCTION = 1  # no helper is inlined, and no line is held
-    SITE_BY_SITE = 2  # each flush carries both of its fences
+    NO_RUN_TIME_TESTS = 1
+    ONE_FUNCTION = 2  # no helper is inlined or summarised
+    SITE_BY_SITE = 3  # each flush carries both of its fences
+    STAYS = 4
 
 
 @dataclass
 class _Attempt:
+    plan: FunctionPlan
     form: _Form = _Form.WHOLE
     why: str = ""
-    unfit: dict[int, str] = field(default_factory=dict)
     outcomes: list[Outcome] = field(default_factory=list)
     unfenced_sites: int = 0
 
 
 class Planner:
     def __init__(
-        self, program: Program, rule_set: RuleSet, settings: Settings, selection: Selection
+        self,
+        program: Program,
+        rule_set: RuleSet,
+        settings: Settings,
+        selection: Selection,
+        *,
+        has_gates: bool = True,
+        opaque: Iterable[Function] = (),
+        after_pass: PassObserver = lambda name, draft: None,
     ) -> None:
+        """Without gates there is no data, and no call is copied. `opaque` functions are left to
+        the caller."""
         self._program = program
-        self._rule_set = rule_set
+        # These two rules are in force exactly when their assumptions are.
+        assumed = {PERSISTENT_CACHES, UNORDERED_COPIES}
+        self._rules = rule_set.rules - assumed | settings.assumptions & assumed | {RUN_TIME_TESTS}
         self._settings = settings
         self._selection = selection
-        self._analyser = Analyser(program)
-        self._purpose = Purpose(program)
-        functions = self._analyser.flushing_functions(across_calls="across-calls" in rule_set.rules)
-        self._attempts = {function: _Attempt() for function in functions}
-        self._plans = {function: self._plan(function) for function in functions}
+        self._has_gates = has_gates
+        self._after_pass = after_pass
+        self._refused: set[int] = set()
+        self._deep = deep_flushes(program) if PERSISTENT_CACHES in self._rules else []
+        self.analyser = Analyser(program, [*opaque, *self._deep], copies_calls=has_gates)
+        self._invalidation = Invalidation(program)
+        functions = self.analyser.flushing_functions(self._depth(self._rules))
+        self._attempts = {function: _Attempt(FunctionPlan(function)) for function in functions}
+        for attempt in self._attempts.values():
+            self._plan(attempt)
 
     @property
     def plans(self) -> list[FunctionPlan]:
-        return [plan for plan in self._plans.values() if plan.edits]
+        plans = [attempt.plan for attempt in self._attempts.values() if attempt.plan.routes]
+        return plans + [self._deep_flush(function) for function in self._deep if plans]
 
     @property
     def outcomes(self) -> list[Outcome]:
-        """One for every site, and one more for each of its copies."""
+        """One for every site, one for each of its copies, and one for each library call."""
         found = [outcome for attempt in self._attempts.values() for outcome in attempt.outcomes]
-        for site in self._program.sites:
-            if site.home not in self._attempts:
-                excluded = self._selection.exclusion(site.address, [site.home])
-                action = Action.SKIPPED if excluded else Action.KEPT
-                found.append(Outcome(site.address, action, excluded or _UNRELATED))
-        return found
+        planned = {outcome.address for outcome in found if outcome.call is None}
+        return found + [self._untouched(s) for s in self._program.sites if s.address not in planned]
+
+    @property
+    def converts_flushes(self) -> bool:
+        """Whether a flush that evicts its line no longer does."""
+        evicting = {s.address for s in self._program.sites if s.kind in _EVICTING}
+        changed = (Action.REWRITTEN, Action.REMOVED)
+        return any(o.address in evicting and o.action in changed for o in self.outcomes)
 
     @property
     def unfenced_sites(self) -> int:
@@ -89,104 +107,124 @@ class Planner:
     def fallbacks(self) -> dict[Function, str]:
         return {function: a.why for function, a in self._attempts.items() if a.form}
 
-    def retreat(self, failures: list[Unfit]) -> None:
-        """Plan again, asking for less, each function in which an edit could not be made."""
-        by_function: dict[Function, list[Unfit]] = {}
-        for failure in failures:
-            by_function.setdefault(failure.plan.function, []).append(failure)
-        for function, unfit in by_function.items():
-            attempt = self._attempts[function]
-            attempt.why = f"at {unfit[0].address:#x}, {unfit[0].reason}"
-            if attempt.form < _Form.SITE_BY_SITE:
-                attempt.form = _Form(attempt.form + 1)
-            else:
-                # Without those sites, the better form may fit after all; but try that only once.
-                attempt.form = _Form.SITE_BY_SITE if attempt.unfit else _Form.WHOLE
-                attempt.unfit |= {failure.address: failure.reason for failure in unfit}
-            self._plans[function] = self._plan(function)
+    def detours(self, function: Function) -> Detours:
+        return Detours(self.analyser, function, self._refused, fits_anywhere=not self._has_gates)
 
-    def _plan(self, function: Function) -> FunctionPlan:
-        attempt, rules = self._attempts[function], self._rule_set.rules
-        if attempt.form is not _Form.WHOLE:
-            rules -= {"across-calls", "coalesce"}
-        graph = self._analyser.graph(function, across_calls="across-calls" in rules)
-        draft = Draft(graph, self._settings, lambda node: self._skip_reason(node, attempt))
-        if attempt.form is _Form.SITE_BY_SITE and "paper" not in rules:
-            plan = _site_by_site(draft, self._rule_set._replace(rules=rules & {"clwb"}))
-        else:
-            self._rule_set._replace(rules=rules).run(draft)
-            try:
-                plan = lower(draft)
-            except NoPlaceError:
-                attempt.form = _Form(attempt.form + 1)
-                attempt.why = "a fence is needed between two instructions that cannot move"
-                return self._plan(function)
-        note = f"a stronger form is used: {attempt.why}" if attempt.form else function.opaque
-        attempt.unfenced_sites = len(draft.unfenced)
-        if draft.unfenced and self._analyser.helper_at(function.start):
-            # The calls that matter have a helper inlined, so its own body does not count.
+    def retreat(self, function: Function, why: str, *, is_final: bool = False) -> None:
+        """Plan a function again, asking for less."""
+        attempt = self._attempts.get(function)
+        if attempt is None:
+            raise BentoError(f"{self._program.image.path}: cannot patch {function.name}: {why}")
+        attempt.form = _Form.STAYS if is_final else _Form(attempt.form + 1)
+        attempt.why = attempt.why or why
+        self._plan(attempt)
+
+    def avoid(self, function: Function, detours: list[int]) -> None:
+        """Plan a function again, with other detours."""
+        if function not in self._attempts:
+            self.retreat(function, NO_DETOUR)
+        self._refused.update(detours)
+        self._plan(self._attempts[function])
+
+    def _rules_for(self, form: _Form) -> frozenset[str]:
+        rules = self._rules
+        if form >= _Form.NO_RUN_TIME_TESTS:
+            rules -= {RUN_TIME_TESTS}
+        if form >= _Form.ONE_FUNCTION:
+            rules -= {"across-calls", "coalesce", "overlap"}
+        if form >= _Form.SITE_BY_SITE and "paper" not in rules:
+            return frozenset([SITE_BY_SITE] if "clwb" in rules else [])
+        return rules
+
+    def _depth(self, rules: frozenset[str]) -> Depth:
+        crosses, tests = "across-calls" in rules, RUN_TIME_TESTS in rules and self._has_gates
+        contracts = PMEM_CALLS if PERSISTENT_CACHES in rules else frozenset()
+        if UNORDERED_COPIES in rules:
+            contracts = PMEM_CALLS | COPY_CALLS
+        return Depth(crosses, crosses and self._has_gates, crosses and tests, tests, contracts)
+
+    def _plan(self, attempt: _Attempt) -> None:
+        function, rules = attempt.plan.function, self._rules_for(attempt.form)
+        attempt.plan, attempt.outcomes, attempt.unfenced_sites = FunctionPlan(function), [], 0
+        if function.pinned or attempt.form is _Form.STAYS:
+            return
+        depth = self._depth(rules)
+        goals = self.analyser.points_of_interest(function, depth)
+        note = f"a stronger form is used: {attempt.why}" if attempt.form else None
+        outcomes: dict[tuple[int, int | None], Outcome] = {}
+        for group in self.detours(function).groups(self.analyser.ways_back(function, depth), goals):
+            drafts = self._drafts(function, group, rules)
+            shown = next(iter(drafts.values()))
+            if any(draft.ops for draft in drafts.values()):
+                copies = {
+                    version: draft if draft.ops else None for version, draft in drafts.items()
+                }
+                attempt.plan.routes.append(Route(group, dict(copies)))
+            for outcome in outcomes_of(shown, note):
+                if shown.ops or outcome.call is None:
+                    outcomes.setdefault((outcome.address, outcome.call), outcome)
+            attempt.unfenced_sites = attempt.unfenced_sites or len(shown.unfenced)
+        attempt.outcomes = list(outcomes.values())
+        # The calls that matter have a helper inlined, so its own body does not count.
+        if attempt.unfenced_sites and self.analyser.helper_at(function.start):
             attempt.unfenced_sites *= not self._program.callers(function)
-        attempt.outcomes = [
-            _outcome(draft, node, note)
-            for node in draft.sites
-            if node.context.call is None or _outer_call(node) in plan.edits
-        ]
-        return plan
 
-    def _skip_reason(self, node: Node, attempt: _Attempt) -> str | None:
+    def _drafts(
+        self, function: Function, detours: list[Detour], rules: frozenset[str]
+    ) -> dict[Version, Draft]:
+        def draft_for(rules: frozenset[str], settings: Settings) -> Draft:
+            entries = [detour.address for detour in detours]
+            analysis = self.analyser.analyse(function, entries, self._depth(rules))
+            draft = Draft(analysis, settings, self._skip_reason)
+            run_rules(rules, draft, lambda name: self._after_pass(name, draft))
+            return draft
+
+        drafts, settings, safe = {}, self._settings, rules - {PERSISTENT_CACHES}
+        if PERSISTENT_CACHES in rules:
+            without_flushes = rules - {UNORDERED_COPIES, "overlap"}
+            drafts[Version.PERSISTENT_CACHES] = draft_for(
+                without_flushes, replace(settings, cpu=INTEL)
+            )
+        drafts[Version.DEFAULT] = draft_for(safe, settings)
+        if settings.cpu is ANY and drafts[Version.DEFAULT].unfenced:
+            drafts[Version.AMD] = draft_for(safe, replace(settings, cpu=AMD))
+        return drafts
+
+    def _deep_flush(self, function: Function) -> FunctionPlan:
+        detour = self.detours(function).at_start()
+        if detour is None:
+            raise BentoError(
+                f"{self._program.image.path}: {function.name} must keep its flushes under "
+                f"--assume {PERSISTENT_CACHES}, and no jump fits at its start"
+            )
+        return FunctionPlan(function, [Route([detour], {})], is_deep_flush=True)
+
+    def _skip_reason(self, node: Node) -> str | None:
         assert node.instruction is not None
         address, chain = node.instruction.address, node.context.chain
-        if reason := self._selection.exclusion(address, chain) or attempt.unfit.get(address):
+        if reason := self._selection.exclusion(address, chain):
             return reason
-        if node.has_fixed_exits:
-            return "the dynamic linker or an overlapping instruction uses its bytes"
-        if kind_of(node) in (Kind.CLFLUSH, Kind.CLFLUSHOPT):
-            evidence = self._purpose.invalidation_evidence(node.context)
+        if node.leaves:
+            return "its operand depends on where it is"
+        if kind_of(node) in _EVICTING:
+            evidence = self._invalidation.evidence(node.context)
             if evidence and not self._selection.is_named(address, chain):
                 return f"it may be there to invalidate: {evidence} (--only overrides this)"
         return None
 
-
-_UNRELATED = "it is unrelated to any flush"
-
-
-def _site_by_site(draft: Draft, rule_set: RuleSet) -> FunctionPlan:
-    """The form that is always sound and touches nothing but the flushes themselves."""
-    plan = FunctionPlan(draft.graph.function)
-    rule_set.run(draft)
-    for node, op in draft.ops.items():
-        if node.instruction is not None and op is not None:
-            fence = (ops.Sfence(),) if kind_of(node) is Kind.CLFLUSH else ()
-            edit = Edit(node.instruction, before=fence, body=(op,), after=fence)
-            plan.edits[node.instruction.address] = edit
-            draft.reasons[node] = ["clwb keeps the line in the cache"]
-    return plan
-
-
-def _outer_call(node: Node) -> int | None:
-    call = None
-    while node.context.call is not None:
-        node = call = node.context.call
-    return call.instruction.address if call and call.instruction else None
-
-
-def _outcome(draft: Draft, node: Node, note: str | None) -> Outcome:
-    assert node.instruction is not None
-    kind, reasons = kind_of(node), draft.reasons.get(node, [])
-    op = draft.ops.get(node)
-    if node in draft.skipped:
-        action, reasons = Action.SKIPPED, [draft.skipped[node]]
-    elif node in draft.ops:
-        action = Action.REMOVED if op is None else Action.REWRITTEN
-        reasons = reasons[-1:] if op is None else [*reasons, *filter(None, [note])]
-    else:
-        action = Action.KEPT
-        if kind is not None and kind.is_flush:
-            default = "it is clwb already" if kind is Kind.CLWB else "no rule in the set changes it"
+    def _untouched(self, site: Site) -> Outcome:
+        attempt, function = self._attempts.get(site.home), site.home
+        if excluded := self._selection.exclusion(site.address, [function]):
+            return Outcome(site.address, Action.SKIPPED, excluded)
+        if function in self._deep:
+            return Outcome(site.address, Action.KEPT, "a deep flush keeps its flushes")
+        if attempt is None:
+            return Outcome(site.address, Action.KEPT, UNRELATED)
+        if function.pinned:
+            reason = f"its function stays where it is: {function.pinned}"
+        elif attempt.form is _Form.STAYS:
+            reason = f"its function stays as it was: {attempt.why}"
         else:
-            default = "it is needed, or not proved idle" if draft.may_edit(node) else _UNRELATED
-        reasons = reasons or [default]
-    is_flush = kind is not None and kind.is_flush
-    is_coalesced = is_flush and node in draft.ops and not isinstance(op, ops.Clwb)
-    address = node.instruction.address
-    return Outcome(address, action, "; ".join(reasons), _outer_call(node), is_coalesced)
+            reason = f"{NO_DETOUR}, and {function.opaque}" if function.opaque else NO_DETOUR
+        is_lost = site.kind in _EVICTING or function.pinned or attempt.form
+        return Outcome(site.address, Action.SKIPPED if is_lost else Action.KEPT, reason)

@@ -2,18 +2,26 @@
 
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bento.binary.elf import demangle
 from bento.binary.elf.notes import is_go_program
 from bento.binary.elf.symbols import imported_names
+from bento.binary.facts.invalidation import shows_persistence
 from bento.binary.flow import Program
 from bento.rewriting.plan.planner import Planner
 from bento.rewriting.plan.selection import Selection
 from bento.rewriting.rules import paper
 from bento.rewriting.rules.catalogue import RuleSet, load_rule_set
-from bento.rewriting.rules.cpu import cpu_named, read_host
-from bento.rewriting.rules.draft import ASSUMPTIONS, LINE_ORDER, SINGLE_THREADED, Settings
+from bento.rewriting.rules.cpu import ANY, cpu_named
+from bento.rewriting.rules.draft import (
+    ASSUMPTIONS,
+    LINE_ORDER,
+    PERSISTENT_CACHES,
+    SINGLE_THREADED,
+    UNORDERED_COPIES,
+    Settings,
+)
 from bento.support.documents import unknown_name
 from bento.support.errors import BentoError
 from bento.support.files import StrPath
@@ -50,11 +58,14 @@ class Request(NamedTuple):
         settings = Settings(cpu_named(cpu), assumptions)
         return cls(load_rule_set(rules), settings, Selection(_words(only), _words(skip)), force)
 
-    def planner(self, program: Program) -> Planner:
-        return Planner(program, self.rule_set, self.settings, self.selection)
+    def planner(self, program: Program, **options: Any) -> Planner:
+        return Planner(program, self.rule_set, self.settings, self.selection, **options)
 
     def refusal(self, program: Program) -> str | None:
         """Why the file as a whole must not be patched."""
+        if self.settings.assumptions & {PERSISTENT_CACHES, UNORDERED_COPIES}:
+            if "paper" in self.rule_set.rules:
+                return "the paper's rule takes no assumption about caches or copies"
         if program.image.overlays:
             return "e9patch has rewritten it; patch the original instead"
         if is_go_program(program.image) and any(site.kind.is_flush for site in program.sites):
@@ -66,20 +77,27 @@ class Request(NamedTuple):
             )
         return None
 
-    def warnings(self, planner: Planner, uses_clwb: bool) -> list[str]:
+    def warnings(self, program: Program, planner: Planner) -> list[str]:
         warnings = [paper.WARNING] if "paper" in self.rule_set.rules else []
         for flag, globs in (("--only", self.selection.only), ("--skip", self.selection.skip)):
             unused = [glob for glob in globs if glob not in self.selection.matched]
             warnings += [f"{flag} {glob} matches no site" for glob in unused]
         for function, why in planner.fallbacks.items():
             warnings.append(f"{demangle(function.name)} got a stronger form: {why}")
-        if uses_clwb and "clwb" not in read_host().flags:
-            warnings.append("this CPU lacks clwb, which the output needs: it will not run here")
+        if planner.converts_flushes and not self.selection.only and not shows_persistence(program):
+            warnings.append(
+                "nothing shows that this file persists data; if its flushes are there to "
+                "invalidate or time the cache, the output will not do that"
+            )
         unfenced = planner.unfenced_sites
-        if unfenced and cpu_named("host").unfenced_clflush_is_cheap:
+        if (
+            unfenced
+            and self.settings.cpu is not ANY
+            and cpu_named("host").unfenced_clflush_is_cheap
+        ):
             warnings.append(
                 f"on this CPU, converting {counted(unfenced, 'unfenced clflush site')} may be "
-                "slower; --cpu host leaves such sites alone"
+                "slower; --cpu host or --cpu any leaves such sites alone"
             )
         return warnings
 

@@ -11,17 +11,23 @@ from bento.support.files import shipped
 
 
 class Primitive(NamedTuple):
-    length: Reg | None = None  # the register of its length argument
+    arguments: tuple[Reg, ...] = ()
     copies: bool = False
 
+    @property
+    def length(self) -> Reg | None:
+        """The register of its length argument."""
+        return self.arguments[-1] if len(self.arguments) > 1 else None
 
+
+_RANGE, _COPY = (Register.RDI, Register.RSI), (Register.RDI, Register.RSI, Register.RDX)
 PRIMITIVES = {
-    "persist": Primitive(Register.RSI),
-    "persist-line": Primitive(),
-    "flush": Primitive(Register.RSI),
+    "persist": Primitive(_RANGE),
+    "persist-line": Primitive((Register.RDI,)),
+    "flush": Primitive(_RANGE),
     "drain": Primitive(),
-    "copy": Primitive(Register.RDX, copies=True),
-    "copy-persist": Primitive(Register.RDX, copies=True),
+    "copy": Primitive(_COPY, copies=True),
+    "copy-persist": Primitive(_COPY, copies=True),
 }
 
 

@@ -11,6 +11,11 @@ _MAX_DEPTH = 3
 _READS = (OpAccess.READ, OpAccess.COND_READ, OpAccess.READ_WRITE, OpAccess.READ_COND_WRITE)
 
 
+def is_read(program: Program, helper: Function, argument: Reg) -> bool:
+    """A compiler may drop a static function's constant argument, and keep its name."""
+    return any(True for _ in _read_widths(program, helper, argument, _MAX_DEPTH))
+
+
 def takes_32_bits(program: Program, helper: Function, argument: Reg) -> bool:
     """Whether an argument is an `int`, in which case callers may leave junk in its upper half."""
     widths = set(_read_widths(program, helper, argument, _MAX_DEPTH))
@@ -18,7 +23,8 @@ def takes_32_bits(program: Program, helper: Function, argument: Reg) -> bool:
 
 
 def _read_widths(program: Program, function: Function, argument: Reg, depth: int) -> Iterator[int]:
-    """The sizes in bytes of the reads of the value that `argument` has at the entry."""
+    """The sizes in bytes of the reads of the value that `argument` has at the entry; 0 where it
+    is passed on to unknown code."""
     waiting, seen = [function.start], set()
     while waiting:
         address = waiting.pop()
@@ -29,6 +35,8 @@ def _read_widths(program: Program, function: Function, argument: Reg, depth: int
         yield from _widths_in(instruction, argument)
         if depth and (callee := _callee(program, function, instruction)):
             yield from _read_widths(program, callee, argument, depth - 1)
+        elif _leaves(function, instruction):
+            yield 0
         if instruction.flow is not Flow.CALL and not writes_register(instruction, argument):
             waiting += function.successors(instruction)
 

@@ -1,6 +1,6 @@
-"""Drives a back end and the audit, so that only a checked file is ever kept."""
+"""Drives a back end, so that only a checked file is ever kept."""
 
-from bento.rewriting.rewriter.custom import Applied, apply_edits
-from bento.rewriting.rewriter.driver import Written, new_record, write_checked
+from bento.rewriting.rewriter.custom import apply_edits
+from bento.rewriting.rewriter.driver import new_record, write_checked
 
-__all__ = ["Applied", "Written", "apply_edits", "new_record", "write_checked"]
+__all__ = ["apply_edits", "new_record", "write_checked"]

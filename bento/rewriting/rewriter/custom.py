@@ -1,65 +1,98 @@
-"""Applies edits that come from somewhere other than the rules, such as the probe tracer."""
+"""Applies edits that come from a test of the program, and not from the rules."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 from bento.binary.elf import Record
-from bento.binary.flow import Flow, Function, Program
-from bento.binary.flow.instructions import ENDBR64
+from bento.binary.facts.analyser import Analyser, Depth
+from bento.binary.facts.graph import Edge
+from bento.binary.flow import Function, Instruction, Program
+from bento.binary.flow.instructions import nops
+from bento.rewriting.backends.assembler import Raw
+from bento.rewriting.backends.encoding import encode
 from bento.rewriting.backends.native import NativeBackend
-from bento.rewriting.backends.writer import write_record
-from bento.rewriting.plan import Edit, FunctionPlan, Unfit
-from bento.rewriting.rewriter.driver import Written, write_checked
-from bento.support.files import StrPath, atomic_output
+from bento.rewriting.plan import FunctionPlan, Route, Version
+from bento.rewriting.plan.detours import Detours
+from bento.rewriting.plan.planner import NO_DETOUR, OUT_OF_REACH
+from bento.rewriting.rules.cpu import INTEL
+from bento.rewriting.rules.draft import Draft, Insert, Replace, Settings
+from bento.rewriting.rules.ops import Op
+from bento.support.errors import BentoError
+from bento.support.files import atomic_output
+
+_ALONE = Depth(helpers=False, summaries=False, pointers=False)
 
 
-class Applied(NamedTuple):
-    failed: dict[int, str]
-    blob_address: int
-    written: Written
-
-
-class _IndependentEdits:
-    """Edits that do not lean on each other, so each may fail alone."""
-
-    def __init__(self, program: Program, edits: Iterable[Edit]) -> None:
-        self.failed: dict[int, str] = {}
-        self._plans: dict[Function, FunctionPlan] = {}
-        for edit in edits:
-            address = edit.instruction.address
-            function = program.function_at(address)
-            if function is None or address not in function.instructions:
-                self.failed[address] = "no known path reaches it"
-            elif edit.instruction.flow is Flow.CALL or edit.instruction.data == ENDBR64:
-                self.failed[address] = "calls and endbr64 stay where they are"
-            else:
-                self._plans.setdefault(function, FunctionPlan(function)).edits[address] = edit
-
-    @property
-    def plans(self) -> list[FunctionPlan]:
-        return [plan for plan in self._plans.values() if plan.edits]
-
-    def retreat(self, failures: list[Unfit]) -> None:
-        for plan, address, reason in failures:
-            del plan.edits[address]
-            self.failed[address] = reason
+class Edit(NamedTuple):
+    instruction: Instruction
+    before: tuple[Op, ...] = ()
+    replaces: bool = False
+    op: Op | None = None  # what takes its place; None removes it
+    after: tuple[Op, ...] = ()
 
 
 def apply_edits(
-    program: Program,
-    edits: Iterable[Edit],
-    output: StrPath,
-    blob: bytes = b"",
-    record: Record | None = None,
-) -> Applied:
-    """Write an audited copy with the native back end. `record` gains the newly moved code."""
-    source, backend = _IndependentEdits(program, edits), NativeBackend(program, blob)
+    program: Program, edits: Iterable[Edit], output: Path, record: Record
+) -> dict[int, str]:
+    """Returns the edits that could not be made, each with the reason.
+
+    An instruction that is only removed or shortened changes in place, on every path to it.
+    """
+    by_function: dict[Function, dict[int, Edit]] = {}
+    in_place, failed = {}, {}
+    for edit in edits:
+        address = edit.instruction.address
+        function = program.function_at(address)
+        if function is None or address not in function.instructions:
+            failed[address] = "no known path reaches it"
+            continue
+        by_function.setdefault(function, {})[address] = edit
+        if (code := _in_place(edit)) is not None:
+            in_place[address] = code
+    analyser, plans = Analyser(program), []
+    for function, own in by_function.items():
+        if goals := own.keys() - in_place.keys():
+            plan, reached = _plan(analyser, function, own, goals)
+            plans += [plan] if plan.routes else []
+            failed |= dict.fromkeys(goals - reached, function.pinned or NO_DETOUR)
     with atomic_output(output) as draft:
-        written = write_checked(program.image, backend, source, draft)
-        if record is not None:
-            record.moved = sorted(record.moved + written.moved)
-            if written.uses_clwb and "clwb" not in record.requires:
-                record.requires.append("clwb")
-            write_record(draft, record)
+        try:
+            NativeBackend(program).write(plans, record, draft, in_place)
+        except OverflowError:
+            raise BentoError(f"{program.image.path}: {OUT_OF_REACH}") from None
         draft.chmod(program.image.mode)
-    return Applied(source.failed, backend.added.address, written)
+    return failed
+
+
+def _in_place(edit: Edit) -> bytes | None:
+    if edit.before or edit.after or not edit.replaces:
+        return None
+    items = encode(edit.op, edit.instruction) if edit.op else []
+    plain = [item.data for item in items if isinstance(item, Raw) and item.target is None]
+    spare = len(edit.instruction.data) - sum(map(len, plain))
+    return b"".join(plain) + nops(spare) if len(plain) == len(items) and spare >= 0 else None
+
+
+def _plan(
+    analyser: Analyser, function: Function, edits: dict[int, Edit], goals: set[int]
+) -> tuple[FunctionPlan, set[int]]:
+    plan, reached = FunctionPlan(function), set()
+    detours = Detours(analyser, function, (), fits_anywhere=False)
+    for group in detours.groups(analyser.ways_back(function, _ALONE), goals):
+        analysis = analyser.analyse(function, [detour.address for detour in group], _ALONE)
+        draft = Draft(analysis, Settings(INTEL), lambda node: None)
+        for node in list(draft.graph.nodes):
+            edit = edits.get(node.instruction.address) if node.instruction else None
+            if edit is None or node.leaves or node.targets or (edit.after and not node.successors):
+                continue
+            reached.add(edit.instruction.address)
+            for op in edit.before:
+                for before in list(node.predecessors):
+                    draft.apply(Insert(Edge(before, node), op))
+            for op in reversed(edit.after):
+                draft.apply(Insert(Edge(node, node.successors[0]), op))
+            if edit.replaces:
+                draft.apply(Replace(node, edit.op, "a test chose it"))
+        plan.routes.append(Route(group, {Version.DEFAULT: draft}))
+    return plan, reached

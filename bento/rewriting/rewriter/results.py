@@ -2,14 +2,14 @@
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from bento.binary.elf import Record, demangle
 from bento.binary.flow import Program, Undecoded
-from bento.rewriting.audit.listing import original_line
-from bento.rewriting.plan.planner import Action, Outcome, Planner
+from bento.rewriting.plan.outcomes import Action, Outcome
+from bento.rewriting.plan.planner import Planner
 from bento.rewriting.plan.request import Request
-from bento.rewriting.rewriter.driver import Written
+from bento.rewriting.rewriter.listing import Change
 
 SCHEMA = 1
 ALREADY_PATCHED = "bento has patched this file already"
@@ -39,18 +39,23 @@ class SiteReport:
     line: int | None = None
 
 
-class Change(NamedTuple):
-    """One function's changed instructions, as (address, text) listings."""
+@dataclass(frozen=True)
+class LibraryCall:
+    """A call to libpmem or to a copying function, under an assumption that trusts its contract."""
 
+    address: int
+    callee: str
     function: str
-    before: list[tuple[int, str]]
-    after: list[tuple[int, str]]
+    action: str
+    reason: str
 
 
 @dataclass
 class SiteList:
     sites: list[SiteReport] = field(default_factory=list, kw_only=True)
+    calls: list[LibraryCall] = field(default_factory=list, kw_only=True)
     undecoded: list[Undecoded] = field(default_factory=list, kw_only=True)
+    profile: dict[str, Any] | None = field(default=None, kw_only=True)
     record: Record | None = field(default=None, kw_only=True)  # the input's own, if it has one
 
     @property
@@ -62,6 +67,8 @@ class SiteList:
             "already_patched": self.record is not None,
             "counts": self.counts,
             "sites": [asdict(site) for site in self.sites],
+            "calls": [asdict(call) for call in self.calls],
+            "profile": self.profile,
             "undecoded": [span._asdict() for span in self.undecoded],
         }
 
@@ -76,7 +83,11 @@ class PatchResult(SiteList):
     requires: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
+    dumps: list[Change] = field(default_factory=list)
+    trusted: list[str] = field(default_factory=list)
+    is_proved: bool = False
     redirects: list[dict[str, Any]] = field(default_factory=list)
+    libraries: list["PatchResult"] = field(default_factory=list)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -89,10 +100,14 @@ class PatchResult(SiteList):
             "assume": sorted(self.request.settings.assumptions),
             "changed": self.is_changed,
             "requires": self.requires,
+            "proved": self.is_proved,
+            "trusted": self.trusted,
             **self._sites_json(),
             "redirects": self.redirects,
+            "libraries": [library.to_json() for library in self.libraries],
             "warnings": self.warnings,
             "changes": [change._asdict() for change in self.changes],
+            "dumps": [dump._asdict() for dump in self.dumps],
         }
 
 
@@ -110,7 +125,11 @@ def site_reports(program: Program, planner: Planner | str) -> list[SiteReport]:
         verdict = (outcome.action.value, outcome.reason, outcome.is_coalesced)
         reports[site.address] = SiteReport(site.address, site.kind.value, site.function, *verdict)
     for outcome in outcomes:
-        if outcome.call is not None and (caller := program.function_at(outcome.call)):
+        if (
+            outcome.call
+            and outcome.address in reports
+            and (caller := program.function_at(outcome.call))
+        ):
             verdict = (outcome.action.value, outcome.reason, outcome.is_coalesced)
             reports[outcome.address].copies.append(
                 Copy(outcome.call, demangle(caller.name), *verdict)
@@ -118,14 +137,9 @@ def site_reports(program: Program, planner: Planner | str) -> list[SiteReport]:
     return list(reports.values())
 
 
-def changes_of(written: Written) -> list[Change]:
-    changes = []
-    for plan, placed in written.placed.items():
-        instructions = plan.function.instructions
-        touched = {p.call or p.origin for p in placed if p.line.mnemonic != "jmp"} | set(plan.edits)
-        before = [
-            (a, original_line(instructions[a]).text) for a in sorted(touched & {*instructions})
-        ]
-        after = [(p.line.address, p.line.text) for p in placed]
-        changes.append(Change(demangle(plan.function.name), before, after))
-    return changes
+def call_reports(program: Program, planner: Planner) -> list[LibraryCall]:
+    return [
+        LibraryCall(o.address, o.callee, demangle(caller.name), o.action.value, o.reason)
+        for o in planner.outcomes
+        if o.callee and (caller := program.function_at(o.address))
+    ]

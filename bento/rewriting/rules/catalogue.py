@@ -11,11 +11,15 @@ from bento.rewriting.rules import (
     cheap_fences,
     clwb,
     coalesce,
+    held_lines,
     line_order,
     merge_fences,
+    overlap,
     paper,
+    persistent_caches,
+    unordered_copies,
 )
-from bento.rewriting.rules.draft import Draft, Step
+from bento.rewriting.rules.draft import PERSISTENT_CACHES, UNORDERED_COPIES, Draft, Step
 from bento.support.documents import read_toml, unknown_name
 from bento.support.errors import BentoError
 from bento.support.files import StrPath, shipped
@@ -30,38 +34,64 @@ RULES: dict[str, ModuleType] = {
     "across-calls": across_calls,
     "cheap-fences": cheap_fences,
     "line-order": line_order,
+    "overlap": overlap,
+    PERSISTENT_CACHES: persistent_caches,
+    UNORDERED_COPIES: unordered_copies,
     "paper": paper,
 }
 
-# Each pass runs if the rule set holds all of the rules named beside it.
-_PASSES: list[tuple[set[str], Callable[[Draft], Iterator[Step]]]] = [
-    ({"paper"}, paper.convert),
-    ({"clwb"}, clwb.leave_unfenced),
-    ({"line-order"}, line_order.drop_across_stores),
-    ({"clwb"}, clwb.convert),
-    ({"merge-fences"}, merge_fences.drop_repeated_mfences),
-    ({"cheap-fences"}, cheap_fences.weaken),
-    ({"merge-fences", "clwb"}, merge_fences.merge_within_windows),
-    ({"clwb"}, clwb.place_fences),
-    ({"merge-fences"}, merge_fences.drop_idle_sfences),
-    ({"coalesce"}, coalesce.drop_proved),
-    ({"clwb"}, clwb.describe),
-    ({"coalesce"}, coalesce.guard_unproved),
+# Not a rule: the planner withdraws it first from a function that is not proved.
+RUN_TIME_TESTS = "run-time tests"
+# Nor is this: it stands for all the rules, in the last form that the planner tries.
+SITE_BY_SITE = "site by site"
+
+
+class Pass(NamedTuple):
+    """Each leaves sound code by itself. It runs if all the rules that it `needs` are in force."""
+
+    name: str
+    needs: set[str]
+    steps: Callable[[Draft], Iterator[Step]]
+
+
+PASSES = [
+    Pass("paper", {"paper"}, paper.convert),
+    Pass("site-by-site", {SITE_BY_SITE}, clwb.convert_each),
+    Pass("unfenced-flushes", {"clwb"}, clwb.leave_unfenced),
+    Pass("line-order", {"line-order"}, line_order.drop_across_stores),
+    Pass("repeated-mfences", {"merge-fences"}, merge_fences.drop_repeated_mfences),
+    Pass("cheap-fences", {"cheap-fences"}, cheap_fences.weaken),
+    Pass("clwb", {"clwb"}, clwb.convert),
+    Pass("merge-fences", {"merge-fences", "clwb"}, merge_fences.merge_within_windows),
+    Pass("persistent-caches", {PERSISTENT_CACHES}, persistent_caches.drop_flushes),
+    Pass("idle-fences", {"merge-fences"}, merge_fences.drop_idle_sfences),
+    Pass("idle-loops", {PERSISTENT_CACHES, RUN_TIME_TESTS}, persistent_caches.skip_idle_loops),
+    Pass("coalesce", {"coalesce"}, coalesce.drop_proved),
+    Pass("unordered-copies", {UNORDERED_COPIES, RUN_TIME_TESTS}, unordered_copies.stream),
+    Pass("early-write-backs", {"overlap"}, overlap.write_back_early),
+    Pass("overlap", {"overlap"}, overlap.sink_fences),
+    Pass("line-guards", {"coalesce", RUN_TIME_TESTS}, coalesce.guard_unproved),
+    Pass("held-lines", {"coalesce", RUN_TIME_TESTS}, held_lines.hold),
 ]
+PASS_NAMES = [each.name for each in PASSES]
+
+
+def run_rules(
+    rules: frozenset[str], draft: Draft, after_pass: Callable[[str], None] = lambda _: None
+) -> None:
+    if rules.isdisjoint(("clwb", "paper", SITE_BY_SITE)):
+        draft.left_alone.update(draft.flushes(Kind.CLFLUSH))
+    for name, needs, steps in PASSES:
+        if needs <= rules:
+            for step in steps(draft):
+                draft.apply(step)
+        after_pass(name)
 
 
 class RuleSet(NamedTuple):
     name: str
     description: str
     rules: frozenset[str]
-
-    def run(self, draft: Draft) -> None:
-        if "clwb" not in self.rules and "paper" not in self.rules:
-            draft.left_alone.update(draft.flushes(Kind.CLFLUSH))
-        for needs, rule_pass in _PASSES:
-            if needs <= self.rules:
-                for step in rule_pass(draft):
-                    draft.apply(step)
 
 
 def shipped_rule_sets() -> dict[str, Path]:

@@ -2,7 +2,8 @@
 
 An mfence does two jobs. It completes flushes, as sfence does, and it keeps later loads behind
 earlier stores. The second job is idle if no shared, mutable load comes before the next full fence,
-or with one thread. Where it is needed, a locked no-op on a dead stack byte does it more cheaply.
+or with one thread. Where it is needed, a locked no-op on the top of the stack does it more cheaply.
+That changes no byte, but it does change the flags, so the mfence stays where they are live.
 
 That job concerns stores, not flushes, so it can be done at any point after the last visible store.
 It is moved ahead of the window's flushes, and later loads no longer wait for the write-back.
@@ -28,7 +29,7 @@ from bento.binary.facts.windows import (
     spread,
     window,
 )
-from bento.rewriting.rules.draft import Draft, Insert, Remark, Replace, Step
+from bento.rewriting.rules.draft import BARRIER, Draft, Insert, Remark, Replace, Step
 from bento.rewriting.rules.ops import FullFence, Mfence, Sfence
 
 
@@ -46,6 +47,8 @@ def weaken(draft: Draft) -> Iterator[Step]:
             yield Remark(node, "it may be there to order a timer read")
         elif node.stack is None:
             yield Remark(node, "rsp may not point to a stack here, so a locked no-op has no place")
+        elif not draft.liveness.are_flags_dead_before(node):
+            yield Remark(node, "the flags are live here, and a locked no-op would change them")
         elif not draft.settings.cpu.locked_no_op_beats_mfence:
             yield Remark(node, "a locked no-op is no faster on this CPU")
         else:
@@ -60,7 +63,7 @@ def _hoist_above_flushes(draft: Draft) -> Iterator[Step]:
         yield Replace(node, Sfence(), "a full fence ahead of its flushes orders the later loads")
     passes = among(*QUIET_EFFECTS, Effect.SFENCE)
     for edge in fence_edges(hoisted, BACKWARD, passes, among(*FULL_FENCES), anchors=flushes):
-        yield Insert(edge, Mfence())
+        yield Insert(edge, Mfence(), BARRIER)
 
 
 def _no_shared_load_follows(fence: Node) -> bool:

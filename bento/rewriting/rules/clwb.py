@@ -15,7 +15,7 @@ line and no non-temporal store is pending, since stores become visible in order;
 
 from collections.abc import Iterator
 
-from bento.binary.facts.graph import Node
+from bento.binary.facts.graph import Edge, Node
 from bento.binary.facts.semantics import Effect
 from bento.binary.facts.values import distance, line_of, same_line
 from bento.binary.facts.windows import (
@@ -23,7 +23,6 @@ from bento.binary.facts.windows import (
     FENCES,
     FEW_FLUSHES,
     FORWARD,
-    NAMED_FENCES,
     QUIET_EFFECTS,
     among,
     fence_edges,
@@ -32,7 +31,7 @@ from bento.binary.facts.windows import (
     window,
 )
 from bento.binary.flow import Kind
-from bento.rewriting.rules.draft import Draft, Insert, Remark, Replace, Step
+from bento.rewriting.rules.draft import LEADING, TRAILING, Draft, Insert, Remark, Replace, Step
 from bento.rewriting.rules.ops import Clwb, Sfence
 
 UNFENCED_IS_CHEAP = "no fence follows it, and on this CPU an unfenced clflush is the faster choice"
@@ -40,13 +39,10 @@ UNFENCED_IS_CHEAP = "no fence follows it, and on this CPU an unfenced clflush is
 
 def leave_unfenced(draft: Draft) -> Iterator[Step]:
     flushes = draft.flushes(Kind.CLFLUSH)
-    # A call that never returns is too rare a path to decide what pays.
     barriers = [
         node
         for node in spread(flushes, FORWARD, is_quiet)
-        if not (
-            is_quiet(node) or _is_trailing_fence(node) or (node.is_call and not node.successors)
-        )
+        if not (is_quiet(node) or _is_trailing_fence(node) or _is_rare(node))
     ]
     unfenced = spread(barriers, BACKWARD, is_quiet).intersection(flushes)
     if not draft.settings.cpu.unfenced_clflush_is_cheap:
@@ -58,44 +54,43 @@ def leave_unfenced(draft: Draft) -> Iterator[Step]:
 
 
 def convert(draft: Draft) -> Iterator[Step]:
+    strong = draft.flushes(Kind.CLFLUSH)
+    for node in draft.flushes(Kind.CLFLUSH, Kind.CLFLUSHOPT):
+        yield Replace(node, Clwb(), "clwb keeps the line in the cache")
+    for edge in fence_edges(strong, FORWARD, is_quiet, _is_trailing_fence):
+        yield Insert(edge, Sfence(), TRAILING)
+    yield from leading_fences(draft, strong)
+    yield from _describe(draft, strong)
+
+
+def convert_each(draft: Draft) -> Iterator[Step]:
+    """The form that is sound whatever is around it."""
+    for node in draft.flushes(Kind.CLFLUSH):
+        for before in list(node.predecessors):
+            yield Insert(Edge(before, node), Sfence(), LEADING)
+        yield Insert(Edge(node, node.successors[0]), Sfence(), TRAILING)
     for node in draft.flushes(Kind.CLFLUSH, Kind.CLFLUSHOPT):
         yield Replace(node, Clwb(), "clwb keeps the line in the cache")
 
 
-def place_fences(draft: Draft) -> Iterator[Step]:
-    converted = [node for node in draft.flushes(Kind.CLFLUSH) if node in draft.ops]
-    # The program's own fence is never traded for a locked instruction, which AMD does not document.
-    for edge in fence_edges(
-        draft.merged,
-        FORWARD,
-        is_quiet,
-        lambda node: node.effect in NAMED_FENCES or node.opens_with_fence,
-        anchors=converted,
-    ):
-        yield Insert(edge, Sfence())
-    for edge in fence_edges(converted, FORWARD, is_quiet, _is_trailing_fence):
-        yield Insert(edge, Sfence())
+def leading_fences(draft: Draft, flushes: list[Node]) -> Iterator[Step]:
+    """Keep each of `flushes` behind every older store."""
     if draft.settings.one_thread:
         return
-    exposed = filter(among(Effect.FLUSH), spread(draft.merged, FORWARD, is_quiet))
-    needy = sorted({*converted, *exposed}, key=lambda node: node.number)
     stored = {line_of(n.address).terms for n in draft.graph.having(Effect.STORE) if n.address}
-    hopeful = (node for node in needy if node.address and line_of(node.address).terms in stored)
-    ordered = set(filter(_follows_store_to_its_line, hopeful))
-    for flushes, passes in (
-        ([node for node in needy if node not in ordered], is_quiet),
-        ([node for node in needy if node in ordered], among(*QUIET_EFFECTS, Effect.STORE)),
+    candidates = (n for n in flushes if n.address and line_of(n.address).terms in stored)
+    ordered = set(filter(follows_store_to_its_line, candidates))
+    for group, passes in (
+        ([node for node in flushes if node not in ordered], is_quiet),
+        ([node for node in flushes if node in ordered], among(*QUIET_EFFECTS, Effect.STORE)),
     ):
         # A fence between two flushes would wait for the first, so it goes before them all.
-        for edge in fence_edges(
-            flushes, BACKWARD, passes, _is_leading_fence, anchors=draft.flushes()
-        ):
-            yield Insert(edge, Sfence())
+        for edge in fence_edges(group, BACKWARD, passes, _is_leading_fence, draft.flushes()):
+            yield Insert(edge, Sfence(), LEADING)
 
 
-def describe(draft: Draft) -> Iterator[Step]:
+def _describe(draft: Draft, converted: list[Node]) -> Iterator[Step]:
     """Say where each converted clflush gets its ordering from."""
-    converted = [node for node in draft.flushes(Kind.CLFLUSH) if node in draft.ops]
     added = [n for n, op in draft.ops.items() if op and not n.instruction and n.effect in FENCES]
     led, trailed = spread(added, FORWARD, is_quiet), spread(added, BACKWARD, is_quiet)
     for node in converted:
@@ -110,6 +105,14 @@ def describe(draft: Draft) -> Iterator[Step]:
         )
 
 
+def _is_rare(node: Node) -> bool:
+    """A wrong guess, or a call that never returns, does not decide what pays."""
+    instruction = node.instruction
+    return node.is_miss or bool(
+        instruction and instruction.address in node.context.function.dead_ends
+    )
+
+
 def _is_trailing_fence(node: Node) -> bool:
     return node.effect in FENCES or node.opens_with_fence
 
@@ -118,8 +121,9 @@ def _is_leading_fence(node: Node) -> bool:
     return node.effect in FENCES or node.closes_with_fence
 
 
-def _follows_store_to_its_line(flush: Node) -> bool:
-    before = window(flush, BACKWARD, is_quiet, FEW_FLUSHES)
+def follows_store_to_its_line(flush: Node, without: Node | None = None) -> bool:
+    """Whether the last visible store on every path is to its line, if the fence `without` went."""
+    before = window(flush, BACKWARD, lambda node: node is without or is_quiet(node), FEW_FLUSHES)
     between = {node.number for node in (flush, *before.inside)}
 
     def orders(store: Node) -> bool:

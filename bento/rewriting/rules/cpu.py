@@ -1,13 +1,13 @@
 """What is cheap on each kind of processor. It decides what pays, never what is sound."""
 
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 from bento.rewriting.device import measurement
 from bento.support.errors import BentoError
+from bento.support.host import Host, read_host
 
-CPU_NAMES = ("intel", "amd", "host")
+CPU_NAMES = ("intel", "amd", "host", "any")
 
 
 class Cpu(NamedTuple):
@@ -18,29 +18,8 @@ class Cpu(NamedTuple):
 
 INTEL = Cpu("intel", unfenced_clflush_is_cheap=False)
 AMD = Cpu("amd", unfenced_clflush_is_cheap=True)
-
-
-class Host(NamedTuple):
-    vendor: str
-    model: str
-    flags: frozenset[str]
-    # Virtual machines give many generations one model name.
-    identity: str
-
-
-def read_host(path: Path = Path("/proc/cpuinfo")) -> Host:
-    try:
-        first = path.read_text(errors="replace").partition("\n\n")[0]
-    except OSError:
-        first = ""
-    fields = {
-        k.strip(): v.strip() for k, _, v in (line.partition(":") for line in first.split("\n"))
-    }
-    flags = frozenset(fields.get("flags", "").split())
-    vendor, model, family, number = (
-        fields.get(key, "unknown") for key in ("vendor_id", "model name", "cpu family", "model")
-    )
-    return Host(vendor, model, flags, f"{model} (family {family}, model {number})")
+# A file for any processor carries the versions for both, and picks at start-up.
+ANY = INTEL._replace(name="any")
 
 
 def cpu_named(name: str) -> Cpu:
@@ -48,7 +27,7 @@ def cpu_named(name: str) -> Cpu:
         raise BentoError(f"unknown CPU {name!r}; choose from {', '.join(CPU_NAMES)}")
     if name == "host":
         return _host_profile(read_host())
-    return AMD if name == "amd" else INTEL
+    return {"intel": INTEL, "amd": AMD, "any": ANY}[name]
 
 
 def _host_profile(host: Host) -> Cpu:

@@ -4,11 +4,12 @@ Each edit is applied before the rule that yielded it goes on. So every condition
 patched code, and no two edits can lean on each other's instruction.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from bento.binary.facts.graph import Edge, Graph, Node
+from bento.binary.facts.analyser import Analysis
+from bento.binary.facts.graph import Edge, Node
 from bento.binary.facts.semantics import Effect
 from bento.binary.facts.values import Unknown, Value
 from bento.binary.facts.windows import (
@@ -21,32 +22,28 @@ from bento.binary.facts.windows import (
     spread,
 )
 from bento.binary.flow import Kind
-from bento.rewriting.rules import ops
 from bento.rewriting.rules.cpu import Cpu
-from bento.rewriting.rules.ops import Op
+from bento.rewriting.rules.ops import Clwb, Op
 
 SINGLE_THREADED, LINE_ORDER = "single-threaded", "line-order"
-ASSUMPTIONS = (SINGLE_THREADED, LINE_ORDER)
+PERSISTENT_CACHES, UNORDERED_COPIES = "persistent-caches", "unordered-copies"
+ASSUMPTIONS = (SINGLE_THREADED, LINE_ORDER, PERSISTENT_CACHES, UNORDERED_COPIES)
 
-_EFFECTS: dict[type, Effect] = {
-    ops.Sfence: Effect.SFENCE,
-    ops.Mfence: Effect.MFENCE,
-    ops.FullFence: Effect.MFENCE,
-    ops.Clwb: Effect.FLUSH,
-    ops.CoalescedFlush: Effect.FLUSH,
-    ops.ReleaseLine: Effect.FLUSH,
-}
+# Why something was added, as the record tells it.
+LEADING, TRAILING, BARRIER = "leading-fence", "trailing-fence", "barrier"
 
 
 class Replace(NamedTuple):
     node: Node
     op: Op | None  # None removes it
     reason: str
+    moved: bool = False  # whether ops that were just inserted stand for it
 
 
 class Insert(NamedTuple):
     edge: Edge
     op: Op
+    role: str = "added"
 
 
 class Remark(NamedTuple):
@@ -71,35 +68,44 @@ class Settings:
 
 class Draft:
     def __init__(
-        self, graph: Graph, settings: Settings, skip_reason: Callable[[Node], str | None]
+        self, analysis: Analysis, settings: Settings, skip_reason: Callable[[Node], str | None]
     ) -> None:
-        self.graph = graph
+        self.graph, self.values, self.liveness = analysis
         self.settings = settings
         self.ops: dict[Node, Op | None] = {}
+        self.roles: dict[Node, str] = {}
         self.reasons: dict[Node, list[str]] = {}
-        self.sites = [node for node in graph.nodes if node.instruction and node.instruction.kind]
-        self.skipped = {node: why for node in self.sites if (why := skip_reason(node))}
+        self.moved: set[Node] = set()
+        nodes = self.graph.nodes
+        self.sites = [node for node in nodes if node.instruction and node.instruction.kind]
+        self.calls = [node for node in nodes if node.contract]
+        self.skipped = {n: why for n in self.sites + self.calls if (why := skip_reason(n))}
         # Flushes that stay as they are, with the fences around them.
         self.left_alone = {node for node in self.skipped if node.effect is Effect.FLUSH}
-        # Fences that were taken out of a window, which must still end in one.
-        self.merged: list[Node] = []
         # The clflushes that gain a trailing fence.
         self.unfenced: set[Node] = set()
-        # The nodes after which a coalesced flush is still owed.
-        self.holding: set[Node] = set()
         self._movable_fences: set[Node] | None = None
         if settings.one_thread:
             self._let_dram_stores_pass()
 
     def apply(self, step: Step) -> None:
         if isinstance(step, Insert):
-            node = self.graph.split(step.edge, _EFFECTS.get(type(step.op), Effect.QUIET))
-            self.ops[node] = step.op
+            node = self.graph.split(step.edge, step.op.effect)
+            self.ops[node], self.roles[node] = step.op, step.role
             return
         if isinstance(step, Replace):
             self.ops[step.node] = step.op
-            step.node.effect = _EFFECTS.get(type(step.op), Effect.QUIET)
+            step.node.effect = Effect.QUIET if step.op is None else step.op.effect
+            if step.moved:
+                self.moved.add(step.node)
         self.reasons.setdefault(step.node, []).append(step.reason)
+
+    def library_calls(self, names: Container[str]) -> list[Node]:
+        return [n for n in self.calls if n.contract in names and n not in self.skipped]
+
+    def is_plain_clwb(self, node: Node) -> bool:
+        is_plain = isinstance(self.ops.get(node, Clwb()), Clwb)
+        return node.instruction is not None and is_plain and self.is_weak_flush(node)
 
     def flushes(self, *kinds: Kind) -> list[Node]:
         """The flushes that rules may edit; with `kinds`, those that were one of them at first."""

@@ -2,7 +2,8 @@
 
 An sfence goes if only loads and register operations separate it from another fence, or if there is
 no flush or non-temporal store on either side of it, up to the neighbouring fences. With one thread
-it also goes if flushes lie between it and the next fence.
+it also goes if flushes lie between it and the next fence. With more, it does if the last store
+before it was to the line of those flushes, since a flush waits for that store anyway.
 
 An sfence between two flushes of one quiet window only makes the second wait for the first, which no
 one can observe. It goes, and the window gets the leading and trailing fence that it then needs.
@@ -22,11 +23,16 @@ from bento.binary.facts.windows import (
     NAMED_FENCES,
     QUIET_EFFECTS,
     among,
+    fence_edges,
+    is_quiet,
     orders_a_timer,
     spread,
     window,
 )
-from bento.rewriting.rules.draft import Draft, Replace, Step
+from bento.binary.flow import Kind
+from bento.rewriting.rules.clwb import follows_store_to_its_line, leading_fences
+from bento.rewriting.rules.draft import TRAILING, Draft, Insert, Replace, Step
+from bento.rewriting.rules.ops import FullFence, LockedNoOp, Sfence
 
 _LOADS = (Effect.QUIET, Effect.LOAD)
 
@@ -34,10 +40,19 @@ _LOADS = (Effect.QUIET, Effect.LOAD)
 def merge_within_windows(draft: Draft) -> Iterator[Step]:
     flushes, passes = draft.flushes(), among(*QUIET_EFFECTS, Effect.SFENCE)
     between = spread(flushes, FORWARD, passes) & spread(flushes, BACKWARD, passes)
-    for node in draft.fences(Effect.SFENCE):
-        if node in between:
-            draft.merged.append(node)
-            yield Replace(node, None, "the flushes on both sides of it share their fences")
+    merged = [node for node in draft.fences(Effect.SFENCE) if node in between]
+    for node in merged:
+        yield Replace(node, None, "the flushes on both sides of it share their fences")
+    converted = [node for node in draft.flushes(Kind.CLFLUSH) if node in draft.ops]
+    # The program's own fence is never traded for a locked instruction, which AMD does not document.
+    for edge in fence_edges(merged, FORWARD, is_quiet, _is_named_fence, anchors=converted):
+        yield Insert(edge, Sfence(), TRAILING)
+    exposed = filter(among(Effect.FLUSH), spread(merged, FORWARD, is_quiet))
+    yield from leading_fences(draft, sorted(exposed, key=lambda node: node.number))
+
+
+def _is_named_fence(node: Node) -> bool:
+    return node.effect in NAMED_FENCES or node.opens_with_fence
 
 
 def drop_repeated_mfences(draft: Draft) -> Iterator[Step]:
@@ -60,6 +75,22 @@ def drop_idle_sfences(draft: Draft) -> Iterator[Step]:
         elif _meets(node, BACKWARD, (*_LOADS, Effect.STORE)):
             if _meets(node, FORWARD, (*ahead, Effect.STORE)):
                 yield Replace(node, None, "it has no flush or non-temporal store to order")
+            elif _leads_only_ordered_flushes(node):
+                yield Replace(node, None, "the flush after it waits for the last store anyway")
+    for node in draft.fences(Effect.MFENCE):
+        if draft.ops.get(node) == FullFence() and _meets(node, BACKWARD, (*_LOADS, Effect.STORE)):
+            if _leads_only_ordered_flushes(node):
+                yield Replace(node, LockedNoOp(), "only the order of later loads is left to keep")
+
+
+def _leads_only_ordered_flushes(fence: Node) -> bool:
+    ahead = window(fence, FORWARD, is_quiet)
+    flushes = filter(among(Effect.FLUSH), ahead.inside)
+    return (
+        fence not in ahead.ends
+        and ahead.ends_only_in(among(*NAMED_FENCES))
+        and all(follows_store_to_its_line(flush, without=fence) for flush in flushes)
+    )
 
 
 def _meets(

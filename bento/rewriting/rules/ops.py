@@ -1,81 +1,158 @@
-"""What an edit can put into a program. Back ends encode these, and the audit checks them."""
+"""What a rule can put into a program. Each op declares its effect; a back end encodes it."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
-RED_ZONE = 128
-# The byte below rsp that a locked no-op flips: outside the red zone, so it holds nothing.
-DEAD_BYTE = RED_ZONE + 8
+from bento.binary.facts.semantics import Effect
+from bento.binary.flow import Instruction
 
 
 @dataclass(frozen=True)
 class Sfence:
-    pass
+    effect: ClassVar = Effect.SFENCE
 
 
 @dataclass(frozen=True)
 class Mfence:
-    pass
+    effect: ClassVar = Effect.MFENCE
+
+
+@dataclass(frozen=True)
+class LockedNoOp:
+    """`lock or dword [rsp], 0`, which changes no byte. The flags must be dead."""
+
+    effect: ClassVar = Effect.LOCKED
 
 
 @dataclass(frozen=True)
 class FullFence:
-    """`sfence`, then a locked no-op that changes no flag."""
+    """`sfence`, then a locked no-op."""
+
+    effect: ClassVar = Effect.MFENCE
 
 
 @dataclass(frozen=True)
 class Clwb:
-    """`clwb` of the edited instruction's own operand."""
+    """Writes back an instruction's operand plus `offset`; by default, the edited one's."""
+
+    effect: ClassVar = Effect.FLUSH
+    of: Instruction | None = None
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class ClwbUnlessCovered:
+    """A `Clwb`, skipped unless the operand plus `probe` is in the first `step` bytes of a line."""
+
+    effect: ClassVar = Effect.FLUSH
+    of: Instruction
+    offset: int
+    probe: int
+    step: int
+    register: int  # one of the operand's, which holds the probed address for a moment
 
 
 @dataclass(frozen=True)
 class HoldNothing:
-    """Marks the held line as absent. Like the next two, it names stack slots by offset from rsp."""
+    effect: ClassVar = Effect.QUIET
 
-    held: int
+
+@dataclass(frozen=True)
+class HoldLine:
+    """Writes back the line that r11 holds, unless it is the operand's; then holds the operand's."""
+
+    effect: ClassVar = Effect.FLUSH
 
 
 @dataclass(frozen=True)
 class ReleaseLine:
-    """Writes back the held line, if there is one."""
+    """Writes back the line that r11 holds, if any."""
 
-    held: int
-    spill: int
-
-
-@dataclass(frozen=True)
-class CoalescedFlush:
-    held: int
-    spills: tuple[int, int]
-    compares: bool  # first write back the held line, unless it is the operand's
-    holds: bool  # hold the operand's line instead of writing it back now
+    effect: ClassVar = Effect.FLUSH
 
 
 @dataclass(frozen=True)
-class ReturnAddress:
-    """Fills in the slot that an inlined call skipped. It uses r11, which is dead at a call."""
+class StreamingCopy:
+    """Stands for a call to memcpy, memmove or memset. It leaves the lines that it streamed in
+    r10 to r11, with r11 zero if the call was made after all."""
 
+    effect: ClassVar = Effect.WEAK_STORE
+    routine: str
+    checks_size: bool  # the fortified forms have the destination's size in rcx
+
+
+@dataclass(frozen=True)
+class ClwbUnlessStreamed:
+    effect: ClassVar = Effect.FLUSH
+    scratch: int | None  # for the address, unless the operand is a plain register
+
+
+@dataclass(frozen=True)
+class PersistUnstreamed:
+    """Stands for a call to pmem_persist or pmem_flush, after a `StreamingCopy`."""
+
+    effect: ClassVar = Effect.UNKNOWN
+
+
+@dataclass(frozen=True)
+class SkipToLastRound:
+    """Advances an idle loop's counter to the last value below its limit."""
+
+    effect: ClassVar = Effect.QUIET
+    counter: int
+    comparison: Instruction
+    stride: int
+    is_signed: bool
+
+
+@dataclass(frozen=True)
+class FlushedCopy:
+    """Stands for a call that writes rdx bytes, or a string, and returns their address. It makes
+    the call, and then writes those bytes back."""
+
+    effect: ClassVar = Effect.UNKNOWN
+    is_string: bool
+
+
+@dataclass(frozen=True)
+class FlushedString:
+    """Stands for a string store: it runs, and what it wrote is written back. r11 and the flags
+    must be dead."""
+
+    effect: ClassVar = Effect.UNKNOWN
+
+
+@dataclass(frozen=True)
+class FlushRange:
+    """Stands for a call, and writes back rsi bytes at rdi instead."""
+
+    effect: ClassVar = Effect.FLUSH
+
+
+@dataclass(frozen=True)
+class CallThrough:
+    """Stands for a call, and calls the function in this slot instead."""
+
+    effect: ClassVar = Effect.UNKNOWN
     slot: int
-    address: int
-
-
-@dataclass(frozen=True)
-class Raw:
-    """Machine code. With a `target`, the 32 bits at `field` are aimed at it from the code's end."""
-
-    data: bytes
-    target: int | None = None
-    field: int = -4
-    in_blob: bool = False  # whether `target` is an offset in the carried blob
 
 
 Op = (
-    Sfence
+    FlushedCopy
+    | FlushedString
+    | FlushRange
+    | CallThrough
+    | Sfence
     | Mfence
+    | LockedNoOp
     | FullFence
     | Clwb
+    | ClwbUnlessCovered
     | HoldNothing
+    | HoldLine
     | ReleaseLine
-    | CoalescedFlush
-    | ReturnAddress
-    | Raw
+    | StreamingCopy
+    | ClwbUnlessStreamed
+    | PersistUnstreamed
+    | SkipToLastRound
 )

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from bento.binary.facts.graph import Edge
 from bento.binary.facts.windows import NAMED_FENCES
 from bento.binary.flow import Kind
-from bento.rewriting.rules.draft import Draft, Insert, Replace, Step
+from bento.rewriting.rules.draft import TRAILING, Draft, Insert, Replace, Step
 from bento.rewriting.rules.ops import Clwb, Sfence
 
 WARNING = "the paper's rule has no leading fence, so it is sound for one thread only"
@@ -23,4 +23,4 @@ def convert(draft: Draft) -> Iterator[Step]:
             yield Replace(node, Clwb(), "the paper's rule; a fence follows")
         else:
             yield Replace(node, Clwb(), "the paper's rule; an sfence is added after it")
-            yield Insert(Edge(node, following), Sfence())
+            yield Insert(Edge(node, following), Sfence(), TRAILING)

@@ -1,1 +1,0 @@
-"""Checks a written file against its plan, with a decoder that had no part in writing it."""
