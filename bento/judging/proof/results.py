@@ -15,7 +15,6 @@ class Risk(str, Enum):
     STORE_ORDER = "store-order"
     LOAD_ORDER = "load-order"
     PORTABILITY = "portability"
-    UNWINDING = "unwinding"
     LIMIT = "limit"
 
 

@@ -1,0 +1,354 @@
+"""The walk over one version of a patched function, with all that only new code may do."""
+
+from typing import NamedTuple
+
+from iced_x86 import ConditionCode, Mnemonic
+
+from bento.judging.proof import sequences
+from bento.judging.proof.callees import CHANGED_BY_A_CALL, Callees
+from bento.judging.proof.instructions import NONE, RETURNING, RSP, Code, Flow, Instruction, Operand
+from bento.judging.proof.loops import idle_round
+from bento.judging.proof.ordering import HELD, OVERWRITTEN, STREAMING
+from bento.judging.proof.original import Original
+from bento.judging.proof.results import Risk, Unproved
+from bento.judging.proof.sequences import R10, R11, Alternative, Sequences
+from bento.judging.proof.values import Base, Value
+from bento.judging.proof.walker import Cursor, Event, Walker
+
+_RAX, _RDI = 0, 7
+_CALLS = (Flow.CALL, Flow.INDIRECT_CALL)
+_ROUTINES = {"memcpy": "stream_copy", "memmove": "stream_copy", "memset": "stream_set"}
+_FLUSHING_CALLS = ("pmem_flush", "pmem_persist")
+_MAX_INLINED_DEPTH = 16
+# What a copying function leaves in the registers that it may change. No program can rely on it.
+_LEFT_OVER: dict[int, Value] = {number: (Base(), 0) for number in CHANGED_BY_A_CALL}
+
+
+class Surroundings(NamedTuple):
+    """What the walks over one function have in common."""
+
+    original: Original
+    function: range
+    new: Code
+    sequences: Sequences
+    labels: set[int]
+    special: set[int]
+    overwritten: set[int]  # the bytes of every detour but its first
+    may_stream: bool
+    trusted: set[str]
+
+
+class CopyWalker(Walker):
+    def __init__(self, around: Surroundings, callees: Callees, detour: int, has_clwb: bool) -> None:
+        budget = 20_000 + 60 * len(around.new.within)
+        super().__init__(around.original, around.new, around.labels, around.special, budget)
+        self._around = around
+        self._sequences = around.sequences
+        self._callees = callees
+        self._detour = detour
+        self._has_clwb = has_clwb
+        self._old_flushes: set[int] = set()
+
+    def change_flags(self, cursor: Cursor) -> None:
+        if not self._original.are_flags_dead(cursor.old, cursor.returns, self._around.function):
+            raise Unproved(Risk.RESULT, "the new code changes flags that may be in use")
+        cursor.state.comparison = None
+
+    def _run_old(self, cursor: Cursor, at: int, instruction: Instruction) -> None:
+        self._old_flushes.add(instruction.mnemonic)
+        super()._run_old(cursor, at, instruction)
+
+    def _run_new(self, cursor: Cursor, at: int, instruction: Instruction) -> None:
+        if instruction.mnemonic in (Mnemonic.CLWB, Mnemonic.CLFLUSHOPT):
+            self._require_cpu(instruction.mnemonic)
+        super()._run_new(cursor, at, instruction)
+
+    def _require_cpu(self, mnemonic: int = Mnemonic.CLWB) -> None:
+        if not (self._has_clwb or mnemonic in self._old_flushes):
+            raise Unproved(Risk.PORTABILITY, "a CPU without clwb may reach code that needs it")
+
+    def _silent_sequence(self, cursor: Cursor) -> Event | None:
+        at, state = cursor.new, cursor.state
+        ordering = state.ordering
+
+        def fence() -> None:
+            if not self._has_stack(cursor):
+                raise Unproved(Risk.RESULT, "rsp may not point to a stack, for a locked no-op")
+            self.change_flags(cursor)
+            ordering.barrier()
+
+        def flush(address: Value, *where: int) -> None:
+            self._require_cpu()
+            self.change_flags(cursor)
+            ordering.flush(address, False, *where)
+
+        if self._new[at].data == sequences.LOCKED_NO_OP:
+            cursor.new += len(sequences.LOCKED_NO_OP)
+            return fence
+        if self._new[at].data == sequences.HOLD_NOTHING:
+            cursor.new += len(sequences.HOLD_NOTHING)
+            return lambda: self._borrow_r11(cursor)
+        if self._new.image.read(at, len(sequences.RELEASE_LINE)) == sequences.RELEASE_LINE:
+            cursor.new += len(sequences.RELEASE_LINE)
+            return lambda: self._flush_held_line(cursor, None)
+        if held := self._sequences.hold_line(at, state):
+            cursor.new = held[0]
+            return lambda: self._flush_held_line(cursor, held[1])
+        if guarded := self._sequences.guarded_flush(at, state):
+            cursor.new = guarded.end
+            return lambda: flush(guarded.address, guarded.where)
+        if streamed := self._sequences.streamed_flush(at, state):
+            self._require_streamed_lines(cursor, streamed.scratch)
+            cursor.new = streamed.end
+            return lambda: flush(streamed.address)
+        return None
+
+    def _borrow_r11(self, cursor: Cursor) -> None:
+        if not self._original.is_r11_dead(cursor.old, cursor.returns, self._around.function):
+            raise Unproved(Risk.RESULT, "the new code changes r11, which may be in use")
+        if HELD in cursor.state.ordering.owed:
+            raise Unproved(Risk.DURABILITY, "a line that r11 holds is never flushed")
+        cursor.state.registers[R11] = HELD
+
+    def _flush_held_line(self, cursor: Cursor, following: Value | None) -> None:
+        state = cursor.state
+        if state.registers[R11] != HELD:
+            raise Unproved(Risk.RESULT, "r11 may not hold a line")
+        self._require_cpu()
+        self.change_flags(cursor)
+        if following is not None:
+            state.ordering.put_off(following)
+            return
+        state.ordering.flush(HELD, False)
+        state.ordering.fresh.pop(HELD, None)
+        state.registers[R11] = Base(), 0
+
+    def _require_streamed_lines(self, cursor: Cursor, scratch: int | None) -> None:
+        state, free = cursor.state, {R10, R11, R11 if scratch is None else scratch}
+        if any(state.registers[number] != _LEFT_OVER.get(number) for number in free):
+            raise Unproved(Risk.DURABILITY, "registers in use are taken to tell what was streamed")
+        if state.ordering.flags & OVERWRITTEN or scratch in (R10, R11):
+            raise Unproved(Risk.DURABILITY, "a streamed line may have been stored to again")
+
+    def _step(self, cursor: Cursor) -> bool:
+        if cursor.new not in self._new.within and self._old.landing(cursor.new) == cursor.old:
+            return self._leave(cursor, cursor.new)
+        if cursor.state.ordering.assume.persistent_caches:
+            self._refuse_deep_flush(cursor.old)
+        if cursor.tested is not None and self._follow_test(cursor):
+            return True
+        if cursor.new in self._special and self._pass_sequence(cursor):
+            return cursor.old != RETURNING or cursor.new != RETURNING
+        return super()._step(cursor)
+
+    def _refuse_deep_flush(self, address: int) -> None:
+        for start, name in self._original.deep_flushes.items():
+            if address == self._old.landing(start):
+                raise Unproved(Risk.DURABILITY, f"{name} is copied into code that has no flushes")
+
+    def _leave(self, cursor: Cursor, address: int) -> bool:
+        trail = self._old.trail(self._detour)
+        if address in self._around.overwritten:
+            raise Unproved(Risk.RESULT, f"it jumps to {address:#x}, inside a jump to new code")
+        if cursor.old == trail[-1] and address not in trail[1:]:
+            raise Unproved(Risk.RESULT, "it may jump back to its own detour for ever")
+        cursor.state.ordering.settle("the original code")
+        return False
+
+    def _follow_test(self, cursor: Cursor) -> bool:
+        """The flags are the new code's own here, so its branches have no twin."""
+        branch = self._new[cursor.new]
+        if not branch.condition:
+            cursor.tested = None
+            return False
+        self._forks.append(taken := cursor.fork(cursor.old, cursor.new + branch.distance))
+        cursor.new += branch.length
+        hit = {ConditionCode.E: taken, ConditionCode.NE: cursor}.get(branch.condition)
+        if hit is not None and self._old[hit.old].flow is Flow.INDIRECT_JUMP and hit.tested:
+            hit.old, hit.tested = hit.tested, None
+        elif hit is not None:
+            hit.target, hit.tested = hit.tested, None
+        return True
+
+    def _pass_sequence(self, cursor: Cursor) -> bool:
+        pointer = self._original.pointer(cursor.old)
+        if pointer is not None and self._test_target(cursor, pointer):
+            return True
+        if skip := self._sequences.skip(cursor.new):
+            self._skip_rounds(cursor, skip)
+            return True
+        if self._store_and_flush(cursor):
+            return True
+        name, is_call = self._original.imported(cursor.old), self._old[cursor.old].flow in _CALLS
+        if is_call and (found := self._sequences.flushed_copy(cursor.new, name)):
+            return self._copy_and_flush(cursor, name, found)
+        name = name if self._around.may_stream else ""
+        if name and is_call and (found := self._sequences.streaming_copy(cursor.new)):
+            self._stream(cursor, name, found)
+        elif name and (found := self._sequences.persist_unstreamed(cursor.new, not is_call)):
+            self._persist_unstreamed(cursor, name, found, is_call)
+        else:
+            return False
+        return True
+
+    def _store_and_flush(self, cursor: Cursor) -> bool:
+        old, (before, after) = self._old[cursor.old], sequences.AROUND_STRING_STORE
+        whole = before + old.data + after
+        if (
+            not old.decoded.is_string_instruction
+            or self._new.image.read(cursor.new, len(whole)) != whole
+        ):
+            return False
+        self._require_cpu()
+        self._borrow_r11(cursor)
+        if action := self._action(old):
+            action(cursor.state, cursor.old)
+        cursor.old, cursor.new = cursor.old + old.length, cursor.new + len(whole)
+        self.change_flags(cursor)
+        cursor.state.registers[R11] = Base(), 0
+        return True
+
+    def _copy_and_flush(self, cursor: Cursor, name: str, found: Alternative) -> bool:
+        if not self._is_same_transfer(cursor.old, found.call):
+            return False
+        self._require_cpu()
+        cursor.state.ordering.settle("a call")
+        self._call_trusted(cursor, name)
+        cursor.new = found.end
+        return True
+
+    def _test_target(self, cursor: Cursor, pointer: Operand | int) -> bool:
+        test = self._sequences.target_test(cursor.new, self._has_clwb)
+        if test is None or test.pointer != pointer:
+            return False
+        if test.pushes and self._old[cursor.old].flow not in _CALLS:
+            raise Unproved(Risk.RESULT, "it writes below rsp, where no call does")
+        if test.reuses not in (None, cursor.popped):
+            raise Unproved(Risk.RESULT, "it takes a register's value from below rsp")
+        if test.pushes and isinstance(pointer, Operand) and pointer[:2] == (RSP, NONE):
+            if pointer.displacement < 0:
+                raise Unproved(Risk.RESULT, "it overwrites the pointer that it tests")
+        self.change_flags(cursor)
+        self._read_pointer(cursor)
+        cursor.new, cursor.tested, cursor.target = test.end, test.target, None
+        return True
+
+    def _skip_rounds(self, cursor: Cursor, skip: sequences.Skip) -> None:
+        state = cursor.state
+        silent = idle_round(self._old, cursor.old, skip, state)
+        if silent is None or not state.ordering.assume.persistent_caches:
+            raise Unproved(Risk.RESULT, "it skips rounds of a loop that may not be idle")
+        for instruction in silent:
+            self._run_old(cursor, cursor.old, instruction)
+        self.change_flags(cursor)
+        state.expose([state.registers[skip.counter]])
+        state.registers[skip.counter], cursor.new = (Base(), 0), skip.end
+
+    def _stream(self, cursor: Cursor, name: str, found: Alternative) -> None:
+        state, plain = cursor.state, name.removeprefix("__").removesuffix("_chk")
+        is_right = _ROUTINES.get(plain) == found.routine and found.checks_size == (plain != name)
+        if not (is_right and self._is_same_transfer(cursor.old, found.call) and self._has_clwb):
+            raise Unproved(Risk.RESULT, f"the routine {found.routine} does not stand for {name}")
+        state.ordering.settle("a copy")
+        destination = state.registers[_RDI]
+        self._call_trusted(cursor, name)
+        for number, value in _LEFT_OVER.items():
+            state.registers[number] = destination if number == _RAX else value
+        state.ordering.flags = state.ordering.flags & ~OVERWRITTEN | STREAMING
+        cursor.new = found.end
+
+    def _persist_unstreamed(
+        self, cursor: Cursor, name: str, found: Alternative, is_call: bool
+    ) -> None:
+        if name not in _FLUSHING_CALLS or not self._original.links_libpmem:
+            raise Unproved(Risk.RESULT, f"the routine {found.routine} does not stand for {name}")
+        if not self._is_same_transfer(cursor.old, found.call):
+            raise Unproved(Risk.RESULT, f"{name} is not called where nothing was streamed")
+        self._require_streamed_lines(cursor, None)
+        # Either nothing was streamed, or the routine's fence orders it.
+        cursor.state.ordering.flags &= ~STREAMING
+        cursor.state.ordering.settle("a call")
+        self._call_trusted(cursor, name)
+        cursor.new = found.end if is_call else RETURNING
+
+    def _call_trusted(self, cursor: Cursor, name: str) -> None:
+        self._around.trusted.add(name)
+        cursor.state.run_unknown_code(CHANGED_BY_A_CALL)
+        old = self._old[cursor.old]
+        cursor.old = cursor.old + old.length if old.flow in _CALLS else RETURNING
+
+    def _is_same_transfer(self, old_at: int, new_at: int) -> bool:
+        old, new = self._old[old_at], self._new[new_at]
+        if new.flow is Flow.JUMP:
+            return self._old.landing(new_at + new.distance) == old_at
+        if old.flow is Flow.CALL:
+            return new.flow is Flow.CALL and old_at + old.distance == new_at + new.distance
+        return old.flow is not Flow.BRANCH and old.does_the_same(old_at, new, new_at)
+
+    def _transfer(self, cursor: Cursor, old: Instruction, new: Instruction) -> bool:
+        state, target, end = cursor.state, cursor.target, cursor.old + old.length
+        cursor.target = None
+        if old.flow is Flow.RETURN and cursor.returns:
+            if new.data == sequences.POP_RETURN_ADDRESS:
+                state.leave_call()
+                cursor.old, cursor.returns = cursor.returns[-1], cursor.returns[:-1]
+                cursor.new += new.length
+                return True
+        elif old.flow is not Flow.INVALID and self._is_same_transfer(cursor.old, cursor.new):
+            self._read_pointer(cursor)
+            if old.flow in _CALLS:
+                self._call(cursor, old, new)
+                return True
+            state.ordering.settle("a return" if old.flow is Flow.RETURN else "unknown code")
+            return False
+        elif old.flow in _CALLS and self._sequences.pushed(cursor.new, self._has_clwb) == end:
+            if target is None and old.flow is Flow.CALL:
+                target = cursor.old + old.distance
+            if target is not None and len(cursor.returns) < _MAX_INLINED_DEPTH:
+                state.enter_call()
+                cursor.old, cursor.new = target, cursor.new + new.length
+                cursor.returns += (end,)
+                return True
+        elif self._drop_call(cursor):
+            return True
+        text = new.text(cursor.new) if cursor.new in self._new.within else f"jmp {cursor.new:#x}"
+        raise Unproved(
+            Risk.RESULT,
+            f"the original runs `{old.text(max(cursor.old, 0))}`, and the new code `{text}`",
+        )
+
+    def _drop_call(self, cursor: Cursor) -> bool:
+        name, ordering = self._original.imported(cursor.old), cursor.state.ordering
+        if name not in (*_FLUSHING_CALLS, "pmem_drain") or not self._original.links_libpmem:
+            return False
+        if not ordering.assume.persistent_caches:
+            raise Unproved(Risk.DURABILITY, f"the call to {name} is left out")
+        if name != "pmem_flush":
+            ordering.original_sfence()
+        self._call_trusted(cursor, name)
+        return True
+
+    def _call(self, cursor: Cursor, old: Instruction, new: Instruction) -> None:
+        end, callee = cursor.old + old.length, cursor.old + old.distance
+        following = self._old[end]
+        is_inner = callee in self._around.function[1:] or self._original.uses_return_address(callee)
+        if (
+            (old.flow is Flow.CALL and is_inner)
+            or following.flow is Flow.RETURN  # as with split stacks
+            or (
+                following.memory == Operand(RSP, NONE, 1, -8)
+                and following.register(0) is not None
+                and following.mnemonic == Mnemonic.MOV
+            )
+        ):
+            raise Unproved(Risk.RESULT, "a call has moved whose return address may be read")
+        name = self._original.imported(cursor.old)
+        is_copy = name.removeprefix("__").removesuffix("_chk") in _ROUTINES
+        if self._around.may_stream and is_copy:
+            cursor.state.ordering.settle("a call")
+            destination = cursor.state.registers[_RDI]
+            self._call_trusted(cursor, name)
+            cursor.state.registers[_RAX] = destination
+        else:
+            self._callees.call(cursor.old, cursor.state)
+        cursor.old, cursor.new = end, cursor.new + new.length

@@ -1,0 +1,197 @@
+"""The proof of one patched function: its detours, their gates, and each version behind them."""
+
+from iced_x86 import ConditionCode, Mnemonic
+
+from bento.binary import startup
+from bento.binary.elf import Image, PatchedFunction, Record
+from bento.binary.startup import Startup
+from bento.judging.proof.callees import Callees
+from bento.judging.proof.copies import CopyWalker, Surroundings
+from bento.judging.proof.instructions import Code, Flow, Instruction, sweep
+from bento.judging.proof.ordering import Assumptions, Ordering
+from bento.judging.proof.original import Original
+from bento.judging.proof.results import Risk, Unproved
+from bento.judging.proof.sequences import POP_RETURN_ADDRESS, PUSH_NOTHING, Sequences
+from bento.judging.proof.state import State
+from bento.judging.proof.walker import Cursor
+
+DETOUR_SIZE = 5
+_ENDBR64 = bytes.fromhex("f30f1efa")
+_MAX_CODE, _MAX_TESTS = 16 << 20, 8
+_COPIED_ROLES = ("", "jump", "gate")
+_FIELD_SIZES = {startup.CPU: 1, startup.CACHES: 4}
+_EQUALITY = (ConditionCode.E, ConditionCode.NE)
+_VOLATILE = {"file", "stack", "thread"}
+
+
+class FunctionProver:
+    def __init__(self, original: Image, patched: Image, record: Record, start_up: Startup) -> None:
+        self._known: dict[bytes, Instruction] = {}
+        self._original = Original(original, self._known)
+        self._patched = patched
+        self._startup = start_up
+        self._record = record
+        one_thread = "single-threaded" in record.assume
+        safe = Assumptions(one_thread, one_thread and "line-order" in record.assume)
+        self._assumptions = (safe, safe._replace(persistent_caches=True))
+        self._callees = {assume: Callees(self._original, assume) for assume in self._assumptions}
+        self._may_drop_flushes = start_up.asks_kernel and "persistent-caches" in record.assume
+        detours = (detour for function in record.functions for detour in function.detours)
+        self._overwritten = {detour + n for detour in detours for n in range(1, DETOUR_SIZE)}
+        self._special = {
+            address
+            for run in record.moved
+            if run.role not in _COPIED_ROLES
+            for address in range(run.start, run.start + min(run.size, 256))
+        }
+        self._deep_detours: set[int] = set()
+        self._drops_flushes = False
+        self.trusted: set[str] = set()
+
+    @property
+    def unguarded_deep_flushes(self) -> list[str]:
+        """Once every function has been judged: those that may now reach code without flushes."""
+        deep = self._original.deep_flushes if self._drops_flushes else {}
+        return [name for start, name in deep.items() if self._body(start) not in self._deep_detours]
+
+    def prove(self, function: PatchedFunction, *, is_asserted: bool) -> None:
+        start, size = function.code
+        if not 0 < size <= _MAX_CODE or not 0 < function.end - function.start <= _MAX_CODE:
+            raise Unproved(Risk.LIMIT, "it is too large")
+        if not all(self._is_new_code(address) for address in (start, start + size - 1)):
+            raise Unproved(Risk.RESULT, "its new code is not in an added, read-only segment")
+        within, old = range(start, start + size), range(function.start, function.end)
+        new = Code(self._patched, self._known, within)
+        labels = set(sweep(self._patched, within).values())
+        is_fixed = not self._patched.is_position_independent
+        may_stream = "unordered-copies" in self._record.assume
+        sequences, hints = Sequences(new, self._startup, is_fixed), (labels, self._special)
+        around = Surroundings(
+            self._original, old, new, sequences, *hints, self._overwritten, may_stream, self.trusted
+        )
+        for detour in function.detours:
+            self._check_detour(old, detour)
+            jump = Instruction(self._patched.read(detour, DETOUR_SIZE))
+            if jump.data[:1] != b"\xe9" or detour + jump.distance not in within:
+                raise Unproved(Risk.RESULT, f"no jump to its new code stands at {detour:#x}")
+            if not is_asserted:
+                self._prove_detour(around, detour, detour + jump.distance)
+
+    def _is_new_code(self, address: int) -> bool:
+        is_old = self._original.image.segment_at(address) is not None
+        return not is_old and self._patched.is_read_only(address)
+
+    def _body(self, start: int) -> int:
+        return start + len(_ENDBR64) * (self._original.code[start].data == _ENDBR64)
+
+    def _check_detour(self, function: range, detour: int) -> None:
+        original, covered = self._original, range(detour + 1, detour + DETOUR_SIZE)
+        swept, body = original.sweep(function), self._body(function.start)
+        is_within_one = detour in swept and original.code[detour].length >= DETOUR_SIZE
+        if original.code[detour].data == _ENDBR64 or not (is_within_one or detour == body):
+            raise Unproved(
+                Risk.RESULT, f"the jump at {detour:#x} is not at a start, nor in one instruction"
+            )
+        returns = {
+            at + original.code[at].length
+            for at in swept.keys() & range(detour, detour + 4)
+            if original.code[at].flow in (Flow.CALL, Flow.INDIRECT_CALL)
+        }
+        targets = {*returns, *swept.values(), *original.stored_pointers(covered)}
+        if not is_within_one:
+            targets.update(target for _, target in original.ways_into(covered))
+        if not targets.isdisjoint(covered):
+            raise Unproved(Risk.RESULT, f"the jump at {detour:#x} covers a place that code goes to")
+        for address in original.stored_pointers(range(body + 1, function.stop)):
+            if address in swept:
+                raise Unproved(
+                    Risk.RESULT, f"data holds the address {address:#x}, in code that moves"
+                )
+
+    def _prove_detour(self, around: Surroundings, detour: int, gate: int) -> None:
+        if (inner := self._past_deep_flush(around, gate)) is not None:
+            if detour != self._body(around.function.start):
+                raise Unproved(Risk.RESULT, "a call is added in the middle of a function")
+            self._deep_detours.add(detour)
+        outcomes: dict[int, tuple[bool, bool]] = {}
+        # The two fields are written one after the other, and deep flushes count up from either.
+        for cpu in (startup.NO_CLWB, startup.CLWB, startup.CLWB_ON_AMD):
+            for caches in range(4) if self._startup.asks_kernel else (0, 2):
+                fields = {startup.CPU: cpu, startup.CACHES: caches}
+                copy = self._chosen(around, inner or gate, fields)
+                known = outcomes.get(copy, (True, True))
+                has_clwb = cpu != startup.NO_CLWB or caches % 2 == 1
+                drops_flushes = caches == 1 and self._may_drop_flushes
+                outcomes[copy] = known[0] and has_clwb, known[1] and drops_flushes
+        for copy, (has_clwb, drops_flushes) in outcomes.items():
+            self._drops_flushes |= drops_flushes
+            self._prove_copy(
+                around, detour, copy, has_clwb, self._assumptions[drops_flushes], copy != gate
+            )
+
+    def _prove_copy(
+        self,
+        around: Surroundings,
+        detour: int,
+        copy: int,
+        has_clwb: bool,
+        assume: Assumptions,
+        changes_flags: bool,
+    ) -> None:
+        memory, callees = self._original.memory, self._callees[assume]
+        is_call = detour == self._body(around.function.start) and self._original.is_called_at(
+            detour
+        )
+        memory.volatile, callees.is_thorough = set(_VOLATILE if assume.one_thread else ()), False
+        while True:
+            memory.flushed_kinds.clear()
+            walker = CopyWalker(around, callees, detour, has_clwb)
+            cursor = Cursor(detour, copy, State.at_entry(memory, Ordering(assume), is_call=is_call))
+            try:
+                if changes_flags:
+                    walker.change_flags(cursor)
+                walker.walk(cursor)
+            except Unproved:
+                if callees.is_thorough:
+                    raise
+                callees.is_thorough = True
+                continue
+            # A program that flushes its own data or stack is using it as persistent memory.
+            if memory.volatile.isdisjoint(memory.flushed_kinds):
+                return
+            memory.volatile -= memory.flushed_kinds
+
+    def _chosen(self, around: Surroundings, address: int, fields: dict[int, int]) -> int:
+        """Where a gate leads, for these values of bento's data."""
+        new = around.new
+        for _ in range(_MAX_TESTS):
+            (_, test), (at, branch) = new.run(address, 2)
+            field = around.sequences.field(address)
+            if test.flow is Flow.JUMP and address + test.distance in new.within:
+                address += test.distance
+                continue
+            if test.mnemonic != Mnemonic.CMP or field not in fields or test.immediate(1) is None:
+                break
+            if test.memory_size != _FIELD_SIZES[field] or branch.condition not in _EQUALITY:
+                break
+            is_taken = (fields[field] == test.immediate(1)) == (branch.condition == ConditionCode.E)
+            address = at + (branch.distance if is_taken else branch.length)
+        return address
+
+    def _past_deep_flush(self, around: Surroundings, address: int) -> int | None:
+        """Where the function starts that a wrapper calls while it counts a deep flush."""
+        run = around.new.run(address, 6)
+        enter, lower, call, higher, leave, back = (instruction for _, instruction in run)
+        for at, counter, mnemonic in (
+            (address, enter, Mnemonic.ADD),
+            (run[4][0], leave, Mnemonic.SUB),
+        ):
+            shape = (counter.mnemonic, counter.immediate(1), counter.memory_size)
+            if shape != (mnemonic, 2, 4) or not counter.decoded.has_lock_prefix:
+                return None
+            if around.sequences.field(at) != startup.CACHES:
+                return None
+        shape_ = (lower.data, call.flow, higher.data, back.flow)
+        is_wrapper = shape_ == (PUSH_NOTHING, Flow.CALL, POP_RETURN_ADDRESS, Flow.RETURN)
+        is_deep = around.function.start in self._original.deep_flushes
+        return run[2][0] + call.distance if is_wrapper and is_deep else None

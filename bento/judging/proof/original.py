@@ -1,0 +1,251 @@
+"""What the proof looks up in the original file: names, ways in, and whether flags are in use."""
+
+import re
+from collections.abc import Iterator
+from functools import cache, cached_property
+
+import numpy as np
+from iced_x86 import Mnemonic, OpAccess, OpKind, Register, RflagsBits
+from numpy.typing import NDArray
+
+from bento.binary.elf import Image, Symbols, abi, frames
+from bento.binary.elf.symbols import imports, relocations
+from bento.binary.elf.unwind import UnwindTable
+from bento.judging.proof.instructions import (
+    INFO,
+    NONE,
+    RIP,
+    RSP,
+    Code,
+    Flow,
+    Instruction,
+    Operand,
+    sweep,
+    whole,
+)
+from bento.judging.proof.state import Action, Memory
+
+_STATUS = (
+    RflagsBits.OF | RflagsBits.SF | RflagsBits.ZF | RflagsBits.AF | RflagsBits.CF | RflagsBits.PF
+)
+_R11 = 1 << 40
+_SHIFTS = {getattr(Mnemonic, name) for name in "SHL SHR SAL SAR ROL ROR RCL RCR SHLD SHRD".split()}
+_DEEP_FLUSH = re.compile(rb"pmem_deep_|pmem2_deep_flush|pmem_msync")
+_CHUNK = 1 << 20
+_MAX_STEPS, _MAX_CALLS, _MAX_FUNCTION = 40_000, 10, 4 << 20
+_SHORT_REACH, _PROLOGUE = 130, 32
+
+
+class Original:
+    def __init__(self, image: Image, known: dict[bytes, Instruction]) -> None:
+        self.image = image
+        self.code = Code(image, known, range(1 << 62))
+        self.actions: dict[Instruction, Action | None] = {}
+        self.memory = Memory(image)
+        self.uses_return_address = cache(self._find_use_of_return_address)
+        self.sweep = cache(lambda within: sweep(image, within))
+        self._symbols = Symbols(image)
+        self._unwind = UnwindTable(image)
+        self._frames = frames.CallFrames(image, self._unwind)
+        self._imports = imports(image)
+        self._dead: set[tuple[int, tuple[int, ...], range, int]] = set()
+
+    def pointer(self, address: int) -> Operand | int | None:
+        """The memory or register that holds the target of a call or a jump, through a stub too."""
+        instruction = self.code[address]
+        if instruction.flow is Flow.CALL:
+            address = self.code.landing(address + instruction.distance)
+            instruction = self.code[address]
+            if instruction.flow is not Flow.INDIRECT_JUMP or not instruction.is_relative:
+                return None
+        if instruction.flow not in (Flow.INDIRECT_CALL, Flow.INDIRECT_JUMP):
+            return None
+        return instruction.memory.at(address) if instruction.memory else instruction.register(0)
+
+    def imported(self, address: int) -> str:
+        """The name of the outside function that an instruction calls or jumps to, if any."""
+        pointer = self.pointer(address)
+        is_fixed = isinstance(pointer, Operand) and pointer[:2] in ((RIP, NONE), (NONE, NONE))
+        return (
+            self._imports.get(pointer.displacement, "")
+            if is_fixed and isinstance(pointer, Operand)
+            else ""
+        )
+
+    def callee_name(self, call: int) -> str:
+        own = self._symbols.at(call + self.code[call].distance)
+        return self.imported(call) or (own[0].name if own else "")
+
+    @cached_property
+    def links_libpmem(self) -> bool:
+        names = self.image.needed + self.image.dynamic_strings(abi.DT_SONAME)
+        return any(re.search(r"(^|/)libpmem\.so", name) for name in names)
+
+    @cached_property
+    def deep_flushes(self) -> dict[int, str]:
+        """The functions that must keep their flushes when caches are persistent."""
+        return {
+            symbol.address: symbol.name
+            for symbol in self._symbols.matching(_DEEP_FLUSH)
+            if symbol.is_function and _DEEP_FLUSH.match(symbol.name.encode())
+            if "." not in symbol.name
+        }
+
+    def function_around(self, address: int) -> range | None:
+        entry, _ = self._unwind.around(address)
+        if entry and entry.start <= address < entry.end <= entry.start + _MAX_FUNCTION:
+            return range(entry.start, entry.end)
+        symbol = self._symbols.containing(address)
+        is_usable = symbol and symbol.size <= _MAX_FUNCTION
+        return range(symbol.address, symbol.address + symbol.size) if symbol and is_usable else None
+
+    def is_called_at(self, start: int) -> bool:
+        """A function's cold part starts in a frame that is already in use."""
+        ((_, row),) = self._frames.rows_in(start, start + 1)
+        return (row.register, row.offset) == (frames.RSP, 8)
+
+    def ways_into(self, within: range) -> Iterator[tuple[int, int]]:
+        """The source and target of each direct call or jump that leads into a range."""
+        targets, sources = self._long_branches
+        found = slice(targets.searchsorted(within.start), targets.searchsorted(within.stop))
+        for source, target in zip(sources[found].tolist(), targets[found].tolist(), strict=True):
+            function = self.function_around(source)
+            swept = self.sweep(function) if function else {source: target}
+            if target in (swept.get(source), swept.get(source - 1)):
+                yield source, target
+        for edge in (within.start - _SHORT_REACH, within.start - 1, within.stop + _SHORT_REACH):
+            if function := self.function_around(edge):
+                yield from ((at, to) for at, to in self.sweep(function).items() if to in within)
+
+    def stored_pointers(self, within: range) -> list[int]:
+        """The addresses in a range that relocations or writable data hold."""
+        pointers = self._stored_pointers
+        found = pointers[pointers.searchsorted(within.start) : pointers.searchsorted(within.stop)]
+        return list(found.tolist())
+
+    def are_flags_dead(self, address: int, returns: tuple[int, ...], function: range) -> bool:
+        return self._is_dead((address, returns, function, _STATUS))
+
+    def is_r11_dead(self, address: int, returns: tuple[int, ...], function: range) -> bool:
+        return self._is_dead((address, returns, function, _R11))
+
+    def _is_dead(self, first: tuple[int, tuple[int, ...], range, int]) -> bool:
+        """It takes neither to carry anything through a pointer into another function."""
+        seen, waiting = {first}, [first]
+        while waiting:
+            address, returns, function, needed = place = waiting.pop()
+            if place in self._dead:
+                continue
+            read, overwritten = (_r11_use if needed == _R11 else _flag_use)(self.code[address])
+            if read & needed or len(seen) > _MAX_STEPS or len(returns) > _MAX_CALLS:
+                return False
+            needed &= ~overwritten
+            for onward in self._onward(address, returns, function) if needed else ():
+                if (place := (*onward, needed)) not in seen:
+                    seen.add(place)
+                    waiting.append(place)
+        self._dead |= seen
+        return True
+
+    def _onward(
+        self, address: int, returns: tuple[int, ...], function: range
+    ) -> Iterator[tuple[int, tuple[int, ...], range]]:
+        instruction = self.code[address]
+        flow, end = instruction.flow, address + instruction.length
+        if flow in (Flow.NEXT, Flow.NOP, Flow.BRANCH):
+            yield end, returns, function
+        if flow in (Flow.JUMP, Flow.BRANCH, Flow.CALL):
+            deeper = (*returns, end) if flow is Flow.CALL else returns
+            yield address + instruction.distance, deeper, function
+        elif flow is Flow.RETURN and returns:
+            yield returns[-1], returns[:-1], function
+        elif flow is Flow.RETURN:
+            for source, _ in self.ways_into(function):
+                caller, way = (
+                    self.function_around(source) or range(source, source),
+                    self.code[source],
+                )
+                if way.flow is Flow.CALL:
+                    yield source + way.length, (), caller
+                elif source not in function:
+                    yield address, (), caller
+
+    def _find_use_of_return_address(self, address: int) -> bool:
+        """Only the callee's first instructions are looked at."""
+        depth = 0
+        for _ in range(_PROLOGUE):
+            address = self.code.landing(address)
+            instruction = self.code[address]
+            decoded, operand = instruction.decoded, instruction.memory
+            if instruction.flow is not Flow.NEXT:
+                break
+            if decoded.mnemonic == Mnemonic.POP and depth == 0:
+                return True
+            if operand and operand[:2] == (RSP, NONE) and 0 <= operand.displacement - depth < 8:
+                if decoded.mnemonic != Mnemonic.LEA and not decoded.has_lock_prefix:
+                    return True
+            if instruction.register(0) == RSP:
+                break
+            depth, address = depth - decoded.stack_pointer_increment, address + instruction.length
+        return False
+
+    @cached_property
+    def _long_branches(self) -> NDArray[np.int64]:
+        code, parts = self.image.code, [np.empty((2, 0), np.int64)]
+        for start, end in code:
+            for first in range(start, end, _CHUNK):
+                size = min(_CHUNK, end - first)
+                data = self.image.read(first, size + 6).ljust(size + 6, b"\0")
+                octets = np.frombuffer(data, np.uint8)
+                is_conditional = (octets[:size] == 0x0F) & (octets[1 : size + 1] & 0xF0 == 0x80)
+                places = np.flatnonzero((octets[:size] & 0xFE == 0xE8) | is_conditional)
+                fields = places + 1 + is_conditional[places]
+                targets = (
+                    first + fields + 4 + np.ndarray(size + 3, "<i4", data, strides=(1,))[fields]
+                )
+                is_code = (targets >= code[0].start) & (targets < code[-1].end)
+                parts.append(np.stack([targets[is_code], first + places[is_code]]))
+        table = np.concatenate(parts, axis=1)
+        return np.ascontiguousarray(table[:, np.argsort(table[0])])
+
+    @cached_property
+    def _stored_pointers(self) -> NDArray[np.int64]:
+        image = self.image
+        found = [relocations(image)["addend"]]
+        for load in () if image.is_position_independent else image.loads:
+            if load.flags & abi.PF_W and load.file_size >= 16:
+                skip = -load.address % 8
+                found.append(
+                    np.frombuffer(
+                        image.data, "<i8", (load.file_size - skip) // 8, load.offset + skip
+                    )
+                )
+        low, high = image.code[0].start, image.code[-1].end
+        return np.unique(
+            np.concatenate([words[(words >= low) & (words < high)] for words in found])
+        )
+
+
+def _flag_use(instruction: Instruction) -> tuple[int, int]:
+    decoded = instruction.decoded
+    if decoded.mnemonic in (Mnemonic.SYSCALL, Mnemonic.INT):
+        return 0, 0
+    is_counted = (
+        decoded.mnemonic in _SHIFTS and decoded.op_kind(decoded.op_count - 1) == OpKind.REGISTER
+    )
+    may_keep = is_counted or decoded.has_rep_prefix or decoded.has_repne_prefix
+    return decoded.rflags_read, 0 if may_keep else decoded.rflags_modified
+
+
+def _r11_use(instruction: Instruction) -> tuple[int, int]:
+    is_local_jump = instruction.flow is Flow.INDIRECT_JUMP and not instruction.is_relative
+    is_tls_call = instruction.flow is Flow.INDIRECT_CALL and instruction.memory == Operand(0)
+    if is_local_jump or is_tls_call or instruction.flow is Flow.INVALID:
+        return _R11, 0
+    uses = [
+        use for use in INFO.info(instruction.decoded).used_registers() if whole(use.register) == 11
+    ]
+    whole_forms = (Register.R11, Register.R11D)
+    if any(use.access != OpAccess.WRITE or use.register not in whole_forms for use in uses):
+        return _R11, 0
+    return 0, _R11 * bool(uses)

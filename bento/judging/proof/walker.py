@@ -1,0 +1,263 @@
+"""Walks the original and the new code side by side, along every path.
+
+Both must run the same instructions in the same order. Between two of those, each may have jumps,
+flushes and fences of its own, which ordering.py weighs against each other.
+"""
+
+import heapq
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from iced_x86 import Mnemonic
+
+from bento.judging.proof.instructions import RSP, SPIN, Code, Flow, Instruction
+from bento.judging.proof.loops import OPPOSITES
+from bento.judging.proof.merging import Meeting
+from bento.judging.proof.original import Original
+from bento.judging.proof.results import PathStep, Risk, Unproved
+from bento.judging.proof.semantics import action_of
+from bento.judging.proof.state import Action, State
+from bento.judging.proof.values import next_serial
+
+_MAX_SILENT = 20_000
+_SHOWN_STEPS = 200
+_SKIPPED = (Flow.NOP, Flow.JUMP)
+_Key = tuple[int, int, tuple[int, ...], object]
+# The last step, and the trail before it.
+_Trail = tuple[int, int, "_Trail"] | None
+Event = Callable[[], None]
+
+
+@dataclass(slots=True)
+class Cursor:
+    old: int
+    new: int
+    state: State
+    returns: tuple[int, ...] = ()  # of the inlined calls that are open
+    trail: _Trail = None
+    tested: int | None = None  # the address that the flags compare the next transfer's target with
+    target: int | None = None  # that target, once it is known
+    popped: int | None = None  # the register that the last instruction popped
+
+    def fork(self, old: int, new: int) -> "Cursor":
+        return replace(self, old=old, new=new, state=self.state.copy())
+
+
+class Walker:
+    """Subclasses say what the new code may do beyond the original's instructions."""
+
+    def __init__(
+        self, original: Original, new: Code, labels: set[int], special: set[int], budget: int
+    ) -> None:
+        """`labels` are where paths may meet. At `special` addresses, sequences are looked for."""
+        self._original = original
+        self._old = original.code
+        self._new = new
+        self._labels = labels
+        self._special = special
+        self._stops = labels | special
+        self._budget = budget
+        self._actions: dict[Instruction, Action | None] = original.actions
+        self._meetings: dict[_Key, tuple[Meeting, Cursor]] = {}
+        self._queue: list[tuple[int, int, _Key]] = []
+        self._queued: set[_Key] = set()
+        self._forks: list[Cursor] = []
+
+    def walk(self, cursor: Cursor) -> None:
+        self._forks.append(cursor)
+        while self._forks or self._queue:
+            is_resumed = not self._forks
+            if self._forks:
+                cursor = self._forks.pop()
+            else:
+                self._queued.remove(key := heapq.heappop(self._queue)[-1])
+                meeting, first = self._meetings[key]
+                cursor = replace(first, state=meeting.state.copy())
+            try:
+                self._run(cursor, is_resumed)
+            except Unproved as failure:
+                failure.path = failure.path or self._path(cursor)
+                raise
+
+    def _run(self, cursor: Cursor, is_resumed: bool) -> None:
+        while is_resumed or self._reach_next_instruction(cursor):
+            is_resumed = False
+            self._budget -= 1
+            if self._budget < 0:
+                raise Unproved(Risk.LIMIT, "its paths are too many to follow")
+            if not self._step(cursor):
+                return
+            self._run_equal_instructions(cursor)
+
+    def _run_equal_instructions(self, cursor: Cursor) -> None:
+        old, new, stops, state = self._old, self._new, self._stops, cursor.state
+        at, shift, actions = cursor.old, cursor.new - cursor.old, self._actions
+        try:
+            while (
+                (each := old[at]).is_simple and at + shift not in stops and new[at + shift] is each
+            ):
+                action = actions[each] if each in actions else self._action(each)
+                if action is not None:
+                    action(state, at)
+                cursor.popped = each.register(0) if each.mnemonic == Mnemonic.POP else None
+                at += each.length
+        finally:
+            cursor.old, cursor.new = at, at + shift
+
+    def _action(self, instruction: Instruction) -> Action | None:
+        if instruction not in self._actions:
+            self._actions[instruction] = action_of(instruction)
+        return self._actions[instruction]
+
+    def _reach_next_instruction(self, cursor: Cursor) -> bool:
+        """Passes both sides' jumps, flushes and fences. False if the path ends in a meeting."""
+        ours: list[tuple[int, Instruction, Event]] = []
+        meets = False
+        for _ in range(_MAX_SILENT):
+            at, instruction = cursor.new, self._new[cursor.new]
+            meets |= at in self._labels
+            if instruction.flow in _SKIPPED:
+                is_jump = instruction.flow is Flow.JUMP
+                cursor.new += instruction.distance if is_jump else instruction.length
+            elif instruction.is_silent:
+                ours.append((at, instruction, partial(self._run_new, cursor, at, instruction)))
+                cursor.new += instruction.length
+            elif at in self._special and (event := self._silent_sequence(cursor)):
+                ours.append((at, instruction, event))
+            else:
+                break
+        else:
+            self._spin(cursor)
+            return False
+        exit_ = None if cursor.new in self._new.within else self._old.landing(cursor.new)
+        theirs: list[int] = []
+        cursor.old = self._old.landing(cursor.old)
+        while self._old[cursor.old].is_silent and cursor.old != exit_ and len(theirs) < _MAX_SILENT:
+            theirs.append(cursor.old)
+            cursor.old = self._old.landing(cursor.old + self._old[cursor.old].length)
+        if ours or theirs:
+            self._weigh(cursor, theirs, ours)
+        is_in_sequence = cursor.tested is not None or cursor.target is not None
+        return not (meets and exit_ is None and not is_in_sequence and self._meet(cursor))
+
+    def _weigh(
+        self, cursor: Cursor, theirs: list[int], ours: list[tuple[int, Instruction, Event]]
+    ) -> None:
+        """The original goes first, since that leaves the most for the new code to cover. A
+        clflush that both have divides the two."""
+        old, done = self._old, 0
+        for at in theirs:
+            instruction, twin = old[at], None
+            for index in range(done, len(ours) if instruction.mnemonic == Mnemonic.CLFLUSH else 0):
+                if instruction.does_the_same(at, ours[index][1], ours[index][0]):
+                    twin = index
+                    break
+            if twin is None:
+                self._run_old(cursor, at, instruction)
+                continue
+            for _, _, event in ours[done : twin + 1]:
+                event()
+            done = twin + 1
+        for _, _, event in ours[done:]:
+            event()
+
+    def _run_old(self, cursor: Cursor, at: int, instruction: Instruction) -> None:
+        state = cursor.state
+        cursor.trail = at, cursor.new, cursor.trail
+        if instruction.memory is not None:
+            state.memory.note_flush(address := state.address(instruction.memory, at))
+            state.ordering.original_flush(address, instruction.mnemonic == Mnemonic.CLFLUSH)
+        elif instruction.mnemonic == Mnemonic.MFENCE:
+            state.ordering.original_mfence()
+        else:
+            state.ordering.original_sfence()
+
+    def _run_new(self, cursor: Cursor, at: int, instruction: Instruction) -> None:
+        state = cursor.state
+        if instruction.memory is not None:
+            state.memory.note_flush(address := state.address(instruction.memory, at))
+            state.ordering.flush(address, instruction.mnemonic == Mnemonic.CLFLUSH)
+        elif instruction.mnemonic == Mnemonic.MFENCE:
+            state.ordering.mfence()
+        else:
+            state.ordering.sfence()
+
+    def _meet(self, cursor: Cursor) -> bool:
+        key = (cursor.new, cursor.old, cursor.returns, (cursor.state.calls, cursor.popped))
+        if key not in self._meetings:
+            self._meetings[key] = Meeting(cursor.state), cursor
+        elif not self._meetings[key][0].absorb(cursor.state):
+            return True
+        if key not in self._queued:
+            self._queued.add(key)
+            heapq.heappush(self._queue, (cursor.new, next_serial(), key))
+        return True
+
+    def _step(self, cursor: Cursor) -> bool:
+        """Both sides stand at an instruction that does something. False if the path ends."""
+        old, new = self._old[cursor.old], self._new[cursor.new]
+        if old.flow is Flow.NEXT and old.does_the_same(cursor.old, new, cursor.new):
+            if action := self._action(old):
+                action(cursor.state, cursor.old)
+            cursor.popped = old.register(0) if old.mnemonic == Mnemonic.POP else None
+            cursor.old, cursor.new = cursor.old + old.length, cursor.new + new.length
+            return True
+        cursor.trail, cursor.popped = (cursor.old, cursor.new, cursor.trail), None
+        if Flow.BRANCH in (old.flow, new.flow) and self._branch(cursor, old, new):
+            return True
+        return self._transfer(cursor, old, new)
+
+    def _branch(self, cursor: Cursor, old: Instruction, new: Instruction) -> bool:
+        known = cursor.state.comparison
+        if known is not None and (old.condition or new.condition):
+            if old.condition:
+                cursor.old += old.distance if old.condition in known else old.length
+            if new.condition:
+                cursor.new += new.distance if new.condition in known else new.length
+            return True
+        ways = [new.length, new.distance]
+        if old.condition and OPPOSITES[old.condition] == new.condition:
+            ways.reverse()
+        elif (
+            old.flow is not new.flow
+            or old.mnemonic != new.mnemonic
+            or (not old.condition and old.data[:-1] != new.data[:-1])
+        ):
+            return False
+        if not old.condition and (action := self._action(old)):
+            action(cursor.state, cursor.old)
+        self._forks.append(cursor.fork(cursor.old + old.distance, cursor.new + ways[1]))
+        cursor.old, cursor.new = cursor.old + old.length, cursor.new + ways[0]
+        return True
+
+    def _spin(self, cursor: Cursor) -> None:
+        if self._old.landing(cursor.old) != SPIN:
+            raise Unproved(
+                Risk.RESULT, "the new code may go round in a circle, and the old does not"
+            )
+
+    def _read_pointer(self, cursor: Cursor) -> None:
+        pointer = self._original.pointer(cursor.old)
+        if pointer is not None and not isinstance(pointer, int):
+            cursor.state.read(cursor.state.address(pointer, 0), 8)
+
+    def _has_stack(self, cursor: Cursor) -> bool:
+        return cursor.state.registers[RSP][0].is_frame
+
+    def _silent_sequence(self, cursor: Cursor) -> Event | None:
+        """Passes a sequence that only flushes or fences, and returns what it does."""
+        return None
+
+    def _transfer(self, cursor: Cursor, old: Instruction, new: Instruction) -> bool:
+        raise NotImplementedError
+
+    def _path(self, cursor: Cursor) -> list[PathStep]:
+        steps, trail = list[PathStep](), (cursor.old, cursor.new, cursor.trail)
+        while len(steps) < _SHOWN_STEPS:
+            old, new, earlier = trail
+            steps.append(PathStep(max(old, 0), new, self._old[old].text(max(old, 0))))
+            if earlier is None:
+                break
+            trail = earlier
+        return list(dict.fromkeys(reversed(steps)))

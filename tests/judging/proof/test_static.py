@@ -1,0 +1,108 @@
+"""`verify --static`, on outputs that were changed after bento wrote them."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+
+import bento
+from bento.binary.elf import load_image, read_record
+from tests import tools
+from tests.rewriting.rewriter.building import assembly_file, function
+
+BODY = """mov [rsi], rdx; mov eax, 7; clflush [rdi]; mov [rsi+64], rdx; mfence; mov rcx, [rsi+128]
+test rcx, rcx; jz 1f; clflush [rdi+64]; add eax, 2; 1: ret"""
+SFENCE, MFENCE, NOP, CLWB, FULL = "0faef8", "0faef0", "0f1f00", "660fae37", "f0830c2400"
+
+
+@pytest.fixture
+def pair(tmp_path):
+    text = function("commit", BODY) + ".globl main\n" + function("main", "xor eax, eax; ret")
+    program = tools.compile_program(tmp_path / "main", assembly_file(tmp_path / "main.s", text))
+    return program, bento.patch(program).output
+
+
+def tamper(output, old, new, occurrence=0):
+    image, old = load_image(output), bytes.fromhex(old)
+    (start, size), data = read_record(image).functions[0].code, bytearray(image.data)
+    places = [
+        at
+        for at in range(image.offset_of(start), image.offset_of(start) + size)
+        if data.startswith(old, at)
+    ]
+    data[places[occurrence] : places[occurrence] + len(old)] = bytes.fromhex(new)
+    output.unlink()
+    output.write_bytes(data)
+
+
+def test_bentos_output_is_proved(pair):
+    document = json.loads(tools.bento("verify", "--static", "--json", *pair).stdout)
+    assert (document["verdict"], [f["name"] for f in document["functions"]]) == (
+        "proved",
+        ["commit"],
+    )
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "occurrence", "risk"),
+    [
+        (SFENCE, NOP, 0, "store-order durability"),
+        (SFENCE, NOP, 1, "store-order durability"),
+        (SFENCE, NOP, -1, "store-order durability"),
+        (CLWB, "0f1f4000", 0, "durability"),
+        (CLWB, "660fae36", 0, "durability"),
+        (FULL, "0f1f440000", 0, "load-order"),
+        ("83c002", "83c003", 0, "result"),
+        ("4885c974", "4885c975", 0, "result"),
+        ("48895640", "48895648", 0, "result"),
+    ],
+)
+def test_a_lost_guarantee_is_named(pair, old, new, occurrence, risk):
+    tamper(pair[1], old, new, occurrence)
+    (failure,) = bento.verify(*pair, static=True).unproved
+    assert failure.name == "commit" and failure.risk in risk.split() and failure.path
+    assert "commit" in tools.bento("verify", "--static", *pair, status=1).stdout
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [(SFENCE, MFENCE), (CLWB, "900fae3f"), (FULL, MFENCE + "6690")]
+)
+def test_a_stronger_form_is_still_proved(pair, old, new):
+    tamper(pair[1], old, new)
+    assert bento.verify(*pair, static=True).passed
+
+
+def test_an_assumption_counts_only_if_the_record_names_it(pair):
+    bento.patch(pair[0], pair[1], assume=["single-threaded"])
+    assert bento.verify(*pair, static=True).assume == ["single-threaded"]
+    pair[1].write_bytes(pair[1].read_bytes().replace(b'["single-threaded"]', b"[]".ljust(19)))
+    assert bento.verify(*pair, static=True).verdict == "violation"
+
+
+def test_what_is_not_proved_gets_status_2(pair, tmp_path):
+    assert "no record" in tools.bento("verify", "--static", pair[0], "/bin/true", status=2).stderr
+    assert bento.verify("/bin/true", pair[1], static=True).status == 2
+    bento.patch(pair[0], tmp_path / "asserted", redirect=["commit=persist-line"])
+    assert "asserted" in bento.verify(pair[0], tmp_path / "asserted", static=True).cause
+
+
+def test_damage_is_never_proved_by_accident_and_never_crashes(pair, tmp_path):
+    image, rng = load_image(pair[1]), random.Random(0)
+    text = image.section(".text")
+    for round_ in range(150):
+        data, hits_code = bytearray(image.data), round_ % 10 == 0
+        at = (
+            rng.randrange(text.offset, text.offset + text.size)
+            if hits_code
+            else rng.randrange(len(data))
+        )
+        data[at] ^= 1 << rng.randrange(8)
+        Path(tmp_path, "damaged").unlink(missing_ok=True)
+        Path(tmp_path, "damaged").write_bytes(data[: at if round_ % 7 == 6 else None])
+        try:
+            assert not (
+                bento.verify(pair[0], tmp_path / "damaged", static=True).passed and hits_code
+            )
+        except bento.BentoError:
+            continue
