@@ -8,7 +8,8 @@ from bento.rewriting.device.measurement import measurement_path
 from bento.rewriting.device.payoffs import REWRITES, Payoff
 from bento.rewriting.device.stopwatch import Task, stopwatch
 from bento.rewriting.rules.catalogue import RULES
-from bento.rewriting.rules.cpu import cpu_named, read_host
+from bento.rewriting.rules.cpu import cpu_named
+from bento.support.host import read_host
 from bento.support.timing import Estimate
 from tests.tools import bento, compile_program
 

@@ -56,3 +56,8 @@ def sites_of(result, *kinds):
 def unconverted(result):
     sites = sites_of(result, "clflush", "clflushopt")
     return [site for site in sites if site.action not in ("rewritten", "removed")]
+
+
+def unconverted_but_pinned(result):
+    """A function with a computed goto stays where it is."""
+    return [site for site in unconverted(result) if "stays where it is" not in site.reason]

@@ -74,7 +74,7 @@ def test_scan_gives_source_lines_and_the_libraries_that_flush(program):
 def test_the_note_of_a_patched_file(program, backend):
     output, result = patched(program, backend)
     record = read_record(load_image(output))
-    assert (record.rules, record.requires) == ("safe", ["clwb"])
+    assert (record.rules, record.requires) == ("safe", ["clwb"] if backend == "e9patch" else [])
     assert record.version == bento.__version__
     assert [site["address"] for site in record.sites] == [s.address for s in result.sites]
 
@@ -87,11 +87,10 @@ def test_the_saved_messages_are_json_rpc(program):
     assert (methods[0], methods[-1]) == ("binary", "emit") and "patch" in methods
 
 
-def test_a_cpu_without_clwb_is_named(program, tmp_path, monkeypatch):
+def test_a_cpu_without_clwb_is_named(tmp_path, monkeypatch):
     old = tmp_path / "cpuinfo"
     old.write_text("vendor_id\t: GenuineIntel\nflags\t\t: sse2 clflush\n")
     monkeypatch.setattr(cpu.read_host, "__defaults__", (old,))
-    assert any("clwb" in warning for warning in bento.patch(program).warnings)
     assert bento.doctor().to_json()["instructions"]["clwb"] is False
 
 

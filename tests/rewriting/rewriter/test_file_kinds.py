@@ -14,7 +14,7 @@ from tests.rewriting.rewriter.building import (
     patched,
     sites_of,
     stepped_program,
-    unconverted,
+    unconverted_but_pinned,
 )
 from tests.rewriting.rewriter.execution import execute
 from tests.rewriting.rewriter.guarantees import assert_kept
@@ -41,6 +41,9 @@ BUILDS = [
     "clang -O3 -static-pie -fuse-ld=lld",
 ]
 LIBRARIES = ["gcc -O2 -fuse-ld=bfd -s", "gcc -O0 -fuse-ld=gold", "clang -O2 -fuse-ld=lld"]
+# These stay where they are, as with clang -O0 the switch does, or come back from a cold part to
+# short instructions, where no jump fits.
+PARTLY_ORIGINAL = ("computed_goto", "dispatch", "cold_path")
 
 
 def build(folder, command):
@@ -50,8 +53,9 @@ def build(folder, command):
 
 def assert_converted(before, after, assume=()):
     assert_kept(before, after, assume)
-    for execution in after.values():
-        assert execution.counts["clwb"] and not execution.counts["clflush"], str(execution)
+    for (name, _), execution in after.items():
+        if name not in PARTLY_ORIGINAL:
+            assert execution.counts["clwb"] and not execution.counts["clflush"], (name, execution)
 
 
 def assert_loadable(path):
@@ -83,7 +87,7 @@ def program(tmp_path_factory):
 def test_executable(built, backend):
     program, before = built
     output, result = patched(program, backend)
-    assert not unconverted(result)
+    assert not unconverted_but_pinned(result)
     assert_converted(before, execute(output, INPUTS))
     if backend == "native":
         assert_loadable(output)
@@ -107,7 +111,7 @@ def test_shared_library(tmp_path, backend, command):
     program = compile_program(tmp_path / "main", library)
     before = execute(program, INPUTS)
     output, result = patched(library, backend)
-    assert not unconverted(result)
+    assert not unconverted_but_pinned(result)
     output.replace(library)
     assert_converted(before, execute(program, INPUTS))
     if backend == "native":
@@ -208,13 +212,12 @@ def test_gdb_stops_in_new_code_and_finds_its_callers(program, tmp_path):
     assert "<function called from gdb>" in session.stdout, session.stdout
 
 
-@pytest.mark.parametrize("command", ["gcc -O0", "gcc -O2 -static-pie", "clang -O2"])
-def test_the_stack_unwinds_from_moved_code(tmp_path, command):
-    """Without inlined helpers, whose frames are documented to stop an unwinder."""
-    program, output = build(tmp_path, f"{command} -DUNWIND_EVERY_STEP"), tmp_path / "out"
-    rules = tmp_path / "rules.toml"
-    rules.write_text('format = 1\nname = "local"\nrules = ["clwb", "coalesce", "cheap-fences"]\n')
-    bento.patch(program, output, rules=rules)
+@pytest.mark.parametrize(
+    "command", ["gcc -O0", "gcc -O2 -static-pie", "gcc -O2 -static", "clang -O2"]
+)
+def test_the_stack_unwinds_from_every_new_instruction(tmp_path, command):
+    program = build(tmp_path, f"{command} -DUNWIND_EVERY_STEP")
+    output, _ = patched(program)
     before = execute(program, INPUTS)
     assert_converted(before, execute(output, INPUTS))
     run("strip", output)

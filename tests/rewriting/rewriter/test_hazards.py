@@ -70,7 +70,8 @@ ROOMY = {
     "stores_between": "mov [rdi], rsi; clflush [rdi]; mov [rcx], rsi; clflush [rcx]; mfence",
     "flush_in_an_immediate": "mov eax, 0x38ae0f; clflush [rdi]; movabs r8, 0xf8ae0f38ae0f; "
     "add rax, r8",
-    "return_address_is_read": "clflush [rdi]; call 1f; 1: pop rax; lea r8, [rip+1b]; sub rax, r8",
+    "return_address_is_read": "clflush [rdi]; xor eax, eax; call 1f; 1: pop rax; "
+    "lea r8, [rip+1b]; sub rax, r8",
 }
 # These may be kept, with a reason, but must never break.
 CRAMPED = {
@@ -156,7 +157,7 @@ def test_an_unknown_instruction_before_a_flush_is_reported(tmp_path):
 
 
 def test_landing_pads_and_the_cet_note_survive(tmp_path):
-    body = "endbr64; clflush [rsi]; call callee; 1: xor eax, eax; ret"
+    body = "endbr64; clflush [rsi]; xor eax, eax; call callee; 1: xor eax, eax; ret"
     callee = "endbr64; lea rax, [rip+1b]; cmp rax, [rsp]; jne 2f; mov [rsi], rax; ret; 2: ud2"
     text = ".globl main\n" + function("main", body) + function("callee", callee)
     program = main_program(tmp_path, text, "-fcf-protection=full", "-Wl,-z,ibt,-z,shstk")
@@ -264,24 +265,33 @@ def test_a_relocation_in_the_code_is_never_lost(tmp_path, backend):
             patched(program, backend)
 
 
-def test_tiny_functions_with_no_padding(tmp_path):
+def test_tiny_functions_with_no_padding_stay(tmp_path):
     text = "".join(
         case(f"tiny_{n}", "clflush [rdi]; ret").replace(".p2align 4", "") for n in range(3)
     )
     program = stepped_assembly(tmp_path / "tiny", text)
     output, result = patched(program)
     assert_kept(execute(program), execute(output))
-    assert len(result.sites) == 3 and not unconverted(result)
+    assert [site.action for site in result.sites[:2]] == ["skipped"] * 2
+    assert all("no jump" in site.reason for site in unconverted(result))
 
 
-def test_a_file_with_no_note_to_spare(tmp_path):
+@pytest.mark.parametrize("layout", ["separate-code", "noseparate-code"])
+def test_a_file_with_nothing_behind_its_headers_that_can_move(tmp_path, layout):
     body = "clflush [rsp]; mov edi, 42; mov eax, 60; syscall; ud2"
     text = ".globl _start\n" + function("_start", body) + ".bss\n.skip 100000\n"
-    program = main_program(tmp_path, text, "-nostdlib", "-static", "-Wl,--build-id=none")
+    program = main_program(
+        tmp_path, text, "-nostdlib", "-static", f"-Wl,--build-id=none,-z,{layout}"
+    )
     assert "NOTE" not in run("readelf", "--segments", program).stdout
     output, result = patched(program)
-    assert not unconverted(result) and any("strip" in warning for warning in result.warnings)
+    assert not unconverted(result)
     run(output, status=42)
+    if layout == "separate-code":
+        run("strip", output)
+        run(output, status=42)
+    else:
+        assert any("strip" in warning for warning in result.warnings)
 
 
 def test_a_file_with_no_section_headers(tmp_path, backend):

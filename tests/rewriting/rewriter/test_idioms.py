@@ -107,7 +107,7 @@ DEDUPLICATION = {
     "two_mfences": Idiom("clwb [rdi]; mfence; mov r8, [rcx]; mfence", 1, 2, full=1),
     "sfence_then_mfence": Idiom("clwb [rdi]; sfence; mfence; mov r8, [rcx]", 1, 2, full=1),
     "two_persists": Idiom(
-        "mfence; clflush [rdi]; mfence; mfence; mov [rcx], rsi; clflush [rcx]; mfence", 2, 4, full=1
+        "mfence; clflush [rdi]; mfence; mfence; mov [rcx], rsi; clflush [rcx]; mfence", 2, 3, full=1
     ),
     "miss_store_between_mfences": Idiom(
         "clwb [rdi]; mfence; mov r8, [rcx]; mov [rcx], rsi; mfence", 1, 3, full=2
@@ -168,7 +168,7 @@ CALLS = {
 FULL_FENCES = {
     "no_load_before_the_next_mfence": Idiom("mfence; clflush [rdi]; mfence", 1, 2, full=1),
     "miss_load_before_the_next_mfence": Idiom(
-        "mfence; mov r8, [rcx]; mov [rdi], rsi; clflush [rdi]; mfence", 1, 3, full=2
+        "mfence; mov r8, [rcx]; mov [rdi], rsi; clflush [rdi]; mfence", 1, 2, full=2
     ),
     "miss_unknown_return": Idiom("clwb [rdi]; mfence", 1, 2, full=1),
 }

@@ -12,8 +12,13 @@ def rule_file(tmp_path, text, encoding="utf-8"):
     return path
 
 
-def test_the_default_holds_every_rule_but_the_papers():
-    assert load_rule_set("safe").rules == RULES.keys() - {"paper"}
+def test_the_default_holds_every_rule_that_needs_no_asking():
+    assert load_rule_set("safe").rules == RULES.keys() - {
+        "paper",
+        "overlap",
+        "persistent-caches",
+        "unordered-copies",
+    }
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

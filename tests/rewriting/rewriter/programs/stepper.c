@@ -14,6 +14,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/uio.h>
 #include <ucontext.h>
 #include <unistd.h>
 
@@ -65,11 +66,13 @@ static void log_step(const greg_t *registers) {
         give_up(SIGXCPU);
     struct step *step = &steps[header.steps++];
     memcpy(step->registers, registers, sizeof step->registers);
-    unsigned char *code = (unsigned char *)registers[REG_RIP], resident;
+    unsigned char *code = (unsigned char *)registers[REG_RIP];
     size_t size = PAGE - (uintptr_t)code % PAGE;
-    if (size >= sizeof step->code || mincore(code + size, PAGE, &resident) == 0)
-        size = sizeof step->code;
-    memcpy(step->code, code, size);
+    memcpy(step->code, code, size < sizeof step->code ? size : sizeof step->code);
+    /* The next page may not be readable. */
+    struct iovec to = {step->code, sizeof step->code}, from = {code, sizeof step->code};
+    if (size < sizeof step->code)
+        process_vm_readv(getpid(), &to, 1, &from, 1, 0);
 }
 
 #ifdef UNWIND_EVERY_STEP
@@ -85,9 +88,6 @@ static _Unwind_Reason_Code visit_frame(struct _Unwind_Context *frame, void *arri
 }
 
 static void check_unwinding(const greg_t *registers) {
-    /* A jump may be an island, which has no entry of its own. It cannot fault. */
-    if (*(unsigned char *)registers[REG_RIP] == 0xe9)
-        return;
     int arrived = 0;
     _Unwind_Backtrace(visit_frame, &arrived);
     if (!arrived)

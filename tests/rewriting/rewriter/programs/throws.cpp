@@ -15,10 +15,7 @@ struct FlushOnExit {
 
 __attribute__((noinline)) static void fail(int code) {
     void *frames[16];
-    int depth = backtrace(frames, 16);
-    // The offset in the page is the part of a return address that ASLR keeps.
-    for (int i = 0; i < depth; i++)
-        std::printf("%lx ", reinterpret_cast<unsigned long>(frames[i]) % 4096);
+    std::printf("%d frames ", backtrace(frames, 16));
     _mm_clflush(line);
     if (code % 2)
         throw std::runtime_error("odd");
