@@ -7,20 +7,24 @@ add_executable(bento-observer
   observer/stores.c observer/syscalls.c observer/tasks.c observer/watch.c)
 target_link_libraries(bento-observer bento-recorder)
 
-add_executable(bento-collector probe/collector.c)
+add_executable(bento-collector collector/collector.c recorder/exec.c)
 target_link_libraries(bento-collector bento-recorder)
 
 # It runs between any two instructions of another program, whatever the build type.
-add_executable(bento-probe probe/entry.c probe/probe.c)
+enable_language(ASM)
+add_executable(bento-probe
+  probe/cache.c probe/decode.c probe/emit.c probe/entry.S probe/files.c probe/instrument.c
+  probe/kernel_stores.c probe/log.c probe/observe.c probe/paths.c probe/regions.c probe/rseq.c
+  probe/signals.c probe/start.c probe/support.c probe/syscalls.c probe/threads.c probe/translate.c
+  recorder/exec.c)
+target_compile_definitions(bento-probe PRIVATE _GNU_SOURCE)
 target_include_directories(bento-probe PRIVATE recorder)
 target_compile_options(bento-probe PRIVATE
   -O2 -ffreestanding -fpie -fvisibility=hidden -mgeneral-regs-only -fno-jump-tables
   -fno-stack-protector -fno-sanitize=all -fno-lto -fcf-protection=none
-  -fno-asynchronous-unwind-tables)
+  -fno-asynchronous-unwind-tables -fno-strict-aliasing -U_FORTIFY_SOURCE)
 target_link_options(bento-probe PRIVATE
-  -nostdlib -static -fno-sanitize=all -Wl,--build-id=none,--no-relax
-  -T ${CMAKE_CURRENT_SOURCE_DIR}/probe/probe.ld)
-set_target_properties(bento-probe PROPERTIES LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/probe/probe.ld)
+  -nostdlib -static-pie -fno-sanitize=all)
 
 add_custom_target(analysis DEPENDS bento-observer bento-collector bento-probe)
 
@@ -28,6 +32,7 @@ set(home ${BENTO_DATA_DIR}/analysis)
 install(TARGETS bento-observer bento-collector bento-probe
   DESTINATION ${home} COMPONENT wheel EXCLUDE_FROM_ALL)
 # The Pin tool is built on the user's machine, against the user's kit.
-install(DIRECTORY pin probe recorder DESTINATION ${home} COMPONENT wheel EXCLUDE_FROM_ALL)
+install(DIRECTORY pin DESTINATION ${home} COMPONENT wheel EXCLUDE_FROM_ALL)
 
 add_subdirectory(device)
+add_subdirectory(view)

@@ -8,32 +8,6 @@
 
 enum { SYSCALL_LENGTH = 2, MAX_ERROR = 4095 };
 
-static bool changes_paths(uint64_t number) {
-    switch (number) {
-    case SYS_open:
-    case SYS_openat:
-    case SYS_openat2:
-    case SYS_creat:
-    case SYS_truncate:
-    case SYS_unlink:
-    case SYS_unlinkat:
-    case SYS_rename:
-    case SYS_renameat:
-    case SYS_renameat2:
-    case SYS_mkdir:
-    case SYS_mkdirat:
-    case SYS_rmdir:
-    case SYS_link:
-    case SYS_linkat:
-    case SYS_symlink:
-    case SYS_symlinkat:
-    case SYS_mknod:
-    case SYS_mknodat:
-        return true;
-    }
-    return false;
-}
-
 static bool uses_files(uint64_t number) {
     switch (number) {
     case SYS_read:
@@ -86,8 +60,6 @@ bool enter_syscall(struct task *task) {
                                              .offset = number,
                                              .size = call[1]});
     }
-    if (changes_paths(number))
-        consult(task, ASK_BEFORE_SYSCALL);
     if (number == SYS_exit_group)
         refresh_space(&task->thread);
     return changes_memory(number) || number == SYS_clone || number == SYS_clone3 ||

@@ -65,7 +65,7 @@ static void seize(pid_t child) {
 }
 
 void start_tasks(void) {
-    command = launch_command(seize);
+    command = launch_command(seize, NULL);
     obtain_task(command)->state = TASK_AWAY;
     catch_signal(SIGALRM, end_slice);
 }

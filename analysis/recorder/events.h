@@ -22,6 +22,16 @@ enum event_kind {
     EVENT_UNWATCHED,
     EVENT_CALL_ENTER,
     EVENT_CALL_RETURN,
+    EVENT_INPUT,
+    EVENT_SEND,
+    EVENT_FILE_CREATE,
+    EVENT_FILE_WRITE,
+    EVENT_FILE_RESIZE,
+    EVENT_FILE_SYNC,
+    EVENT_FILE_RENAME,
+    EVENT_FILE_LINK,
+    EVENT_FILE_REMOVE,
+    EVENT_FOLDER_CREATE,
 };
 
 enum event_flag {
@@ -32,7 +42,10 @@ enum event_flag {
     FLAG_KERNEL = 16,
 };
 
-enum { LINE_BYTES = 64, PAGE_BYTES = 4096 };
+enum loss { LOST_ADDRESS, LOST_PATH };
+
+enum { LINE_BYTES = 64, PAGE_BYTES = 4096, MAX_STORE = 1 << 16, MAX_CALLERS = 40 };
+#define GOLDEN_RATIO 0x9e3779b97f4a7c15
 
 static inline uint64_t fold(uint64_t a, uint64_t b) {
     __uint128_t product = (__uint128_t)a * b;
@@ -43,7 +56,7 @@ static inline uint64_t fold(uint64_t a, uint64_t b) {
 static inline uint64_t hash_line(const volatile uint64_t *words) {
     uint64_t sum = 0, salt = 0x243f6a8885a308d3;
 #pragma GCC unroll 8
-    for (int i = 0; i < 8; i++, salt += 0x9e3779b97f4a7c15)
+    for (int i = 0; i < 8; i++, salt += GOLDEN_RATIO)
         sum += fold(words[i] ^ salt, 0xd1342543de82ef95);
     return sum ? sum : 1;
 }
@@ -59,7 +72,6 @@ struct path {
     uint32_t base; /* with frame_size, where the caller's stack begins */
     int32_t frame_size;
     int32_t saved_bp; /* relative to the caller's stack; zero if rbp still has its value */
-    uint64_t caller;  /* where the call was inlined, and so pushed no return address */
 };
 
 struct frame {
@@ -68,7 +80,7 @@ struct frame {
 
 /* The slot that holds this path, or else the free one where it belongs. */
 static inline uint32_t path_slot(const struct path *paths, uint32_t parent, uint64_t pc) {
-    uint32_t slot = (uint32_t)fold(pc ^ (uint64_t)parent << 32, 0x9e3779b97f4a7c15);
+    uint32_t slot = (uint32_t)fold(pc ^ (uint64_t)parent << 32, GOLDEN_RATIO);
     for (;; slot++) {
         const struct path *path = &paths[slot %= PATH_SLOTS];
         uint64_t held = __atomic_load_n(&path->pc, __ATOMIC_ACQUIRE);
@@ -85,7 +97,7 @@ static inline bool unwind(const struct path *path, struct frame *frame,
         return false;
     if (path->saved_bp)
         frame->bp = read_word(top + path->saved_bp);
-    frame->pc = path->caller ? path->caller : read_word(top - 8);
+    frame->pc = read_word(top - 8);
     frame->sp = top;
     return frame->pc != 0;
 }

@@ -13,12 +13,16 @@ static struct {
     uint32_t thread[BATCH_EVENTS], site[BATCH_EVENTS], mapping[BATCH_EVENTS], size[BATCH_EVENTS];
     uint8_t kind[BATCH_EVENTS], flags[BATCH_EVENTS];
     uint8_t data[BATCH_DATA + MAX_STORE];
+    uint64_t payload_size;
+    uint8_t payload[BATCH_DATA + MAX_STORE];
 } batch;
 
 void send_events(void) {
     size_t count = batch.count;
     if (!count)
         return;
+    if (batch.payload_size)
+        tell(TELL_PAYLOAD, batch.payload, batch.payload_size);
     tell_header(TELL_EVENTS, sizeof batch.count + count * (8 + 4 * 4 + 2) + batch.data_size);
     tell_part(&batch.count, sizeof batch.count);
     tell_part(batch.offset, count * 8);
@@ -29,7 +33,7 @@ void send_events(void) {
     tell_part(batch.kind, count);
     tell_part(batch.flags, count);
     tell_part(batch.data, batch.data_size);
-    batch.count = batch.data_size = 0;
+    batch.count = batch.data_size = batch.payload_size = 0;
 }
 
 void finish_trace(int wait_status) {
@@ -99,8 +103,7 @@ uint32_t obtain_path(struct path *paths, struct thread *thread, uint32_t parent,
                                 .site = found[0],
                                 .base = crowded ? FRAME_UNKNOWN : found[1],
                                 .frame_size = found[2],
-                                .saved_bp = found[3],
-                                .caller = found[4]};
+                                .saved_bp = found[3]};
     __atomic_store_n(&paths[slot].pc, pc, __ATOMIC_RELEASE);
     used++;
     return slot;
@@ -124,7 +127,7 @@ void record(struct thread *thread, struct event event) {
     batch.size[i] = event.size;
     batch.kind[i] = event.kind;
     batch.flags[i] = event.flags;
-    if (batch.count == BATCH_EVENTS || batch.data_size >= BATCH_DATA)
+    if (batch.count == BATCH_EVENTS || batch.data_size + batch.payload_size >= BATCH_DATA)
         send_events();
 }
 
@@ -136,13 +139,22 @@ static void locate(struct thread *thread, struct event *event, uint64_t address)
     event->offset = range ? address - range->origin : address;
 }
 
-void record_at(struct thread *thread, struct event event, uint64_t address, const void *data) {
-    locate(thread, &event, address);
+void record_payload(const void *bytes, size_t size) {
+    memcpy(batch.payload + batch.payload_size, bytes, size);
+    batch.payload_size += size;
+}
+
+void record_with_data(struct thread *thread, struct event event, const void *data) {
     if (data) {
         memcpy(batch.data + batch.data_size, data, event.size);
         batch.data_size += event.size;
     }
     record(thread, event);
+}
+
+void record_at(struct thread *thread, struct event event, uint64_t address, const void *data) {
+    locate(thread, &event, address);
+    record_with_data(thread, event, data);
 }
 
 /* What a line held at its last flush. */
@@ -158,6 +170,10 @@ void record_flush(struct thread *thread, uint8_t kind, uint32_t site, uint64_t a
                   uint64_t hash) {
     struct event event = {.kind = kind, .site = site};
     locate(thread, &event, address);
+    record_hashed_flush(thread, event, hash);
+}
+
+void record_hashed_flush(struct thread *thread, struct event event, uint64_t hash) {
     uint64_t *last = flushed_hash(event.mapping, event.offset);
     event.flags = *last == hash ? FLAG_UNCHANGED : 0;
     *last = hash;

@@ -46,11 +46,14 @@ void record(struct thread *thread, struct event event);
 void record_at(struct thread *thread, struct event event, uint64_t address, const void *data);
 void record_flush(struct thread *thread, uint8_t kind, uint32_t site, uint64_t address,
                   uint64_t hash);
+/* For events whose mapping and offset are known. */
+void record_with_data(struct thread *thread, struct event event, const void *data);
+void record_hashed_flush(struct thread *thread, struct event event, uint64_t hash);
+/* The bytes of the SEND that is recorded next. */
+void record_payload(const void *bytes, size_t size);
 void record_fence(struct thread *thread, uint8_t kind, uint32_t site);
 void record_loss(enum loss loss);
 void send_events(void);
 void finish_trace(int wait_status);
-
-enum { MAX_STORE = 1 << 16 };
 
 #endif

@@ -12,6 +12,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "exec.h"
+
 volatile sig_atomic_t stop_requested;
 static int channel;
 
@@ -41,17 +43,28 @@ struct answer supervisor_start(int argc, char **argv) {
     return ask(ASK_SETTINGS, NULL, 0);
 }
 
-static pid_t parent_of(pid_t pid) {
-    char text[512];
+/* The fields of /proc/PID/stat from the state on, or NULL. Valid until the next call. */
+static const char *status_of(pid_t pid) {
+    static char text[512];
     snprintf(text, sizeof text, "/proc/%d/stat", pid);
     int file = open(text, O_RDONLY);
     if (file < 0)
-        return 0;
+        return NULL;
     ssize_t size = read(file, text, sizeof text - 1);
     close(file);
     text[size > 0 ? size : 0] = 0;
     const char *after_name = strrchr(text, ')');
-    return after_name ? atoi(after_name + 4) : 0;
+    return after_name ? after_name + 2 : NULL;
+}
+
+static pid_t parent_of(pid_t pid) {
+    const char *status = status_of(pid);
+    return status ? atoi(status + 2) : 0;
+}
+
+bool is_running(pid_t tid) {
+    const char *status = status_of(tid);
+    return status && *status != 'Z' && *status != 'X';
 }
 
 /* Orphans become this process's children, so killing children until none is left kills all. */
@@ -122,13 +135,15 @@ struct answer ask(enum request request, const void *body, size_t size) {
 }
 
 static char **take_strings(char **text, size_t count) {
-    char **strings = allocate((count + 1) * sizeof *strings);
+    char **strings =
+        (char **)allocate((EXEC_SPARE_WORDS + count + 2) * sizeof *strings) + EXEC_SPARE_WORDS;
     for (size_t i = 0; i < count; i++, *text += strlen(*text) + 1)
         strings[i] = *text;
     return strings;
 }
 
-static _Noreturn void become_command(const uint64_t *words, int gate) {
+static _Noreturn void become_command(const uint64_t *words, int gate,
+                                     int (*start)(char *, char **, char **)) {
     bool aslr = words[0];
     char *program = (char *)&words[3], *text = program + strlen(program) + 1, byte;
     char **arguments = take_strings(&text, words[1]);
@@ -138,20 +153,23 @@ static _Noreturn void become_command(const uint64_t *words, int gate) {
         _exit(127);
     if (!aslr)
         personality(personality(0xffffffff) | ADDR_NO_RANDOMIZE);
-    execve(program, arguments, environment);
+    if (start)
+        errno = start(program, arguments, environment);
+    else
+        execve(program, arguments, environment);
     /* The supervisor is silent until an exec has succeeded, so the channel is free. */
     tell(TELL_FAILURE, WORDS(FAILED_EXEC, errno));
     _exit(127);
 }
 
-pid_t launch_command(void (*attach)(pid_t child)) {
+pid_t launch_command(void (*attach)(pid_t child), int (*start)(char *, char **, char **)) {
     struct answer command = ask(ASK_COMMAND, NULL, 0);
     int gate[2];
     pid_t child = pipe2(gate, O_CLOEXEC) ? -1 : fork();
     if (child < 0)
         fail(FAILED_SYSTEM, errno);
     if (child == 0)
-        become_command(command.words, gate[0]);
+        become_command(command.words, gate[0], start);
     /* The terminal sends these to the command and to bento too, which decide what follows. */
     signal(SIGINT, SIG_IGN);
     signal(SIGQUIT, SIG_IGN);
@@ -163,5 +181,9 @@ pid_t launch_command(void (*attach)(pid_t child)) {
         fail(FAILED_SYSTEM, errno);
     close(gate[0]);
     close(gate[1]);
+    /* The command holds its own copies, and a pipe must end when the command closes it. */
+    int nothing = open("/dev/null", O_RDWR);
+    dup2(nothing, STDIN_FILENO);
+    dup2(nothing, STDOUT_FILENO);
     return child;
 }

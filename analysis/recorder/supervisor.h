@@ -1,5 +1,6 @@
 /* The process that starts the traced command, outlives all its descendants, and talks to bento.
- * Whatever needs a decoder or an ELF reader is asked of bento; see bento/running/tracers/channel.py. */
+ * Whatever needs a decoder or an ELF reader is asked of bento; see
+ * bento/running/tracers/channel.py. */
 #ifndef BENTO_SUPERVISOR_H
 #define BENTO_SUPERVISOR_H
 
@@ -16,19 +17,24 @@ enum request {
     TELL_LOSS,
     TELL_FAILURE,
     TELL_END,
+    TELL_PAYLOAD,
+    TELL_FILE,
+    TELL_ESCAPE,
+    TELL_REFUSAL,
     ASK_SETTINGS,
     ASK_COMMAND,
     ASK_MAPS,
     ASK_PATH,
     ASK_BREAKPOINTS,
     ASK_INSTRUCTION,
-    ASK_BEFORE_SYSCALL,
     ASK_AFTER_SYSCALL,
-    ASK_DLOPEN,
+    ASK_REGION,
+    ASK_FRAME,
+    ASK_SITE,
+    ASK_SHAPE,
 };
 
 enum failure { FAILED_EXEC, FAILED_PTRACE, FAILED_SYSTEM };
-enum loss { LOST_ADDRESS, LOST_THREAD, LOST_PATH };
 
 /* Valid until the next question. */
 struct answer {
@@ -43,8 +49,11 @@ extern volatile sig_atomic_t stop_requested;
 
 /* Returns the settings of the engine. */
 struct answer supervisor_start(int argc, char **argv);
-/* `attach`, if given, is called before the command's first instruction. */
-pid_t launch_command(void (*attach)(pid_t child));
+/* `attach`, if given, is called before the command's first instruction. `start`, if given,
+ * stands for execve, and returns an error number. */
+pid_t launch_command(void (*attach)(pid_t child), int (*start)(char *, char **, char **));
+/* False for a zombie too. */
+bool is_running(pid_t tid);
 /* No system call is restarted after `handler` has run. */
 void catch_signal(int number, void (*handler)(int));
 void kill_descendants(void);

@@ -101,12 +101,15 @@ class Trace:
 
     def initial_content(self, mapping: int) -> Iterator[tuple[int, bytes]]:
         """(offset, bytes) that a PM mapping held before its stores. The rest was zero."""
+        return ((at, data) for owner, at, data in self.all_initial_content() if owner == mapping)
+
+    def all_initial_content(self) -> Iterator[tuple[int, int, bytes]]:
         for position, plain in self._chunks(Chunk.CONTENT):
             owner, offset = layout.CONTENT.unpack_from(plain.ljust(layout.CONTENT.size))
             if owner >= len(self.mappings) or offset > _MAX_OFFSET:
                 self._damaged(position, "contents of an unknown place")
-            elif owner == mapping:
-                yield offset, plain[layout.CONTENT.size :]
+            else:
+                yield owner, offset, plain[layout.CONTENT.size :]
 
     def extent(self, mapping: int) -> int:
         """The end of the furthest part of a shared file that was mapped."""

@@ -1,15 +1,14 @@
 """Running an engine's supervisor process, and answering it. See analysis/recorder/supervisor.h."""
 
-import os
 import socket
 import struct
-import subprocess
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from enum import IntEnum
 from pathlib import Path
 
+from bento.running.launch import Ending, Tracer, start
 from bento.running.tracers.run import Run
 
 _HEADER = struct.Struct("<QQ")
@@ -22,15 +21,21 @@ class Request(IntEnum):
     LOSS = 3
     FAILURE = 4
     END = 5
-    SETTINGS = 6
-    COMMAND = 7
-    MAPS = 8
-    PATH = 9
-    BREAKPOINTS = 10
-    INSTRUCTION = 11
-    BEFORE_SYSCALL = 12
-    AFTER_SYSCALL = 13
-    DLOPEN = 14
+    PAYLOAD = 6
+    FILE = 7
+    ESCAPE = 8
+    REFUSAL = 9
+    SETTINGS = 10
+    COMMAND = 11
+    MAPS = 12
+    PATH = 13
+    BREAKPOINTS = 14
+    INSTRUCTION = 15
+    AFTER_SYSCALL = 16
+    REGION = 17
+    FRAME = 18
+    SITE = 19
+    SHAPE = 20
 
 
 # Takes the request's body. Those from SETTINGS on are answered, with no words if it gives None.
@@ -57,17 +62,9 @@ def _serve(channel: socket.socket, handlers: Mapping[Request, Handler]) -> None:
                 channel.sendall(struct.pack(f"<{len(answer) + 1}Q", len(answer), *unsigned))
 
 
-def _inherited_descriptors() -> list[int]:
-    """Those that the user's shell opened for the command, as with 3<file."""
-    found = []
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
-        with suppress(OSError):
-            if descriptor > 2 and os.get_inheritable(descriptor):
-                found.append(descriptor)
-    return found
-
-
-def supervise(program: Path, run: Run, handlers: Mapping[Request, Handler]) -> None:
+def supervise(
+    program: Path, run: Run, handlers: Mapping[Request, Handler], descriptors: Sequence[int]
+) -> Ending:
     """Return or raise only when the command and all its descendants have ended.
 
     Requests are served in a thread, so that Ctrl-C cannot cut one in half.
@@ -87,20 +84,11 @@ def supervise(program: Path, run: Run, handlers: Mapping[Request, Handler]) -> N
 
     with theirs:
         threading.Thread(target=serve, daemon=True).start()
-        supervisor = subprocess.Popen(
-            [program, str(theirs.fileno())],
-            pass_fds=[theirs.fileno(), *_inherited_descriptors()],
-            env={},
-            cwd=run.cwd,
-            stdin=run.stdin,
-            stdout=run.stdout,
-            stderr=run.stderr,
-        )
+        tracer = Tracer([str(program), str(theirs.fileno())], [theirs.fileno(), *descriptors])
+        process = start(run, tracer)
     try:
-        finished.wait(run.timeout)
+        return process.wait()
     finally:
-        supervisor.terminate()
         finished.wait()
-        supervisor.wait()
-    if failures:
-        raise failures[0]
+        if failures:
+            raise failures[0]

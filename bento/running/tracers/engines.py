@@ -1,16 +1,16 @@
 """Running a command under an engine, to a trace file."""
 
 import os
-from dataclasses import replace
+from contextlib import ExitStack
 from importlib import import_module
 
-from bento.running.events import Header, Trace, TraceWriter, read_trace
-from bento.running.tracers.run import Run
+from bento.running.events import Gap, Header, Trace, TraceWriter, read_trace
+from bento.running.tracers.run import Run, UnrecordableStoresError
 from bento.running.tracers.session import Session
 from bento.support.errors import BentoError
 from bento.support.files import StrPath, atomic_output
 
-# Loaded on demand: the observer must not depend on the rewriter, which the probe engine imports.
+# Each is loaded on demand.
 ENGINES = {"probe": "ProbeSession", "ptrace": "PtraceSession", "pin": "PinSession"}
 
 
@@ -19,27 +19,29 @@ def record(run: Run, output: StrPath) -> Trace:
 
     An interrupted run still leaves its trace. `output` is untouched if the command never starts.
     """
-    if run.engine is None:
-        run = replace(run, engine="ptrace")
-    if run.engine is None or run.engine not in ENGINES:
+    if run.engine not in ENGINES:
         raise BentoError(f"there is no engine {run.engine!r}: choose from {', '.join(ENGINES)}")
-    if run.detail and run.engine != "ptrace":
-        raise BentoError("only the ptrace engine records stores: add --engine ptrace")
-    program = run.launch().program
+    if run.detail and run.engine == "pin":
+        raise UnrecordableStoresError(
+            "the pin engine records no stores: use the probe or the ptrace engine"
+        )
+    program = run.resolve().program
     if os.path.exists(output) and os.path.samefile(output, program):
         raise BentoError(f"the trace would overwrite the program, {output}")
     command = tuple(os.fspath(word) for word in run.command)
     header = Header(run.engine, command, tuple(run.pm), run.detail, run.aslr)
     engine = getattr(import_module(f"bento.running.tracers.{run.engine}"), ENGINES[run.engine])
     interruption = None
-    with atomic_output(output) as draft, TraceWriter(draft, header) as writer:
+    with atomic_output(output) as draft, TraceWriter(draft, header) as writer, ExitStack() as stack:
         session: Session = engine(run, writer)
+        stack.callback(session.pools.close)
         try:
             session.trace()
         except (KeyboardInterrupt, SystemExit) as error:
             if session.outcome is None:
                 raise
             interruption = error
+            session.add_gap(Gap("interrupted", "the command was stopped before it had finished"))
         if os.path.realpath(output) in session.pool_paths():
             raise BentoError(f"the trace would overwrite the command's pool, {output}")
         session.conclude()

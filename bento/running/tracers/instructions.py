@@ -1,4 +1,4 @@
-"""Describes an instruction to the ptrace observer, as its `struct description`."""
+"""Describes an instruction to the ptrace observer (`struct description`) and to the probe."""
 
 from enum import IntFlag
 from typing import Any, NamedTuple
@@ -90,6 +90,16 @@ def describe(data: bytes, address: int) -> Description:
         )
     written = isa.written_memory(decoded)
     return _describe_store(found, decoded, written[0]) if written else found
+
+
+def shape_of(data: bytes) -> tuple[int, int, int]:
+    """As `struct shape`. An explicit operand in `data` has a displacement of one, to be scaled."""
+    decoded = iced.Decoder(64, data).decode()
+    written = [memory for memory in isa.written_memory(decoded) if memory.base != Register.RSP]
+    if not written:
+        return 0, 0, 1
+    found = _describe_store(Description(0), decoded, written[0])
+    return found.traits, found.size, min(max(decoded.memory_displacement, 1), 64)
 
 
 def _describe_store(

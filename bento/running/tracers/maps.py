@@ -40,11 +40,11 @@ def read_regions(tid: int) -> list[Region]:
         text = os.fsdecode(Path(f"/proc/{tid}/maps").read_bytes())
     except OSError:
         return []
-    return [_parse(line) for line in text.split("\n")[:-1]]
+    return [parse_region(line) for line in text.split("\n")[:-1]]
 
 
 @lru_cache(maxsize=4096)
-def _parse(line: str) -> Region:
+def parse_region(line: str) -> Region:
     span, rights, offset, device, inode, *name = line.split(maxsplit=5)
     start, end = (int(address, 16) for address in span.split("-"))
     protection = sum(_PROTECTIONS.get(right, 0) for right in rights)

@@ -1,27 +1,34 @@
 """One ELF file that a traced process runs."""
 
 import re
-from bisect import bisect_left
 from collections.abc import Iterator
 from functools import cached_property
+from typing import NamedTuple
 
 import iced_x86 as iced
 
-from bento.binary.elf import Image
+from bento.binary.elf import Image, frames
 from bento.binary.flow import Flow, Function, Instruction, Program
 from bento.binary.flow.layout import MAX_FUNCTION_SIZE
 from bento.binary.isa import is_non_temporal
-from bento.running.events import Gap
-from bento.running.tracers.frames import AT_ENTRY, CallFrames, FrameRule
+from bento.running.events import Frame, Gap
 from bento.support.errors import BentoError
 
 _CALL_LENGTH = 5
-_INLINED_CALL = bytes.fromhex("488d6424f8")  # lea rsp, [rsp-8]
+_FRAME_BASES = {frames.RSP: 1, frames.RBP: 2}  # enum frame_base
 # The opcodes of the non-temporal stores, after each kind of prefix that can introduce them.
 _NON_TEMPORAL = [
     re.compile(prefix + rb"[\x2b\xc3\xe7][\x00-\xbf]", re.DOTALL)
     for prefix in (rb"\x0f", rb"\xc5.", rb"\xc4..", rb"\x62...")
 ]
+
+
+class FrameRule(NamedTuple):
+    """The caller's stack begins at `base` plus `size`. A zero base ends the call path."""
+
+    base: int = 0
+    size: int = 0
+    saved_rbp: int = 0
 
 
 def _leading_non_temporal(function: Function) -> Iterator[Instruction]:
@@ -42,7 +49,7 @@ class Binary:
         self.image = image
         self.index = index
         self.program = Program(image)
-        self._frames = CallFrames(image)
+        self._frames = frames.CallFrames(image, self.program.layout.unwind)
 
     @cached_property
     def traced(self) -> list[Instruction]:
@@ -79,40 +86,30 @@ class Binary:
                     if any(map(is_non_temporal, iced.Decoder(64, body))):
                         yield bounds.start
 
-    def frame_rule(self, address: int) -> FrameRule:
-        """Moved code keeps the stack as the original had it, even inside an inlined helper."""
-        record = self.program.layout.record
-        try:
-            return self._frames.rule_at(record.origin_of(address) if record else address)
-        except BentoError:
-            return FrameRule()
+    def bias_at(self, base: int) -> int:
+        """What was added to its addresses, if its first byte lies at `base`."""
+        first = self.image.loads[0]
+        return base - (first.address - first.offset) if self.image.is_position_independent else 0
 
-    def innermost_frame(self, address: int) -> tuple[FrameRule, list[int]]:
-        """The rule, and the return addresses that calls inlined by bento no longer push."""
-        layout, rule = self.program.layout, self.frame_rule(address)
-        moved = layout.record.moved_at(address) if layout.record else None
-        if not (layout.record and moved):
-            return rule, []
-        # The record names only the outermost call. Copies of helpers nest as their calls did.
-        runs = layout.record.moved
-        first = last = bisect_left(runs, moved)
-        while first and (
-            0 < runs[first].caller == moved.caller or runs[first].origin == moved.origin
-        ):
-            first -= 1
-        functions, returns, pushed = list[object](), list[int](), 0
-        for run in runs[first : last + 1]:
-            if (function := layout.bounds_at(run.origin)) in functions:
-                depth = functions.index(function) + 1
-                del functions[depth:], returns[depth:]
-            else:
-                functions.append(function)
-                returns.append(pushed)
-                pushed = 0
-            code = self.image.read(run.start, min(run.size, address - run.start))
-            if _INLINED_CALL in code:
-                pushed = run.origin + code.rfind(_INLINED_CALL) + _CALL_LENGTH
-        if pushed == moved.origin + _CALL_LENGTH:  # added on the way into a helper
-            rule = AT_ENTRY
-            returns.append(pushed)
-        return rule, [returned for returned in reversed(returns) if returned]
+    def frames_at(self, address: int, is_caller: bool) -> tuple[list[Frame], FrameRule]:
+        """What an address adds to a call path, and how to find the next caller."""
+        found, record = [Frame(self.index, address % (1 << 64))], self.program.layout.record
+        # A return address may be the first byte of another function.
+        address -= is_caller
+        moved = record.moved_at(address) if record else None
+        if moved and moved.caller and record and record.format == 1:
+            # Helpers that were inlined in that format have no return address on the stack.
+            return [*found, Frame(self.index, moved.caller + _CALL_LENGTH)], FrameRule()
+        try:
+            return found, self._frame_rule(moved.origin_of(address) if moved else address)
+        except BentoError:
+            return found, FrameRule()
+
+    def _frame_rule(self, address: int) -> FrameRule:
+        ((_, row),) = self._frames.rows_in(address, address + 1)
+        saved_rbp = row.saved.get(frames.RBP, 0)
+        is_plain = row.saved.get(frames.RETURN_ADDRESS) == -8 and not row.expression
+        if not (is_plain and isinstance(saved_rbp, int) and -(1 << 16) < saved_rbp <= 0):
+            return FrameRule()
+        base = _FRAME_BASES.get(row.register, 0) if 0 <= row.offset < 1 << 30 else 0
+        return FrameRule(base, row.offset, saved_rbp)

@@ -2,11 +2,14 @@
 
 import os
 import subprocess
+from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from bento.running.tracers.arena import ArenaSession
-from bento.running.tracers.maps import Region
-from bento.running.tracers.run import Launch
+from bento.running.events import FLUSHES, LINE, Event, Flag, Kind, Thread
+from bento.running.launch import run
+from bento.running.tracers.maps import parse_region
+from bento.running.tracers.session import MAX_CALLERS, Session
 from bento.support.errors import BentoError
 from bento.support.files import shipped
 
@@ -35,12 +38,61 @@ def build_tool(folder: Path, target: str = "bento_pin.so") -> Path:
     return folder / target
 
 
-class PinSession(ArenaSession):
-    def prepare(self, folder: Path, arena: int) -> Launch:
-        program, arguments, environment = self.launch
-        pin, tool = str(pin_root() / "pin"), str(build_tool(folder))
-        words = [pin, "-t", tool, "-arena", str(arena), "--", program, *arguments[1:]]
-        return Launch(pin, words, environment)
+class PinSession(Session):
+    """The tool writes a line of text for each event, which is read when the command has ended."""
 
-    def notice_code(self, region: Region) -> None:
-        """Pin sees all code, wherever it comes from."""
+    def trace(self) -> None:
+        with TemporaryDirectory(prefix="bento-") as folder:
+            program, arguments, _ = self.run.resolve()
+            tool, log = build_tool(Path(folder)), Path(folder, "log")
+            command = [
+                f"{pin_root()}/pin",
+                "-t",
+                str(tool),
+                "-log",
+                str(log),
+                "--",
+                program,
+                *arguments[1:],
+            ]
+            self.finish(run(replace(self.run, command=command, executable=None)))
+            for part in sorted(Path(folder).glob("log.*")):
+                self.read_log(part)
+
+    def read_log(self, path: Path) -> None:
+        """One process's, whose id ends the file's name."""
+        pid, threads, hashes = int(path.suffix[1:]), dict[int, int](), dict[object, int]()
+        with path.open(errors="surrogateescape") as lines:
+            for line in lines:
+                tag, _, rest = line.rstrip("\n").partition(" ")
+                if tag == "maps":
+                    self.regions[pid] = []
+                elif tag == "map":
+                    self.regions[pid].append(parse_region(rest))
+                elif line.endswith("\n"):
+                    tid, kind, flags, address, content, *path_ = (int(n, 16) for n in rest.split())
+                    if tid not in threads:
+                        threads[tid] = self.writer.define(Thread(pid, tid))
+                    event = Event(
+                        Kind(kind), threads[tid], self._site(pid, path_), flags=Flag(flags)
+                    )
+                    if event.kind in FLUSHES:
+                        event = self._located(pid, event, address)
+                        place = event.mapping, event.offset // LINE
+                        event = event._replace(flags=Flag(hashes.get(place) == content))
+                        hashes[place] = content
+                    self.writer.add(event)
+
+    def _site(self, pid: int, path: list[int]) -> int:
+        site = 0
+        for pc in path[: MAX_CALLERS + 1]:
+            site = self.extend_path(pid, site, pc)[0]
+        return site
+
+    def _located(self, pid: int, event: Event, address: int) -> Event:
+        region = self.region_at(pid, address)
+        if region is None:
+            return event._replace(offset=address)
+        index, mapping = self.describe_area(pid, region)
+        origin = region.start - region.offset if mapping.shared else 0
+        return event._replace(mapping=index, offset=address - origin)

@@ -1,23 +1,105 @@
 """The files behind PM: what they held at first, and whether the stores explain their end."""
 
 import errno
+import mmap
 import os
+import resource
 import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
 
-from bento.running.events import Trace
+import numpy as np
+from numpy.typing import NDArray
+
+from bento.running.events import Batch, Event, Flag, Gap, Kind, Trace, TraceWriter, read_trace
+from bento.support.errors import BentoError
+from bento.support.files import identity
 
 _PIECE = 1 << 18
+_LONGEST_SYNC = 1 << 30
 
 
-def data_pieces(descriptor: int) -> Iterator[tuple[int, bytes]]:
+class Pools:
+    """Each is held open while stores are recorded, so it may be renamed or removed."""
+
+    def __init__(self, writer: TraceWriter) -> None:
+        self._writer = writer
+        self.descriptors: dict[int, int] = {}  # by mapping
+        self._mappings: dict[object, int] = {}
+
+    def adopt(self, mapping: int, descriptor: int) -> None:
+        """Takes the descriptor over. The program must not have stored to the file yet."""
+        if mapping in self.descriptors or not stat.S_ISREG(os.fstat(descriptor).st_mode):
+            os.close(descriptor)
+            return
+        # The program's own descriptor shares its position and its locks with the one it sent.
+        with suppress(OSError):
+            own = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
+            os.close(descriptor)
+            descriptor = own
+        _allow_more_descriptors(descriptor)
+        self.descriptors[mapping], self._mappings[identity(descriptor)] = descriptor, mapping
+        for offset, piece in data_pieces(descriptor):
+            self._writer.add_content(mapping, offset, piece)
+
+    def mapping_of(self, file: object) -> int:
+        return self._mappings.get(file, 0)
+
+    def effects(self, file: object, event: Event) -> Sequence[Event] | None:
+        """What an event of a file means, if that file is a pool."""
+        if not (mapping := self.mapping_of(file)):
+            return None
+        event = event._replace(mapping=mapping)
+        if event.kind == Kind.FILE_WRITE:
+            return [event._replace(kind=Kind.STORE, flags=Flag.KERNEL)]
+        if event.kind != Kind.FILE_SYNC:
+            return []
+        size = event.size or os.fstat(self.descriptors[mapping]).st_size
+        return synced(event, event.offset, event.offset + size)
+
+    def check_replay(self) -> Iterator[Gap]:
+        if not self.descriptors:
+            return
+        self._writer.flush()
+        trace = read_trace(self._writer.path)
+        try:
+            differences = _unexplained(trace, self.descriptors)
+        except OSError as error:
+            raise BentoError(
+                f"cannot write to {tempfile.gettempdir()}: {error.strerror}"
+            ) from error
+        for mapping, offset in differences.items():
+            change = f"{trace.mappings[mapping].path} changed at offset {offset:#x}"
+            yield Gap("stores", f"{change} in a way that no recorded store explains")
+
+    def close(self) -> None:
+        while self.descriptors:
+            os.close(self.descriptors.popitem()[1])
+
+
+def _allow_more_descriptors(highest: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if highest + 64 > soft:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 4 * soft), hard))
+
+
+def synced(event: Event, start: int, end: int) -> Sequence[Event]:
+    return [
+        event._replace(kind=Kind.MSYNC, offset=offset, size=min(_LONGEST_SYNC, end - offset))
+        for offset in range(start, end, _LONGEST_SYNC)
+    ]
+
+
+def data_pieces(
+    descriptor: int, position: int = 0, size: int | None = None
+) -> Iterator[tuple[int, bytes]]:
     """(offset, bytes) of what is not zero. Holes are not read."""
-    position, size = 0, os.fstat(descriptor).st_size
+    size = os.fstat(descriptor).st_size if size is None else size
     while position < size:
         try:
             position = os.lseek(descriptor, position, os.SEEK_DATA)
-            end = os.lseek(descriptor, position, os.SEEK_HOLE)
+            end = min(os.lseek(descriptor, position, os.SEEK_HOLE), size)
         except OSError as error:
             if error.errno == errno.ENXIO:
                 return
@@ -26,7 +108,7 @@ def data_pieces(descriptor: int) -> Iterator[tuple[int, bytes]]:
             piece = os.pread(descriptor, min(_PIECE, end - offset), offset)
             if piece != bytes(len(piece)):
                 yield offset, piece
-        position = end
+        position = max(position, end)
 
 
 def open_regular(path: str) -> int | None:
@@ -36,15 +118,51 @@ def open_regular(path: str) -> int | None:
         return None
 
 
-def first_unexplained_byte(trace: Trace, mapping: int, pool: int) -> int | None:
-    """Where the pool differs from what replaying the trace gives."""
-    with tempfile.TemporaryFile() as image:
-        trace.replay(mapping, image)
-        image.truncate(os.fstat(pool).st_size)
-        image.flush()
-        for one, other in ((pool, image.fileno()), (image.fileno(), pool)):
-            for offset, piece in data_pieces(one):
-                theirs = os.pread(other, len(piece), offset)
-                if piece != theirs:
-                    return offset + next(i for i, byte in enumerate(piece) if byte != theirs[i])
-    return None
+def _unexplained(trace: Trace, pools: dict[int, int]) -> dict[int, int]:
+    """Where each pool first differs from what replaying the trace gives. All are replayed in one
+    pass, side by side in one sparse file."""
+    sizes = np.zeros(len(trace.mappings), np.int64)
+    for mapping, pool in pools.items():
+        sizes[mapping] = os.fstat(pool).st_size
+    starts = sizes.cumsum() - sizes
+    with ExitStack() as stack:
+        replayed = stack.enter_context(tempfile.TemporaryFile()).fileno()
+        os.ftruncate(replayed, max(int(sizes.sum()), 1))
+        for mapping, offset, content in trace.all_initial_content():
+            os.pwrite(
+                replayed, content[: max(sizes[mapping] - offset, 0)], starts[mapping] + offset
+            )
+        with mmap.mmap(replayed, 0) as image:
+            for batch in trace.batches():
+                _replay(batch, image, starts, sizes)
+        found: dict[int, int] = {}
+        for mapping, pool in pools.items():
+            start = int(starts[mapping])
+            spans = [(offset, len(piece)) for offset, piece in data_pieces(pool)]
+            spans += [
+                (at - start, len(p))
+                for at, p in data_pieces(replayed, start, start + int(sizes[mapping]))
+            ]
+            for offset, size in spans:
+                real, ours = os.pread(pool, size, offset), os.pread(replayed, size, start + offset)
+                if real != ours:
+                    pairs = enumerate(zip(real, ours, strict=False))
+                    found[mapping] = offset + next((n for n, (a, b) in pairs if a != b), 0)
+                    break
+        return found
+
+
+def _replay(
+    batch: Batch, image: mmap.mmap, starts: NDArray[np.int64], limits: NDArray[np.int64]
+) -> None:
+    stores = batch.kind == Kind.STORE.value
+    mappings, offsets, whole = (
+        batch.mapping[stores],
+        batch.offset[stores].astype(np.int64),
+        batch.size[stores].astype(np.int64),
+    )
+    sizes, sources = np.clip(limits[mappings] - offsets, 0, whole), whole.cumsum() - whole
+    # Each byte's place within its store. Where places repeat, numpy assigns in order.
+    within = np.arange(sizes.sum()) - np.repeat(sizes.cumsum() - sizes, sizes)
+    data = np.frombuffer(batch.data, np.uint8)[np.repeat(sources, sizes) + within]
+    np.frombuffer(image, np.uint8)[np.repeat(starts[mappings] + offsets, sizes) + within] = data

@@ -1,110 +1,129 @@
-"""The probe engine: runs copies that call a recorder before each flush and fence."""
+"""The probe engine: the command runs from translated code, which records from inside it."""
 
 import os
-import re
-from pathlib import Path
+import socket
+import struct
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import IO
 
-from bento.binary.elf import Image, load_image, resolve_libraries
-from bento.running.events import Gap, TraceWriter
-from bento.running.tracers import copies
-from bento.running.tracers.arena import ArenaSession, parse_call
+from bento.running.events import Event, Frame, Gap, Kind, Mapping, Site, TraceWriter
 from bento.running.tracers.channel import Handler, Request
+from bento.running.tracers.instructions import shape_of
 from bento.running.tracers.maps import Region
-from bento.running.tracers.run import Launch, Run
-from bento.running.tracers.syscalls import Number
+from bento.running.tracers.modules import FrameRule
+from bento.running.tracers.run import Run, UnrecordableStoresError
+from bento.running.tracers.session import Session
 from bento.support.errors import BentoError
+from bento.support.files import shipped
 
+_QUESTION = struct.Struct("<10Q")
+_NOTE = struct.Struct("<8Q")
+_SENDER = struct.Struct("<I")
 _ADVICE = "use --engine ptrace"
 
 
-class ProbeSession(ArenaSession):
+class ProbeSession(Session):
     def __init__(self, run: Run, writer: TraceWriter) -> None:
         super().__init__(run, writer)
-        self._originals: dict[str, str] = {}
-        self._siteless: set[str] = set()
-        self._opened: dict[int, set[str]] = {}  # by each process, and not yet seen in its map
+        self._frames: list[list[Frame]] = []
+        self._descriptors: dict[int, int] = {}  # that each ring has sent, of a file that it maps
+        self._refusal: str | None = None
 
-    def prepare(self, folder: Path, arena: int) -> Launch:
-        path, arguments, environment = self.launch
-        program = Path(path).resolve()
-        try:
-            image = load_image(program)
-        except BentoError as error:
-            raise BentoError(f"{error}, or {_ADVICE}") from error
-        copy = copies.mirror(program, folder / "program")
-        if self._copy(image, copy, arena):
-            path = str(copy)
-        if image.interpreter:
-            environment = self._copy_libraries(image, folder / "libraries", arena)
-        return Launch(path, arguments, environment)
-
-    def _copy_libraries(self, image: Image, folder: Path, arena: int) -> dict[str, str]:
-        environment = dict(self.launch.environment)
-        libraries = resolve_libraries(image, environment)
-        folder.mkdir()
-        preloads = re.findall(r"[^: ]+", environment.get("LD_PRELOAD", ""))
-        for index, name in enumerate(preloads):
-            if "/" in name and os.path.isfile(name):
-                libraries = {name: load_image(name), **libraries}
-                preloads[index] = str(folder / os.path.basename(name))
-        for name, library in libraries.items():
-            copy = folder / os.path.basename(name)
-            is_loader = copy.name == os.path.basename(image.interpreter or "")
-            if library is None or is_loader or copy.exists():
-                continue
-            # A link, because a copy's own $ORIGIN no longer leads to the libraries that it needs.
-            if not self._copy(library, copy, arena):
-                copy.symlink_to(library.path.resolve())
-        if preloads:
-            environment["LD_PRELOAD"] = ":".join(preloads)
-        search = [str(folder), environment.get("LD_LIBRARY_PATH", "")]
-        return {**environment, "LD_LIBRARY_PATH": ":".join(filter(None, search))}
-
-    def _copy(self, image: Image, copy: Path, arena: int) -> bool:
-        if image.overlays:
-            raise BentoError(f"{image.path}: probes cannot be added to e9patch's output; {_ADVICE}")
-        try:
-            for gap in copies.write_copy(self.add_binary(image), copy, arena):
-                self.add_gap(gap)
-        except BentoError as error:
-            raise BentoError(f"{error}; {_ADVICE}") from error
-
-        if copy.exists():
-            self._originals[str(copy)] = os.path.realpath(image.path)
-        else:
-            self._siteless.add(os.path.realpath(image.path))
-        return copy.exists()
+    def trace(self) -> None:
+        with ExitStack() as stack:
+            self._ours, theirs = map(stack.enter_context, socket.socketpair(type=socket.SOCK_DGRAM))
+            probe = stack.enter_context(shipped("analysis/bento-probe").open("rb"))
+            output = self.run.stdout if self.run.server else None
+            watched: IO[bytes] | int = probe if output is None else output
+            kept = [
+                probe.fileno(),
+                theirs.fileno(),
+                os.dup(watched if isinstance(watched, int) else watched.fileno()),
+            ]
+            stack.callback(os.close, kept[-1])
+            settings = [self.run.detail, "all" in self.run.pm, *kept, self.run.server is not None]
+            self.supervise(shipped("analysis/bento-collector"), settings, kept)
+        if self._refusal:
+            error = UnrecordableStoresError if "io_uring" in self._refusal else BentoError
+            raise error(f"cannot trace {self.run.command[0]}: {self._refusal}")
 
     def handlers(self) -> dict[Request, Handler]:
-        return {**super().handlers(), Request.DLOPEN: self._notice_dlopen}
+        return {
+            **super().handlers(),
+            Request.REGION: self._name_region,
+            Request.FRAME: self._describe_frame,
+            Request.SITE: self._define_site,
+            Request.SHAPE: lambda body: shape_of(body[_QUESTION.size :]),
+            Request.PAYLOAD: self.writer.add_payload,
+            Request.FILE: self._note_file,
+            Request.ESCAPE: self._note_escape,
+            Request.REFUSAL: self._note_refusal,
+        }
 
-    def original_of(self, path: str) -> str:
-        return self._originals.get(path, path)
+    def _name_region(self, body: bytes) -> Sequence[int]:
+        start, end, protection, shared, offset, device, inode, has_file, pid, ring = (
+            _QUESTION.unpack_from(body)
+        )
+        path = os.fsdecode(body[_QUESTION.size :]).removesuffix(" (deleted)")
+        region = Region(start, end, protection, bool(shared), offset, (str(device), inode), path)
+        index, mapping = self.describe_area(pid, region)
+        descriptor = self._take_descriptor(ring) if has_file else None
+        if descriptor is not None and mapping.pm:
+            self.pools.adopt(index, descriptor)
+        elif descriptor is not None:
+            os.close(descriptor)
+        return index, mapping.pm
 
-    def notice_code(self, region: Region) -> None:
-        if region.path in self._originals or region.path in self._siteless:
-            return
-        super().notice_code(region)
-        binary = self.binary(region.path) if region.is_file else None
-        if binary and (binary.traced or binary.program.undecoded):
-            message = f"{region.path} was loaded at run time (dlopen or exec), and was not traced"
-            self.add_gap(Gap("dlopen", f"{message}; {_ADVICE}"))
+    def _take_descriptor(self, ring: int) -> int | None:
+        while ring not in self._descriptors:
+            try:
+                sender, descriptors, _, _ = socket.recv_fds(
+                    self._ours, _SENDER.size, 1, socket.MSG_DONTWAIT
+                )
+            except BlockingIOError:
+                return None
+            if not descriptors:
+                raise BentoError("the command maps more files than bento may open: raise ulimit -n")
+            os.set_inheritable(descriptors[0], False)
+            self._descriptors[_SENDER.unpack(sender)[0]] = descriptors[0]
+        return self._descriptors.pop(ring)
 
-    def notice_syscall(self, pid: int, number: int, path: str) -> None:
-        if number in (Number.EXIT_GROUP, Number.EXECVE):
-            self._opened.pop(pid, None)
-        super().notice_syscall(pid, number, path)
+    def _describe_frame(self, body: bytes) -> Sequence[int]:
+        pc, is_caller, base = _QUESTION.unpack_from(body)[:3]
+        path = os.fsdecode(body[_QUESTION.size :])
+        binary = self.binary(path) if path.startswith("/") else None
+        frames, rule = [] if is_caller else [Frame(0, pc)], FrameRule()
+        if binary is not None:
+            frames, rule = binary.frames_at(pc - binary.bias_at(base), bool(is_caller))
+        self._frames.append(frames)
+        return len(self._frames) - 1, *rule
 
-    def _notice_dlopen(self, body: bytes) -> None:
-        pid, _, name = parse_call(body)
-        if name:
-            self._opened.setdefault(pid, set()).add(name)
+    def _define_site(self, body: bytes) -> Sequence[int]:
+        first, *callers = (
+            frame for number in memoryview(body).cast("I") for frame in self._frames[number]
+        )
+        return [self.define_once(Site(*first, tuple(callers)))]
 
-    def conclude(self) -> None:
-        # A process that was killed gave no last look at what it had loaded.
-        for pid, names in self._opened.items():
-            seen = {os.path.basename(region.path) for region in self.regions.get(pid, ())}
-            for name in sorted(names):
-                if not any(other.startswith(os.path.basename(name)) for other in seen):
-                    self.add_gap(Gap("dlopen", f"the dlopen of {name} was not traced; {_ADVICE}"))
-        super().conclude()
+    def _note_file(self, body: bytes) -> None:
+        kind, thread, site, offset, size, synced, *file = _NOTE.unpack_from(body)
+        path, _, rest = body[_NOTE.size :].partition(b"\0")
+        event = Event(Kind(kind), thread, site, offset=offset, data=rest[:size])
+        if (stores := self.pools.effects(tuple(file), event._replace(size=synced))) is not None:
+            for each in stores:
+                self.writer.add(each)
+        elif path:
+            if kind in (Kind.FILE_RENAME, Kind.FILE_LINK):
+                event = event._replace(offset=self._file_named(event.data), data=b"")
+            self.writer.add(event._replace(mapping=self._file_named(path)))
+
+    def _file_named(self, path: bytes) -> int:
+        return self.define_once(Mapping(self.usual_path(os.fsdecode(path)), pm=False, shared=False))
+
+    def _note_escape(self, path: bytes) -> None:
+        message = f"{os.fsdecode(path)} was not traced: it is set-user-ID, unreadable or not x86-64"
+        self.add_gap(Gap("exec", message))
+
+    def _note_refusal(self, cause: bytes) -> None:
+        text = cause.decode()
+        self._refusal = text if "io_uring" in text else f"{text}; {_ADVICE}"

@@ -8,7 +8,7 @@ from functools import partial
 
 from bento.binary.elf import abi
 from bento.binary.flow.instructions import signed
-from bento.running.events import Event, Flag, Gap, Kind, TraceWriter, read_trace
+from bento.running.events import Event, Flag, Gap, Kind, TraceWriter
 from bento.running.tracers import pools
 from bento.running.tracers.cache import CacheEntry, Prepared
 from bento.running.tracers.channel import Handler, Request, taking_words, words
@@ -22,7 +22,6 @@ from bento.running.tracers.syscalls import Number, Syscall
 from bento.support.files import identity, shipped
 
 _LONGEST_STORE = 1 << 16
-_LONGEST_SYNC = 1 << 30
 _POSITIONED = (Number.PWRITE, Number.PWRITEV, Number.PWRITEV2)
 _MS_SYNC = 4
 
@@ -35,47 +34,36 @@ def _find_sites(binary: Binary) -> Prepared:
 class PtraceSession(Session):
     def __init__(self, run: Run, writer: TraceWriter) -> None:
         super().__init__(run, writer)
-        self._pools: dict[int, int | None] = {}  # the descriptor of each mapping
-        self._pool_files: dict[tuple[int, int] | None, int] = {}
         self._last_mapped = ""
         self._output: tuple[int, int] | None = None
         self._input: tuple[int, int] | None = None
         self._output_bytes = self._input_bytes = 0
 
     def trace(self) -> None:
-        try:
-            settings = [self.run.detail, "all" in self.run.pm]
-            self.supervise(shipped("analysis/bento-observer"), settings)
-            self._check_replay()
-        finally:
-            for descriptor in self._pools.values():
-                if descriptor is not None:
-                    os.close(descriptor)
+        settings = [self.run.detail, "all" in self.run.pm]
+        self.supervise(shipped("analysis/bento-observer"), settings)
 
     def handlers(self) -> dict[Request, Handler]:
         return {
             **super().handlers(),
             Request.BREAKPOINTS: taking_words(self._breakpoints),
             Request.INSTRUCTION: taking_words(self._instruction),
-            Request.BEFORE_SYSCALL: lambda body: self._before(Syscall.parse(words(body))),
             Request.AFTER_SYSCALL: lambda body: self._after(Syscall.parse(words(body))),
         }
 
-    def pool_key(self, region: Region) -> object:
-        """A pool is held open while stores are recorded, so it may be followed through renames."""
-        return region.identity if self.run.detail else super().pool_key(region)
-
     def open_pool(self, index: int, region: Region) -> int:
-        if self.run.detail and region.is_file and index not in self._pools:
+        if self.run.detail and region.is_file and index not in self.pools.descriptors:
             # The program's own descriptor reaches the file even if it has no name.
             is_mapped_one = (identity(self._last_mapped) or (0, 0))[1] == region.identity[1]
             descriptor = pools.open_regular(self._last_mapped if is_mapped_one else region.path)
-            self._pools[index] = descriptor
             if descriptor is not None:
-                self._pool_files[identity(descriptor)] = index
-                for offset, piece in pools.data_pieces(descriptor):
-                    self.writer.add_content(index, offset, piece)
-        return self._pools.get(index) or 0
+                self.pools.adopt(index, descriptor)
+        return self.pools.descriptors.get(index, 0)
+
+    def notice_code(self, region: Region) -> None:
+        if not region.is_file or self.binary(region.path) is None:
+            where = f" from {region.path}" if region.is_file else ""
+            self.add_gap(Gap("generated", f"code generated at run time{where} was not traced"))
 
     def _breakpoints(self, pid: int, tid: int, start: int, end: int) -> list[int]:
         self._output = self._output or identity(f"/proc/{tid}/fd/1")
@@ -110,7 +98,7 @@ class PtraceSession(Session):
         for path, address in self.run.calls:
             if identity(path) == identity(image.path):
                 marks[address] = Trait.STARTS_CALL
-        is_program = identity(f"/proc/{tid}/exe") == identity(image.path)
+        is_program = self.binary(os.path.realpath(f"/proc/{tid}/exe")) is binary
         if is_program and self.run.detail and "all" in self.run.pm:
             marks[image.header.entry] = Trait.STARTS_PROGRAM
         return marks
@@ -126,11 +114,6 @@ class PtraceSession(Session):
         exits = stretch_exits(address, range(region.start, region.end), partial(read_memory, tid))
         return [*found, *exits]
 
-    def _before(self, call: Syscall) -> None:
-        if self.run.before_change:
-            for path in call.changed_paths():
-                self.run.before_change(path, call.has_open(path))
-
     def _after(self, call: Syscall) -> None:
         if call.number == Number.MMAP:
             self._last_mapped = call.descriptor_path(4)
@@ -144,8 +127,8 @@ class PtraceSession(Session):
             yield from self._msync(call)
             return
         file = identity(call.descriptor_path())
-        mapping = self._pool_files.get(file, 0)
-        pool = self._pools.get(mapping)
+        mapping = self.pools.mapping_of(file)
+        pool = self.pools.descriptors.get(mapping)
         if call.number in (Number.READ, Number.READV):
             if file == self._input:
                 self._input_bytes += call.result
@@ -174,20 +157,6 @@ class PtraceSession(Session):
                 origin = region.start - region.offset
                 yield from _synced(mapping, low - origin, high - origin)
 
-    def _check_replay(self) -> None:
-        if not self._pool_files:
-            return
-        self.writer.flush()
-        trace = read_trace(self.writer.path)
-        for mapping, pool in self._pools.items():
-            offset = None if pool is None else pools.first_unexplained_byte(trace, mapping, pool)
-            if offset is not None:
-                change = f"{trace.mappings[mapping].path} changed at offset {offset:#x}"
-                self.add_gap(Gap("stores", f"{change} in a way that no recorded store explains"))
-
 
 def _synced(mapping: int, start: int, end: int) -> Sequence[Event]:
-    return [
-        Event(Kind.MSYNC, 0, 0, mapping, offset, min(_LONGEST_SYNC, end - offset))
-        for offset in range(start, end, _LONGEST_SYNC)
-    ]
+    return pools.synced(Event(Kind.MSYNC, mapping=mapping), start, end)

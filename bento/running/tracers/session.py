@@ -7,11 +7,12 @@ import os
 import signal
 import time
 from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from bento.binary.elf import Image, load_image
+from bento.binary.elf import load_image
 from bento.running.events import (
     Area,
     Frame,
@@ -24,19 +25,19 @@ from bento.running.events import (
     TraceWriter,
 )
 from bento.running.events.layout import CONTENT, Entry
+from bento.running.launch import Ending, ServingError
 from bento.running.tracers import maps
 from bento.running.tracers.channel import Handler, Request, supervise, taking_words, words
-from bento.running.tracers.frames import FrameRule
 from bento.running.tracers.maps import Region
-from bento.running.tracers.modules import Binary
-from bento.running.tracers.run import Launch, Run
+from bento.running.tracers.modules import Binary, FrameRule
+from bento.running.tracers.pools import Pools
+from bento.running.tracers.run import Run
 from bento.support.errors import BentoError
 
-MAX_CALLERS = 12
+MAX_CALLERS = 40  # as in analysis/recorder/events.h
 _KERNEL_CODE = ("[vdso]", "[vsyscall]", "[uprobes]")
 _LOSSES = [
     Gap("address", "some addresses could not be traced to a mapping, and count as outside PM"),
-    Gap("threads", "more than 1,024 threads were flushing at once, and the others were missed"),
     Gap("paths", "there were too many distinct call paths, so later ones have no callers"),
 ]
 _PTRACE_ADVICE = (
@@ -50,12 +51,11 @@ class Session(ABC):
     def __init__(self, run: Run, writer: TraceWriter) -> None:
         self.run = run
         self.writer = writer
-        self.launch: Launch = run.launch()
+        self.pools = Pools(writer)
         self.outcome: Outcome | None = None
         self.regions: dict[int, list[Region]] = {}
         self._indexes: dict[Entry, int] = {}
         self._sites = {0: Site(0, 0)}
-        self._unpushed: dict[int, list[int]] = {}  # each site's next callers, if inlined
         self._binaries: dict[str, Binary | None] = {}
         self._mappings: dict[object, tuple[int, Mapping]] = {}
         self._layouts: dict[tuple[Region, ...], int] = {}
@@ -66,10 +66,33 @@ class Session(ABC):
     def trace(self) -> None:
         """Run the command to its end."""
 
-    def supervise(self, program: Path, settings: Sequence[int]) -> None:
-        supervise(program, self.run, {Request.SETTINGS: lambda _: settings, **self.handlers()})
+    def supervise(
+        self, program: Path, settings: Sequence[int], descriptors: Sequence[int] = ()
+    ) -> None:
+        handlers = {Request.SETTINGS: lambda _: settings, **self.handlers()}
+        try:
+            ending = supervise(program, self.run, handlers, descriptors)
+        except ServingError as error:
+            if error.role == "server" and self.outcome and not error.timed_out:
+                raise ServingError(f"{error}: it {self.outcome}", error.role) from None
+            raise
         if self.outcome is None:
             raise BentoError(f"the {self.run.engine} engine ended unexpectedly")
+        # A server that bento stopped has not failed.
+        status = (
+            0 if self.run.server and self._was_stopped(self.outcome.status) else self.outcome.status
+        )
+        self.finish(Ending(status, self.outcome.seconds, ending.timed_out))
+
+    def _was_stopped(self, status: int) -> bool:
+        assert self.run.server is not None
+        number = self.run.server.stop_signal
+        return status in (-number, 128 + number, -signal.SIGKILL)
+
+    def finish(self, ending: Ending) -> None:
+        self.outcome = Outcome(ending.status, ending.seconds)
+        if ending.timed_out:
+            self.add_gap(Gap("timeout", f"the command was stopped after {self.run.timeout:g} s"))
 
     def handlers(self) -> dict[Request, Handler]:
         return {
@@ -81,7 +104,7 @@ class Session(ABC):
             Request.END: taking_words(self._end),
             Request.COMMAND: lambda _: self._encode_launch(),
             Request.MAPS: taking_words(self._describe_space),
-            Request.PATH: taking_words(self._extend_path),
+            Request.PATH: taking_words(self._path_in_process),
         }
 
     def define_once(self, entry: Entry) -> int:
@@ -92,55 +115,58 @@ class Session(ABC):
     def add_gap(self, gap: Gap) -> None:
         self.define_once(gap)
 
-    def original_of(self, path: str) -> str:
-        """The user's file that a mapped file stands for."""
-        return path
+    def usual_path(self, path: str) -> str:
+        """A file's path as the command knows it."""
+        return self.run.view.usual_path(path) if self.run.view else path
 
-    def notice_code(self, region: Region) -> None:
+    def notice_code(self, region: Region) -> None:  # noqa: B027 - only ptrace can miss code
         """Called for each executable region, whenever the set of them is new."""
-        if not region.is_file or self.binary(region.path) is None:
-            where = f" from {region.path}" if region.is_file else ""
-            self.add_gap(Gap("generated", f"code generated at run time{where} was not traced"))
 
     def open_pool(self, index: int, region: Region) -> int:
         """A descriptor for the supervisor to write to the pool's file through, or zero."""
         return 0
 
     def binary(self, path: str) -> Binary | None:
+        """A swapped build goes by its own path, which outlasts the view."""
+        path, view = self.usual_path(path), self.run.view
         if path not in self._binaries:
+            name = view.builds.get(path, path) if view else path
             try:
-                self.add_binary(load_image(path))
+                image = load_image(
+                    (view and path not in view.builds and view.current(path)) or name
+                )
+                module = Module(name, hashlib.sha256(image.data).hexdigest())
+                self._binaries[path] = Binary(image, self.writer.define(module))
             except BentoError:
                 self._binaries[path] = None
         return self._binaries[path]
 
-    def add_binary(self, image: Image) -> Binary:
-        path = os.path.realpath(image.path)
-        if (known := self._binaries.get(path)) is None:
-            index = self.writer.define(Module(path, hashlib.sha256(image.data).hexdigest()))
-            known = self._binaries[path] = Binary(image, index)
-        return known
-
     def loaded_at(self, region: Region, regions: list[Region]) -> tuple[Binary, int] | None:
         """The file whose code a region holds, and its load bias."""
-        binary = self.binary(self.original_of(region.path)) if region.is_file else None
+        binary = self.binary(region.path) if region.is_file else None
         bias = maps.load_bias(binary.image, region, regions) if binary else None
         return None if binary is None or bias is None else (binary, bias)
 
     def region_at(self, pid: int, address: int) -> Region | None:
-        return next((r for r in self.regions.get(pid, ()) if r.start <= address < r.end), None)
+        regions = self.regions.get(pid, [])
+        index = bisect_right(regions, address, key=lambda region: region.start)
+        return regions[index - 1] if index and address < regions[index - 1].end else None
 
     def pool_paths(self) -> set[str]:
         return {mapping.path for _, mapping in self._mappings.values() if mapping.pm}
 
     def conclude(self) -> None:
-        if self.run.pm and not self.pool_paths():
-            self.add_gap(Gap("pm", f"no mapped file matched --pm {' '.join(self.run.pm)}"))
+        for gap in self.pools.check_replay():
+            self.add_gap(gap)
+        pools, folder = self.pool_paths(), os.path.abspath(self.run.cwd or ".")
+        for glob in self.run.pm:
+            if not any(glob == "all" or maps.matches(path, [glob], folder) for path in pools):
+                self.add_gap(Gap("pm", f"no mapped file matched --pm {glob}"))
         assert self.outcome is not None
         self.writer.define(self.outcome)
 
     def _encode_launch(self) -> Sequence[int]:
-        program, arguments, environment = self.launch
+        program, arguments, environment = self.run.resolve()
         strings = [program, *arguments, *(f"{name}={text}" for name, text in environment.items())]
         text = os.fsencode("\0".join(strings))
         self._started = time.monotonic()
@@ -158,6 +184,8 @@ class Session(ABC):
         cause = os.strerror(number).lower()
         if failure == 0:
             cause = "its interpreter is missing" if number == errno.ENOENT else cause
+            if number == errno.ENOEXEC and self.run.engine == "probe":
+                cause = "it is set-user-ID, unreadable, or no x86-64 program or script"
             raise BentoError(f"cannot run {self.run.command[0]}: {cause}")
         if failure == 1:
             raise BentoError(f"ptrace is forbidden here ({cause}): {_PTRACE_ADVICE}")
@@ -166,10 +194,6 @@ class Session(ABC):
     def _end(self, wait_status: int, was_stopped: int) -> None:
         status = -signal.SIGKILL if was_stopped else os.waitstatus_to_exitcode(wait_status)
         self.outcome = Outcome(int(status), time.monotonic() - self._started)
-        if was_stopped and self.run.timeout and self.outcome.seconds >= self.run.timeout / 2:
-            self.add_gap(Gap("timeout", f"the command was stopped after {self.run.timeout:g} s"))
-        elif was_stopped:
-            self.add_gap(Gap("interrupted", "the command was stopped before it had finished"))
 
     def _describe_space(self, pid: int, tid: int) -> list[int]:
         """The number of the code layout, then a `struct range` for each region."""
@@ -191,17 +215,26 @@ class Session(ABC):
             answer += self._ranges[pid, region]
         return answer
 
-    def _describe_range(self, pid: int, region: Region) -> list[int]:
+    def describe_area(self, pid: int, region: Region) -> tuple[int, Mapping]:
+        region = region._replace(path=self.usual_path(region.path))
         index, mapping = self._mapping_of(pid, region)
+        view, (start, end) = self.run.view, region[:2]
+        path = view.builds.get(region.path, region.path) if view else region.path
+        self.define_once(Area(pid, start, end, path, region.offset, index))
+        return index, mapping
+
+    def _describe_range(self, pid: int, region: Region) -> list[int]:
+        index, mapping = self.describe_area(pid, region)
         start, end, protection = region[:3]
-        self.define_once(Area(pid, start, end, self.original_of(region.path), region.offset, index))
         origin = start - region.offset if mapping.shared else 0
         pool = self.open_pool(index, region) if mapping.pm and mapping.shared else 0
         return [start, end, index, origin, protection, mapping.pm, mapping.shared, pool]
 
     def pool_key(self, region: Region) -> object:
-        """The path is part of it, since a deleted file's inode may be used again."""
-        return region.identity, region.path
+        """A deleted file's inode may be used again, unless the file is held open for its stores."""
+        return (
+            region.identity if self.run.detail else (region.identity, self.usual_path(region.path))
+        )
 
     def pm_mapping(self, shared: Region) -> int:
         """Zero if the region is not PM."""
@@ -209,7 +242,7 @@ class Session(ABC):
         return index if mapping and mapping.pm else 0
 
     def _mapping_of(self, pid: int, region: Region) -> tuple[int, Mapping]:
-        name = self.original_of(region.path) or "[anonymous]"
+        name = region.path or "[anonymous]"
         key = self.pool_key(region) if region.shared else (pid, name)
         known = self._mappings.get(key)
         if known and known[1].pm:
@@ -230,28 +263,27 @@ class Session(ABC):
         folder = os.path.abspath(self.run.cwd or ".")
         return not self.run.pm or maps.matches(region.path, self.run.pm, folder)
 
-    def _extend_path(self, pid: int, tid: int, callee: int, pc: int) -> list[int]:
-        """The site that adds `pc` to the callee's call path, and how to find the next caller."""
+    def _path_in_process(self, pid: int, tid: int, callee: int, pc: int) -> Sequence[int]:
         region = self.region_at(pid, pc)
         if region is None or not region.is_code:
             self._describe_space(pid, tid)
-            region = self.region_at(pid, pc)
+        return self.extend_path(pid, callee, pc)
+
+    def extend_path(self, pid: int, callee: int, pc: int) -> Sequence[int]:
+        """The site that adds `pc` to the callee's call path, and how to find the next caller."""
+        region = self.region_at(pid, pc)
         loaded = self.loaded_at(region, self.regions[pid]) if region else None
         if loaded is None and callee:
-            return [callee, *FrameRule(), 0]
-        frame, rule, unpushed = Frame(0, pc), FrameRule(), self._unpushed.get(callee, [])
-        binary, bias = loaded or (None, 0)
-        if binary:
-            frame = Frame(binary.index, (pc - bias) % (1 << 64))
-            if callee:
-                # A return address may be the first byte of another function.
-                rule, unpushed = binary.frame_rule(pc - bias - 1), unpushed[1:]
-            else:
-                rule, unpushed = binary.innermost_frame(pc - bias)
+            return callee, *FrameRule()
+        frames, rule = [Frame(0, pc)], FrameRule()
+        if loaded:
+            frames, rule = loaded[0].frames_at(pc - loaded[1], bool(callee))
         known = self._sites[callee]
-        site = replace(known, callers=(*known.callers, frame)) if callee else Site(*frame)
+        site = (
+            replace(known, callers=(*known.callers, *frames))
+            if callee
+            else Site(*frames[0], tuple(frames[1:]))
+        )
         index = self.define_once(site)
-        self._sites[index], self._unpushed[index] = site, unpushed
-        if len(site.callers) >= MAX_CALLERS:
-            rule = FrameRule()
-        return [index, *rule, unpushed[0] + bias if unpushed else 0]
+        self._sites[index] = site
+        return index, *(rule if len(site.callers) < MAX_CALLERS else FrameRule())

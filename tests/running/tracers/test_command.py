@@ -21,7 +21,7 @@ def test_the_command_keeps_its_streams_and_its_status_is_reported(engine, tmp_pa
     assert (summary["schema"], summary["status"], summary["engine"]) == (1, 7, engine)
 
 
-def test_stores_choose_the_engine(build, tmp_path):
+def test_stores_are_counted(build, tmp_path):
     done = bento("trace", "--stores", "-o", tmp_path / "t", build(), "basic", tmp_path / "pool")
     assert "6 flushes, 7 fences, 4 PM stores" in done.stderr
 
@@ -49,7 +49,7 @@ def test_an_interruption_leaves_only_the_trace(build, engine, tmp_path, number):
 
 def test_a_time_out_is_stated(build, engine, tmp_path):
     trace = play(build(), "hangs", tmp_path, engine=engine, timeout=0.3)
-    assert (trace.outcome.status, gaps(trace)) == (-signal.SIGKILL, ["timeout"])
+    assert (trace.outcome.status, gaps(trace)) == (-signal.SIGTERM, ["timeout"])
 
 
 @pytest.mark.parametrize(
@@ -59,9 +59,9 @@ def test_a_time_out_is_stated(build, engine, tmp_path):
         (["./absent"], "no such file"),
         (["."], "command not found"),
         (["./old"], "not an executable file"),
-        (["./script"], "it is a script"),
+        (["./script"], "interpreter is missing"),
         (["--engine", "ptrace", "./script"], "interpreter is missing"),
-        (["--engine", "probe", "--stores", "true"], "only the ptrace engine"),
+        (["--engine", "pin", "--stores", "true"], "records no stores"),
         (["--engine", "pin", "true"], "PIN_ROOT"),
     ],
 )
@@ -92,9 +92,9 @@ def test_where_ptrace_is_forbidden(build, tmp_path):
 
 def test_a_damaged_cache_is_rebuilt(build, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    first = counts(play(build(), "basic", tmp_path, engine="probe"))
+    first = counts(play(build(), "basic", tmp_path, engine="ptrace"))
     (libc,) = (tmp_path / "bento").glob("*libc*")
     whole = libc.read_bytes()
     libc.write_bytes(whole[:-5000])
-    assert counts(play(build(), "basic", tmp_path, engine="probe")) == first
+    assert counts(play(build(), "basic", tmp_path, engine="ptrace")) == first
     assert libc.read_bytes() == whole

@@ -98,33 +98,30 @@ def test_a_patched_file(build, tmp_path, linking):
     bento.patch(build(linking), tmp_path / "patched")
     trace = agreed(tmp_path / "patched", "threads", tmp_path)
     assert (counts(trace)["clwb"], counts(trace)["clflush"]) == (3000, 0)
-    for event in {event.site: event for event in trace.events()}.values():
+    for event in {event.site: event for event in trace.events() if event.thread}.values():
         assert functions(trace, event)[1:3] == ["update", "work"]
 
 
-def test_ptrace_sees_e9patch_trampolines(build, tmp_path):
+def test_e9patch_trampolines_are_seen(build, engine, tmp_path):
     external("E9PATCH", "an e9patch executable")
     bento.patch(build(), tmp_path / "patched", backend="e9patch")
-    trace = play(tmp_path / "patched", "threads", tmp_path, engine="ptrace")
+    trace = play(tmp_path / "patched", "threads", tmp_path, engine=engine)
     assert (counts(trace)["clwb"], counts(trace)["clflush"], gaps(trace)) == (3000, 0, [])
 
 
-def test_an_exec_is_followed_or_stated(build, engine, tmp_path):
-    trace = play(
-        build(), "execs", tmp_path, build("static"), "basic", tmp_path / "pool", engine=engine
-    )
-    expected = {"ptrace": (7, []), "probe": (1, ["exec"])}[engine]
+def test_an_exec_is_followed(build, tmp_path):
+    trace = agreed(build(), "execs", tmp_path, build("static"), "basic", tmp_path / "pool")
+    assert counts(trace)["clflush"] == 7
+
+
+def test_a_dlopen_is_followed(build, tmp_path):
+    assert counts(agreed(build(), "opens", tmp_path, build("library")))["clflush"] == 1
+
+
+def test_generated_code_is_traced_or_stated(build, engine, tmp_path):
+    trace = play(build(), "generates", tmp_path, engine=engine)
+    expected = {"ptrace": (0, ["generated"]), "probe": (1, [])}[engine]
     assert (counts(trace)["clflush"], gaps(trace)) == expected
-
-
-def test_a_dlopen_is_followed_or_stated(build, engine, tmp_path):
-    trace = play(build(), "opens", tmp_path, build("library"), engine=engine)
-    expected = {"ptrace": (1, []), "probe": (0, ["dlopen"])}[engine]
-    assert (counts(trace)["clflush"], gaps(trace)) == expected
-
-
-def test_generated_code_is_stated(build, engine, tmp_path):
-    assert gaps(play(build(), "generates", tmp_path, engine=engine)) == ["generated"]
 
 
 def test_the_heap_can_be_pm(build, engine, tmp_path):

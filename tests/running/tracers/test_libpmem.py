@@ -14,7 +14,9 @@ def test_the_engines_agree_on_libpmemobj(tmp_path):
     env = {**os.environ, "PMEM_IS_PMEM_FORCE": "1"}
     for engine, detail in [("probe", Detail.FLUSHES), ("ptrace", Detail.STORES)]:
         pool.write_bytes(fresh)
-        trace = record(Run([program, pool], engine, detail=detail, env=env), tmp_path / "trace")
+        trace = record(
+            Run([program, pool], engine=engine, detail=detail, env=env), tmp_path / "trace"
+        )
         assert (trace.outcome.status, gaps(trace)) == (0, [])
         stories.append(story(trace))
     assert stories[0] == stories[1] and counts(trace)["sfence"] > 10

@@ -1,0 +1,272 @@
+/* Starts the command under the probe, and empties its threads' rings into the trace. */
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "arena.h"
+#include "exec.h"
+#include "kernel.h"
+#include "recorder.h"
+#include "table.h"
+
+enum { POLL_MILLISECONDS = 2, POLLS_BETWEEN_SWEEPS = 10, HIGHEST_KEPT_BASE = 1000 };
+
+static struct arena *arena;
+static struct thread *owners[MAX_RINGS];
+static int kept[KEPT_DESCRIPTORS];
+
+static struct ring_memory *memory_of(const struct ring *ring) {
+    return (void *)((char *)arena + ring_memory_offset(ring - arena->rings));
+}
+
+static struct thread *owner_of(const struct ring *ring) {
+    struct thread **owner = &owners[ring - arena->rings];
+    if (!*owner)
+        *owner = allocate(sizeof **owner);
+    if (!(*owner)->number)
+        (*owner)->pid = ring->pid, (*owner)->tid = ring->tid;
+    return *owner;
+}
+
+/* The trace's number for a call path. */
+static uint32_t site_number(uint32_t place) {
+    static uint32_t *numbers;
+    numbers = numbers ? numbers : allocate(SITE_WORDS * sizeof *numbers);
+    if (place && !numbers[place])
+        numbers[place] =
+            ask(ASK_SITE, &arena->sites[place + 1], arena->sites[place] * sizeof(uint32_t))
+                .words[0];
+    return numbers[place];
+}
+
+static void pass_on_note(struct thread *thread, struct event event, const struct record *note) {
+    uint64_t head[] = {event.kind,   announce_thread(thread), event.site, event.offset, event.size,
+                       event.mapping};
+    size_t size = note->words * 8 - sizeof *note;
+    send_events();
+    tell_header(TELL_FILE, sizeof head + size);
+    tell_part(head, sizeof head);
+    tell_part(note + 1, size);
+}
+
+static void pass_on_content(const struct record *content) {
+    uint64_t head[] = {content->mapping, content->offset};
+    tell_header(TELL_CONTENT, sizeof head + content->size);
+    tell_part(head, sizeof head);
+    tell_part(content + 1, content->size);
+}
+
+static void take_one(struct thread *thread, const struct record *next) {
+    static uint64_t input_bytes, output_bytes;
+    struct event event = {next->kind,    next->flags, site_number(next->site),
+                          next->mapping, next->size,  next->offset};
+    if (event.kind <= EVENT_CLWB)
+        return record_hashed_flush(thread, event, *(const uint64_t *)(next + 1));
+    switch (event.kind) {
+    case EVENT_STORE:
+        return record_with_data(thread, event, next + 1);
+    case EVENT_INPUT:
+        event.offset = input_bytes += event.size;
+        break;
+    case EVENT_OUTPUT:
+        event.offset = output_bytes += event.size;
+        break;
+    case EVENT_SEND:
+        record_payload(((const struct file_note *)(next + 1))->text + 1, event.size);
+        break;
+    case EVENT_FILE_CREATE ... EVENT_FOLDER_CREATE:
+        return pass_on_note(thread, event, next);
+    case RECORD_CONTENT:
+        return pass_on_content(next);
+    case RECORD_LOSS:
+        return record_loss(event.offset);
+    case RECORD_THREAD:
+        return (void)announce_thread(thread);
+    }
+    record(thread, event);
+}
+
+static const struct record *oldest(const struct ring *ring, uint64_t tail) {
+    return (const void *)&memory_of(ring)->records[tail % RING_BYTES];
+}
+
+/* Takes the ring's records up to `head`, as far as they are no later than `limit`. */
+static void take(struct ring *ring, uint64_t head, uint64_t limit) {
+    struct thread *thread = owner_of(ring);
+    uint64_t tail = ring->tail;
+    for (const struct record *next; tail != head && (next = oldest(ring, tail))->time <= limit;
+         tail += next->words * 8)
+        take_one(thread, next);
+    __atomic_store_n(&ring->tail, tail, __ATOMIC_RELEASE);
+}
+
+/* Merges the rings by time. Records from after `now` wait, since earlier ones may yet appear. */
+static void drain(uint64_t now) {
+    static struct cursor {
+        struct ring *ring;
+        uint64_t head;
+    } cursors[MAX_RINGS];
+    size_t count = 0;
+    for (uint32_t i = 0; i < arena->rings_used; i++) {
+        struct ring *ring = &arena->rings[i];
+        cursors[count] = (struct cursor){ring, __atomic_load_n(&ring->head, __ATOMIC_ACQUIRE)};
+        count += cursors[count].head != ring->tail;
+    }
+    while (count) {
+        size_t first = 0;
+        uint64_t earliest = UINT64_MAX, limit = now;
+        for (size_t i = 0; i < count; i++) {
+            uint64_t time = oldest(cursors[i].ring, cursors[i].ring->tail)->time;
+            uint64_t later = time < earliest ? earliest : time;
+            limit = later < limit ? later : limit;
+            if (time < earliest)
+                earliest = time, first = i;
+        }
+        if (earliest > now)
+            return;
+        take(cursors[first].ring, cursors[first].head, limit);
+        if (cursors[first].ring->tail == cursors[first].head)
+            cursors[first] = cursors[--count];
+    }
+}
+
+static struct answer pass_on_question(enum request request, const struct ring *ring) {
+    struct ring_memory *memory = memory_of(ring);
+    memory->words[QUESTION_WORDS - 2] = ring->pid;
+    memory->words[QUESTION_WORDS - 1] = ring - arena->rings;
+    size_t size = request == ASK_SHAPE ? 32 : strnlen(memory->text, sizeof memory->text);
+    return ask(request, memory->words, sizeof memory->words + size);
+}
+
+static void answer(struct ring *ring, enum need need) {
+    uint64_t *words = memory_of(ring)->words;
+    /* With clocks that differ between cores, the ring may not be empty yet. */
+    take(ring, ring->head, UINT64_MAX);
+    if (need == NEED_SHAPE) {
+        struct shape *shape = shape_slot(arena, words[0]);
+        const uint64_t *found = pass_on_question(ASK_SHAPE, ring).words;
+        shape->traits = found[0], shape->size = found[1], shape->displacement_scale = found[2];
+        __atomic_store_n(&shape->key, words[0], __ATOMIC_RELEASE);
+    } else if (need != NEED_ROOM) {
+        struct answer found = pass_on_question(need == NEED_REGION ? ASK_REGION : ASK_FRAME, ring);
+        memcpy(words, found.words, found.count * sizeof *words);
+    }
+    __atomic_store_n(&ring->need, NEED_NOTHING, __ATOMIC_RELEASE);
+    wake(&ring->need);
+}
+
+static void serve_rings(void) {
+    static uint32_t needs[MAX_RINGS];
+    uint32_t used = arena->rings_used, core;
+    for (uint32_t i = 0; i < used; i++)
+        needs[i] = __atomic_load_n(&arena->rings[i].need, __ATOMIC_ACQUIRE);
+    uint64_t now = __builtin_ia32_rdtscp(&core);
+    __builtin_ia32_lfence();
+    drain(now);
+    for (uint32_t i = 0; i < used; i++)
+        if (needs[i])
+            answer(&arena->rings[i], needs[i]);
+}
+
+static void notice_escape(const struct ring *ring) {
+    if (ring->is_escaping)
+        tell(TELL_ESCAPE, memory_of(ring)->text, strnlen(memory_of(ring)->text, MAX_PATH));
+}
+
+/* A zombie still answers to its id, and may hold the store lock. */
+static bool has_ended(const struct ring *ring, bool holds_lock) {
+    if (!ring->tid || (!holds_lock && ring->state == RING_CLOSED))
+        return ring->state == RING_CLOSED;
+    return holds_lock ? !is_running(ring->tid) : kill(ring->tid, 0) && errno == ESRCH;
+}
+
+static void free_ended_rings(bool looks_for_the_dead) {
+    for (uint32_t i = 0; i < arena->rings_used; i++) {
+        struct ring *ring = &arena->rings[i];
+        bool holds_lock = arena->store_lock == i + 1;
+        if (ring->state == RING_FREE || !(looks_for_the_dead || ring->state == RING_CLOSED) ||
+            !has_ended(ring, holds_lock))
+            continue;
+        __sync_bool_compare_and_swap(&arena->store_lock, i + 1, 0);
+        if (ring->head != ring->tail)
+            continue;
+        notice_escape(ring);
+        free(owners[i]);
+        owners[i] = NULL;
+        ring->pid = ring->tid = ring->need = 0;
+        ring->is_escaping = ring->has_begun = false;
+        __atomic_fetch_sub(&arena->rings_open, 1, __ATOMIC_SEQ_CST);
+        __atomic_store_n(&ring->state, RING_FREE, __ATOMIC_RELEASE);
+    }
+}
+
+/* Runs in the command's process. Returns an error number. */
+static int start_under_probe(char *program, char **arguments, char **environment) {
+    struct rlimit files;
+    getrlimit(RLIMIT_NOFILE, &files);
+    int base = (files.rlim_cur < HIGHEST_KEPT_BASE + 8 ? files.rlim_cur - 8 : HIGHEST_KEPT_BASE);
+    for (int i = 0; i < KEPT_DESCRIPTORS; i++)
+        dup2(kept[i], base + i);
+    long result =
+        exec_under_probe((struct exec){AT_FDCWD, 0, program, arguments, environment, base, 0});
+    return result == EXEC_NOT_FOLLOWED ? ENOEXEC : -result;
+}
+
+static struct identity identity_of(int descriptor) {
+    struct stat status;
+    return fstat(descriptor, &status) ? (struct identity){0}
+                                      : (struct identity){status.st_dev, status.st_ino};
+}
+
+static void open_arena(const uint64_t *settings) {
+    size_t size = ring_memory_offset(MAX_RINGS);
+    kept[KEPT_ARENA] = memfd_create("bento", MFD_CLOEXEC);
+    if (ftruncate(kept[KEPT_ARENA], size) ||
+        (arena = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, kept[KEPT_ARENA], 0)) ==
+            MAP_FAILED)
+        fail(FAILED_SYSTEM, errno);
+    arena->records_stores = settings[0] >= 1, arena->records_order = settings[0] >= 2;
+    arena->all_is_pm = settings[1] && arena->records_stores;
+    kept[KEPT_PROBE] = settings[2], kept[KEPT_SOCKET] = settings[3],
+    kept[KEPT_CLIENT_OUTPUT] = settings[4];
+    arena->has_client = settings[5];
+    for (int i = 0; i < KEPT_DESCRIPTORS; i++)
+        fcntl(kept[i], F_SETFD, FD_CLOEXEC);
+    arena->collector = getpid();
+    arena->input = identity_of(STDIN_FILENO), arena->errors = identity_of(STDERR_FILENO);
+    if (!arena->has_client)
+        arena->output = identity_of(STDOUT_FILENO);
+    arena->site_words = arena->rings_used = arena->rings_open = 1;
+    arena->rings[0].state = RING_OPEN;
+}
+
+int main(int argc, char **argv) {
+    open_arena(supervisor_start(argc, argv).words);
+    pid_t command = launch_command(NULL, start_under_probe);
+    int final_status = SIGKILL, status;
+    for (unsigned polls = 1; !stop_requested; polls++) {
+        uint32_t doorbell = __atomic_load_n(&arena->doorbell, __ATOMIC_ACQUIRE);
+        serve_rings();
+        free_ended_rings(polls % POLLS_BETWEEN_SWEEPS == 0);
+        if (__atomic_load_n(arena->refusal, __ATOMIC_ACQUIRE))
+            tell(TELL_REFUSAL, arena->refusal, strlen(arena->refusal));
+        pid_t ended = waitpid(-1, &status, __WALL | WNOHANG);
+        if (ended < 0 || *arena->refusal)
+            break;
+        if (ended == command)
+            final_status = status;
+        if (!ended)
+            wait_on(&arena->doorbell, doorbell, POLL_MILLISECONDS);
+    }
+    kill_descendants();
+    drain(UINT64_MAX);
+    for (uint32_t i = 0; i < arena->rings_used; i++)
+        notice_escape(&arena->rings[i]);
+    finish_trace(final_status);
+    return 0;
+}

@@ -1,0 +1,194 @@
+/* The calls to the recorder that surround flushes, fences and stores. */
+#include "cache.h"
+
+enum { CONTEXT_BYTE = 0xc6, LOAD_BYTE = 0x8a, SIB_WITHOUT_INDEX = 4 << 3 };
+
+/* The event that an instruction is, if it is a flush or a fence; else -1. */
+static int site_kind(const struct decoded *is) {
+    if (!is_legacy(is, 1, 0xae) || is->repeat || is->reg < 6)
+        return -1;
+    if (!is->has_memory)
+        return is->has_short_operand ? -1 : is->reg == 7 ? EVENT_SFENCE : EVENT_MFENCE;
+    if (is->has_short_operand)
+        return is->reg == 7 ? EVENT_CLFLUSHOPT : EVENT_CLWB;
+    return is->reg == 7 ? EVENT_CLFLUSH : -1;
+}
+
+bool is_flush_or_fence(const struct decoded *is) { return site_kind(is) >= 0; }
+
+static bool is_masked_move(const struct decoded *is) {
+    return is->encoding <= VEX && is->map == 1 && is->opcode == 0xf7;
+}
+
+static bool is_non_temporal(const struct decoded *is) {
+    uint8_t opcode = is->opcode;
+    if (is->map == 1 && is->has_memory)
+        return opcode == 0x2b || opcode == 0xc3 || opcode == 0xe7;
+    return is_masked_move(is) ||
+           (is->has_memory && (is_legacy(is, 2, 0xf8) || is_legacy(is, 2, 0xf9)));
+}
+
+static bool is_string_store(const struct decoded *is) {
+    return is_legacy(is, 0, is->opcode) && ((is->opcode | 1) == 0xa5 || (is->opcode | 1) == 0xab);
+}
+
+static bool has_absolute_address(const struct decoded *is) {
+    return is_legacy(is, 0, 0xa2) || is_legacy(is, 0, 0xa3);
+}
+
+static bool is_scatter(const struct decoded *is) {
+    return is->encoding == EVEX && is->map == 2 && (is->opcode & 0xfc) == 0xa0;
+}
+
+static bool uses_stack_pointer(const struct decoded *is) {
+    return is->has_memory && is->rm == 4 && (is->sib & 7) == RSP && !is->b && !is->segment;
+}
+
+/* bento decodes one instruction of each kind, with [rax+rcx+1] as its operand. */
+static const struct shape *shape_of(struct context *context, const struct decoded *is) {
+    bool is_masked = is->evex_last & 7, broadcasts = is->evex_last & 0x10;
+    uint32_t key = 1 | is->reg << 1 | is->opcode << 4 | (is->map & 15) << 12 | is->encoding << 16 |
+                   is->w << 18 | is->vector_length << 19 | is->has_short_operand << 21 |
+                   (is->repeat & 3) << 22 | is->is_locked << 24 | is_masked << 25 |
+                   broadcasts << 26 | is->has_memory << 27;
+    struct shape *shape = shape_slot(arena, key);
+    if (shape->key == key)
+        return shape;
+    uint8_t *bytes = memset(context->memory->text, 0, sizeof is->bytes);
+    memcpy(bytes, is->bytes, is->has_memory ? is->modrm_at : is->length);
+    if (is->has_memory)
+        memcpy(bytes + is->modrm_at, (uint8_t[]){1 << 6 | is->reg << 3 | 4, RCX << 3, 1}, 3);
+    context->memory->words[0] = key;
+    request(context, NEED_SHAPE);
+    return shape_slot(arena, key);
+}
+
+static struct point *new_point(const struct decoded *is) {
+    struct point *point = allocate(sizeof *point);
+    point->pc = is->pc;
+    point->is_in_fs = is->segment == PREFIX_FS && !is_string_store(is);
+    return point;
+}
+
+/* rcx has been saved, and is restored. */
+static void emit_call(struct area *area, const struct point *point, void (*callee)(void)) {
+    emit_save(area, RSP);
+    emit_move(area, LOAD, RSP, AT_STACK);
+    emit_constant(area, RCX, (uint64_t)point);
+    emit_branch(area, CALL, callee);
+    emit_restore(area, RSP);
+}
+
+static void instrument_site(const struct decoded *is) {
+    struct point *point = new_point(is);
+    point->kind = site_kind(is);
+    emit_save(&hot, RCX);
+    if (is->has_memory) {
+        emit_operand(&hot, LEA, is, 1);
+        emit_move(&hot, STORE, RCX, IN_CONTEXT(address));
+        /* A flush that is to fault does so here, and not when the recorder reads its line. */
+        emit_mark(&hot, is->pc, MARK_FAULTS, RCX);
+        if (is->segment)
+            EMIT(&hot, is->segment);
+        EMIT(&hot, 0x0f, 0xb6, RCX << 3 | RCX); /* movzx ecx, byte [rcx] */
+    }
+    emit_call(&hot, point, is->has_memory ? call_on_flush : call_on_fence);
+    emit_copy(&hot, is, MARK_FAULTS);
+}
+
+/* Keeps the vector of indexes, and leaves the rest of the address. */
+static void emit_scatter_address(const struct decoded *is, struct point *point) {
+    int index = (is->sib >> 3 & 7) | is->x << 3 | !(is->evex_last & 8) << 4;
+    uint8_t element = is->w ? 8 : 4;
+    point->form = FORM_SCATTER;
+    point->scatter_index_size = is->opcode & 1 ? 8 : 4;
+    point->scatter_scale = 1 << (is->sib >> 6);
+    point->scatter_count = (16 << is->vector_length) / (is->opcode & 1 ? 8 : element);
+    point->shape.size = element;
+    /* vmovdqu32 gs:[operand], zmm */
+    EMIT(&hot, PREFIX_GS, 0x62, 0x61 | !(index & 8) << 7 | !(index & 16) << 4, 0x7e, 0x48, 0x7f);
+    emit_context_operand(&hot, index, IN_CONTEXT(operand));
+    struct decoded base = *is;
+    base.x = false;
+    base.sib = (is->sib & 7) | SIB_WITHOUT_INDEX;
+    emit_operand(&hot, LEA, &base, point->shape.displacement_scale);
+}
+
+static void emit_store_address(const struct decoded *is, struct point *point) {
+    int source = RCX, named = is->reg | is->r << 3;
+    if (is_string_store(is) || is_masked_move(is)) {
+        source = RDI;
+    } else if (is_legacy(is, 2, 0xf8)) { /* movdir64b */
+        source = named;
+    } else if (has_absolute_address(is)) {
+        emit_constant(&hot, RCX, is->immediate);
+    } else if (is_scatter(is)) {
+        emit_scatter_address(is, point);
+    } else {
+        if (is_legacy(is, 1, 0xab) || is_legacy(is, 1, 0xb3) || is_legacy(is, 1, 0xbb)) {
+            point->form = FORM_BIT_OFFSET;
+            emit_move(&hot, STORE, named, IN_CONTEXT(operand));
+        }
+        emit_operand(&hot, LEA, is, point->shape.displacement_scale);
+    }
+    emit_move(&hot, STORE, source, IN_CONTEXT(address));
+}
+
+/* Leaves rcx zero if the store is far from PM, and no other store is being watched for. */
+static void emit_filter(void) {
+    EMIT(&hot, PREFIX_GS, LOAD);
+    emit_context_operand(&hot, RCX, IN_CONTEXT(address) + GRANULE_SHIFT / 8);
+    EMIT(&hot, 0x0f, 0xc9, 0xb1, 0, 0x0f, 0xc9); /* bswap ecx; mov cl, 0; bswap ecx */
+    EMIT(&hot, 0x0f, 0xb6, 0x89);                /* movzx ecx, byte [rcx+granules] */
+    emit_32(&hot, (uint64_t)pm_granules);
+    if (arena->records_order) {
+        EMIT(&hot, PREFIX_GS, LOAD_BYTE);
+        emit_context_operand(&hot, 5, IN_CONTEXT(is_watching)); /* ch */
+    }
+}
+
+static void emit_observed(struct area *area, const struct decoded *is, const struct point *point) {
+    emit_call(area, point, call_before_store);
+    emit_copy(area, is, MARK_STORING);
+    emit_save(area, RCX);
+    emit_call(area, point, call_after_store);
+}
+
+static void instrument_store(const struct decoded *is, const struct shape *shape) {
+    struct point *point = new_point(is);
+    point->shape = *shape;
+    emit_save(&hot, RCX);
+    emit_store_address(is, point);
+    if (shape->traits & (IS_LOCKED | IS_REPEATED) || point->form || arena->all_is_pm) {
+        emit_observed(&hot, is, point);
+        return;
+    }
+    emit_filter();
+    EMIT(&hot, JRCXZ, 5);
+    emit_branch(&hot, JUMP, cold.next);
+    emit_restore(&hot, RCX);
+    emit_copy(&hot, is, MARK_FAULTS);
+    emit_observed(&cold, is, point);
+    emit_branch(&cold, JUMP, hot.next);
+}
+
+bool instrument(struct context *context, const struct decoded *is) {
+    if (is_flush_or_fence(is)) {
+        instrument_site(is);
+        return true;
+    }
+    if (is_non_temporal(is)) {
+        EMIT(&hot, PREFIX_GS, CONTEXT_BYTE);
+        emit_context_operand(&hot, 0, IN_CONTEXT(non_temporal));
+        EMIT(&hot, true);
+    }
+    bool may_store =
+        is->has_memory || is_string_store(is) || is_masked_move(is) || has_absolute_address(is);
+    if (!arena->records_stores || !may_store)
+        return false;
+    const struct shape *shape = shape_of(context, is);
+    if (!(shape->traits & WRITES) || (uses_stack_pointer(is) && !(shape->traits & IS_LOCKED)))
+        return false;
+    instrument_store(is, shape);
+    return true;
+}

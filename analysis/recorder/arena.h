@@ -1,0 +1,109 @@
+/* The shared memory through which the probe, inside each traced process, reaches the collector.
+ * It outlives the program, so a crash loses nothing. */
+#ifndef BENTO_ARENA_H
+#define BENTO_ARENA_H
+
+#include "events.h"
+
+/* Descriptors that each traced process keeps, numbered from a base above its own. */
+enum { KEPT_PROBE, KEPT_ARENA, KEPT_SOCKET, KEPT_CLIENT_OUTPUT, KEPT_DESCRIPTORS };
+
+/* The last variable of the probe's environment: "base,ring,program's descriptor,file name". */
+#define PROBE_VARIABLE "BENTO_PROBE="
+
+enum {
+    MAX_RINGS = 8192,
+    RING_BYTES = 1 << 22,
+    MAX_PATH = 4096,
+    QUESTION_WORDS = 10,
+    SHAPE_SLOTS = 1 << 14,
+    SITE_WORDS = 1 << 24,
+};
+
+/* Beside the kinds of the trace. */
+enum { RECORD_CONTENT = 64, RECORD_LOSS, RECORD_THREAD };
+
+/* Followed by a flush's hash, a store's bytes, or a struct file_note. */
+struct record {
+    uint64_t time; /* orders the records of different rings */
+    uint64_t offset;
+    uint32_t site, mapping, size;
+    uint8_t kind, flags;
+    uint16_t words; /* the length of the whole record */
+};
+
+struct identity {
+    uint64_t device, inode;
+};
+
+/* The text is a path, which is empty for a file with no name; then a second path, or data. */
+struct file_note {
+    struct identity file;
+    char text[];
+};
+
+/* What bento says of all instructions that differ only in their registers and numbers. */
+struct shape {
+    uint32_t key; /* zero while the slot is free; written last */
+    uint32_t traits, size;
+    uint8_t displacement_scale;
+};
+/* As in bento/running/tracers/instructions.py. */
+enum { IS_NON_TEMPORAL = 4, IS_LOCKED = 8, IS_REPEATED = 16, WRITES = 64, WRITES_SOME = 128 };
+
+/* The collector answers only when it has emptied the rings. */
+enum need { NEED_NOTHING, NEED_ROOM, NEED_REGION, NEED_FRAME, NEED_SHAPE };
+enum ring_state { RING_FREE, RING_OPEN, RING_CLOSED };
+
+/* Belongs to one thread, and stays with it through an exec. */
+struct ring {
+    _Alignas(LINE_BYTES) uint64_t head;
+
+    _Alignas(LINE_BYTES) uint64_t tail;
+    uint32_t state, need;
+    int32_t pid, tid;
+    bool has_begun;
+    bool is_escaping; /* an exec that cannot be followed is under way; the text names the file */
+};
+
+struct ring_memory {
+    /* A question, and then its answer. */
+    _Alignas(PAGE_BYTES) uint64_t words[QUESTION_WORDS];
+    char text[MAX_PATH];
+    /* A record is never split: the last one of a round runs on past RING_BYTES. */
+    _Alignas(LINE_BYTES) uint8_t records[RING_BYTES + MAX_STORE + 5 * MAX_PATH];
+};
+
+struct arena {
+    int32_t collector;
+    bool records_stores, records_order, all_is_pm, has_client;
+    struct identity input, output, errors; /* the command's standard streams */
+    uint32_t rings_used, rings_open;
+    uint32_t is_refused;
+    char refusal[MAX_PATH];
+
+    _Alignas(LINE_BYTES) uint32_t doorbell;
+    /* One more than the ring whose thread is between a PM store and its record, or zero. */
+    _Alignas(LINE_BYTES) uint32_t store_lock;
+    _Alignas(LINE_BYTES) uint32_t site_words;
+    struct shape shapes[SHAPE_SLOTS];
+    struct ring rings[MAX_RINGS];
+    /* A site is a place in here: a count, then that many of bento's frame numbers. */
+    _Alignas(PAGE_BYTES) uint32_t sites[SITE_WORDS];
+};
+
+static inline uint64_t ring_memory_offset(uint32_t ring) {
+    return sizeof(struct arena) + ring * sizeof(struct ring_memory);
+}
+
+/* The slot that holds the key, or else the free one where it belongs. */
+static inline struct shape *shape_slot(struct arena *arena, uint32_t key) {
+    for (uint32_t slot = fold(key, GOLDEN_RATIO);; slot++) {
+        struct shape *shape = &arena->shapes[slot % SHAPE_SLOTS];
+        uint32_t held = __atomic_load_n(&shape->key, __ATOMIC_ACQUIRE);
+        if (!held || held == key)
+            return shape;
+    }
+}
+
+#endif

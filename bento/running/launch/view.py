@@ -1,0 +1,127 @@
+"""A private view of the file system. analysis/view/view.h describes its folder."""
+
+import os
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from types import TracebackType
+
+from bento.support.errors import BentoError
+from bento.support.files import StrPath
+from bento.support.sparse import copy_file
+
+_PARTS = ("files", "hidden", "links")
+_REPORT_SIZE = 8192
+
+
+class View:
+    """A command in it sees its usual paths, and its writes go to a temporary folder."""
+
+    def __init__(self, parent: StrPath | None = None) -> None:
+        try:
+            self.folder = Path(tempfile.mkdtemp(prefix="bento-view-", dir=parent)).resolve()
+        except OSError as error:
+            where = parent or tempfile.gettempdir()
+            raise BentoError(f"cannot make a folder in {where}: {error.strerror}") from error
+        self.builds: dict[str, str] = {}  # the file that stands at each swapped path
+        self.shared: list[str] = []  # folders of bento's own, which are really written
+        self._files = f"{self.folder}/files"
+        self._prepare()
+
+    def __enter__(self) -> "View":
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        _remove(self.folder)
+
+    def private_path(self, path: StrPath) -> Path:
+        """Where the view's own entry for a path lies. The command finds a file put there."""
+        private = Path(self._files + _absolute(path))
+        private.parent.mkdir(parents=True, exist_ok=True)
+        return private
+
+    def place(self, path: StrPath, source: StrPath) -> Path:
+        private = self.private_path(path)
+        try:
+            copy_file(source, private)
+            shutil.copymode(source, private)
+        except OSError as error:
+            raise BentoError(f"cannot copy {source} to {self.folder}: {error.strerror}") from error
+        return private
+
+    def remove(self, path: StrPath) -> None:
+        """The command finds nothing there, even if the user has a file."""
+        self.private_path(path).unlink(missing_ok=True)
+        marker = Path(f"{self.folder}/hidden{_absolute(path)}")
+        with suppress(NotADirectoryError, FileExistsError):  # a folder above it is hidden already
+            marker.parent.mkdir(parents=True, exist_ok=True)
+            marker.touch()
+
+    def current(self, path: StrPath) -> Path | None:
+        """The real file that the command would now find at a path."""
+        usual = _absolute(path)
+        if os.path.lexists(self._files + usual):
+            return Path(self._files + usual)
+        marker = Path(f"{self.folder}/hidden{usual}")
+        is_hidden = any(part.is_file() for part in (marker, *marker.parents))
+        return Path(usual) if os.path.lexists(usual) and not is_hidden else None
+
+    def usual_path(self, real: str) -> str:
+        """A path from /proc, as the command knows it."""
+        return real.removeprefix(self._files) if real.startswith(self._files + "/") else real
+
+    def clear(self, keep: frozenset[str] = frozenset()) -> None:
+        """Forget all that commands did, but the swapped builds and the files at these paths."""
+        kept = {self._files + path for path in (*keep, *self.builds)}
+        _empty(self._files, kept, {str(folder) for path in kept for folder in Path(path).parents})
+        for part in _PARTS[1:]:
+            _empty(f"{self.folder}/{part}", set(), set())
+
+    def take_report(self) -> tuple[str, str]:
+        """Why a command was stopped, as a kind and a text; both are empty if none was."""
+        with open(self.folder / "stopped", "r+b", buffering=0) as file:
+            report = os.fsdecode(file.read().partition(b"\0")[0])
+            if report:
+                os.pwrite(file.fileno(), b"\0", 0)
+        kind, _, text = report.partition(" ")
+        return kind, text
+
+    def _prepare(self) -> None:
+        try:
+            for part in _PARTS:
+                (self.folder / part).mkdir()
+            (self.folder / "stopped").write_bytes(bytes(_REPORT_SIZE))
+        except OSError as error:
+            _remove(self.folder)
+            raise BentoError(f"cannot write to {self.folder.parent}: {error.strerror}") from error
+
+
+def _absolute(path: StrPath) -> str:
+    """The last name may be a link, or may exist only in the view."""
+    folder, name = os.path.split(os.path.abspath(path))
+    return os.path.join(os.path.realpath(folder), name)
+
+
+def _empty(folder: str, kept: set[str], above_kept: set[str]) -> None:
+    for entry in list(os.scandir(folder)):
+        if entry.path in above_kept:
+            _empty(entry.path, kept, above_kept)
+        elif entry.is_dir(follow_symlinks=False):
+            _remove(Path(entry.path))
+        elif entry.path not in kept:
+            os.unlink(entry.path)
+
+
+def _remove(folder: Path) -> None:
+    """A command may have left folders that cannot be entered."""
+    shutil.rmtree(folder, ignore_errors=True)
+    if folder.exists():
+        folder.chmod(0o700)
+        for parent, children, _ in os.walk(folder):
+            for child in (Path(parent, name) for name in children):
+                if not child.is_symlink():
+                    child.chmod(0o700)
+        shutil.rmtree(folder)
