@@ -7,6 +7,7 @@ on:
   pull_request:
 
 permissions:
+  actions: read # for the SARIF upload, in a private repository
   contents: read
   security-events: write # for the SARIF upload
 
@@ -26,7 +27,7 @@ jobs:
           baseline: pm-baseline.json
           arguments: --limit clflush=0
       - name: Show failures beside the code
-        if: ${{ !cancelled() && steps.bento.outcome != 'skipped' }}
+        if: ${{ !cancelled() && (steps.bento.outputs.status == '0' || steps.bento.outputs.status == '1') }}
         uses: github/codeql-action/upload-sarif@v4
         with:
           sarif_file: ${{ steps.bento.outputs.sarif }}

@@ -15,7 +15,7 @@ Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 Rows = TypeVar("Rows", bound="DataclassInstance")
 
-_LINE_BITS = 44  # enough for a 47-bit address space, and for a file of 1 PiB
+_LINE_BITS = 41  # enough for a 47-bit address space, and for a file of 128 TiB
 
 
 def line_key(mapping: Any, offset: Any) -> Any:
@@ -39,6 +39,17 @@ def is_fence(batch: Batch) -> Mask:
 
 def has_flag(batch: Batch, flag: int) -> Mask:
     return (batch.flags & int(flag)).astype(np.bool_)
+
+
+def lines_spanned(offset: NDArray[np.uint64], size: NDArray[np.uint32]) -> Ints:
+    count: Ints = ((offset % LINE).astype(np.int64) + size + LINE - 1) // LINE
+    return count
+
+
+def spread(counts: Ints) -> tuple[Ints, Ints]:
+    """Repeat each row that many times. Give each new row's source, and its place among those."""
+    source = np.repeat(np.arange(len(counts)), counts)
+    return source, np.arange(len(source)) - (np.cumsum(counts) - counts)[source]
 
 
 def run_starts(*columns: NDArray[Any]) -> Mask:

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterable
-from functools import cached_property
 from typing import NamedTuple
 
 from iced_x86 import (
@@ -11,19 +10,26 @@ from iced_x86 import (
     Formatter,
     FormatterSyntax,
     Instruction,
-    InstructionInfoFactory,
     Mnemonic,
-    OpAccess,
     Register,
 )
 
-from bento.binary.elf import Frame, Image, Symbols, demangle, load_image, read_record, source_frames
+from bento.binary.elf import (
+    Frame,
+    Image,
+    Symbols,
+    debug_file,
+    demangle,
+    load_image,
+    read_record,
+    source_frames,
+)
+from bento.binary.isa import written_memory
 from bento.support.errors import BentoError
 
 _LARGEST_HELPER = 1024
 _LARGEST_LISTED = 1 << 16
 _LONGEST_INSTRUCTION = 15
-_WRITES = (OpAccess.WRITE, OpAccess.COND_WRITE, OpAccess.READ_WRITE, OpAccess.READ_COND_WRITE)
 _CALLS = (FlowControl.CALL, FlowControl.INDIRECT_CALL)
 
 
@@ -40,13 +46,13 @@ class Binary:
         self.record = read_record(image)
         self._symbols = Symbols(image)
         origins = {self._origin(at) for address in addresses for at in self.inlined_path(address)}
-        self._frames = source_frames(image.path, origins)
+        self._frames = source_frames(debug_file(image), origins)
         self._names = {origin: self._name(origin) for origin in origins}
         self._bodies: dict[int, Body | None] = {}
 
     def inlined_path(self, address: int) -> list[int]:
-        """The address, then the call that it replaced if bento inlined a helper there."""
-        moved = self.record.moved_at(address) if self.record else None
+        """The address, then the call that it replaced if format 1 inlined a helper there."""
+        moved = self.record.moved_at(address) if self.record and self.record.format == 1 else None
         return [address, moved.caller] if moved and moved.caller else [address]
 
     def describe(self, address: int) -> tuple[str, tuple[Frame, ...]]:
@@ -58,6 +64,10 @@ class Binary:
         if address not in self._bodies:
             self._bodies[address] = self._read_body(self._origin(address))
         return self._bodies[address]
+
+    def is_store(self, address: int) -> bool:
+        code = self._decode(address, _LONGEST_INSTRUCTION) if self.image.is_code(address) else []
+        return bool(code and written_memory(code[0]))
 
     def listing(self, address: int, context: int) -> list[tuple[int, str, bool]]:
         """(address, text, whether it holds `address`) for the instructions around it."""
@@ -78,15 +88,6 @@ class Binary:
             (instruction.ip, formatter.format(instruction), instruction.ip == code[index].ip)
             for instruction in code[max(index - context, 0) : index + context + 1]
         ]
-
-    def was_placed_by_bento(self, address: int) -> bool:
-        return self.record is not None and self._origin(address) not in self._untouched_sites
-
-    @cached_property
-    def _untouched_sites(self) -> list[object]:
-        sites = self.record.sites if self.record and isinstance(self.record.sites, list) else []
-        entries = (site for site in sites if isinstance(site, dict))
-        return [s.get("address") for s in entries if s.get("action") in ("kept", "skipped")]
 
     def _start_of_new_code(self, address: int) -> int | None:
         """An instruction boundary a little before an address in code that bento wrote."""
@@ -113,7 +114,7 @@ class Binary:
             return None
         code = self._decode(symbol.address, symbol.size)
         for run in self.record.moved if self.record else ():
-            if not run.caller and 0 <= run.origin - symbol.address < symbol.size:
+            if not (run.caller or run.role) and 0 <= run.origin - symbol.address < symbol.size:
                 code += self._decode(run.start, run.size)
         calls = any(instruction.flow_control in _CALLS for instruction in code)
         return Body(any(map(stores_off_the_stack, code)), calls)
@@ -122,12 +123,11 @@ class Binary:
 def stores_off_the_stack(instruction: Instruction) -> bool:
     """A guess from the base register, which is good enough to describe code but not to edit it."""
     return any(
-        used.access in _WRITES and used.base not in (Register.RSP, Register.RBP)
-        for used in InstructionInfoFactory().info(instruction).used_memory()
+        used.base not in (Register.RSP, Register.RBP) for used in written_memory(instruction)
     )
 
 
-def open_binary(path: str, sha256: str, addresses: Iterable[int]) -> Binary:
+def open_traced(path: str, sha256: str = "") -> Image:
     """Refuse a file that was rebuilt since the trace: its names would be wrong."""
     try:
         image = load_image(path)
@@ -135,4 +135,4 @@ def open_binary(path: str, sha256: str, addresses: Iterable[int]) -> Binary:
         raise BentoError(f"{path}: it is not a possible path") from error
     if sha256 and hashlib.sha256(image.data).hexdigest() != sha256:
         raise BentoError(f"{path} has changed since it was traced")
-    return Binary(image, addresses)
+    return image

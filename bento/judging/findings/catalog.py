@@ -24,13 +24,14 @@ KINDS = {
     "unpersisted-store": FindingKind(
         "Store that was never persisted",
         "error",
-        "A crash can lose it. Flush the line and fence after the store, or keep the data in DRAM "
-        "if it is rebuilt at each start.",
+        "A crash can lose it. Flush the line and fence after the store. If the data is rebuilt at "
+        "each start, keep it in DRAM, or suppress this finding in bento.toml.",
     ),
     "redundant-flush": FindingKind(
         "Redundant flush",
         "warning",
-        "Flush each line once, after its last store, and skip the lines that were not written.",
+        "Flush each line once, after its last store, and skip the lines that were not written. "
+        "Keep the flush if another input, or another thread, can write the line before it.",
     ),
     "redundant-fence": FindingKind(
         "Redundant fence",
@@ -47,8 +48,8 @@ KINDS = {
     "repeated-line": FindingKind(
         "One line persisted again and again",
         "warning",
-        "Each write waits for the one before it. Persist the line once for a batch, rotate the "
-        "field over several lines, or recompute it at recovery.",
+        "Each write waits for the one before it. If recovery can be changed to allow it, persist "
+        "the line once for a batch, rotate the field over several lines, or recompute it.",
     ),
     "partial-block": FindingKind(
         "Partly written 256-byte blocks",
@@ -59,14 +60,30 @@ KINDS = {
     "evicting-flush": FindingKind(
         "Flush that evicts its line",
         "note",
-        "clwb persists the line too, and lets the processor keep it cached.",
+        "clwb lets the processor keep the line cached. In place of clflush it needs an sfence "
+        "after it and, with several threads, one before it.",
     ),
 }
+
+# `redundant-flush` in a trace without stores.
+UNCHANGED_LINE = FindingKind(
+    "Flush of a line that looks unchanged",
+    "warning",
+    "Stores were not recorded, so bento cannot know whether the line was changed and changed back, "
+    "or was last flushed by another thread. The flush would then be needed. Trace with --stores "
+    "before you remove it.",
+)
+SHORT_FLUSH_ADVICE = (
+    "A crash can lose them. A flush loop must round its start down to a multiple of 64, and go on "
+    "to the line that holds the last byte. Check that, and the length that it is given."
+)
+LIBRARY_ADVICE = "The library does this by itself, so there is nothing to change in its callers."
 
 FIXES = {
     "patch": "bento patch removes this",
     "partly": "bento patch removes some; the rest needs a source change",
     "source": "needs a source change",
+    "library": "inside the library",
     "run": "needs another run",
     "unknown": "fix unknown: the traced file could not be analysed",
 }

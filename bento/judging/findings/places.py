@@ -1,14 +1,16 @@
-"""Where in the program an event comes from, and who called the helper that it is in."""
+"""Where in the program an event comes from, and which line of the user's own asked for it."""
 
 import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from bento.binary.elf import Frame
-from bento.judging.findings.binaries import Binary, open_binary
+from bento.judging.findings import libraries
+from bento.judging.findings.binaries import Binary, open_traced
 from bento.running.events import Trace
 from bento.support.errors import BentoError
 
@@ -19,8 +21,9 @@ _PLAINLY_A_HELPER = re.compile(
     r"|\w*mem(?:cpy|move|set)\w*",
     re.IGNORECASE,
 )
-_PMDK = re.compile(r"libpmem(?:2|obj|blk|log|pool)?\.so")
-_START_UP = re.compile(r"(?:libc|libpthread|libstdc\+\+|ld-linux[-\w]*)\.so")
+_SETTER = re.compile(
+    r"_*(?:atomic_|nt_)?(?:store|write_once)(?:_?(?:word|release|relaxed|u?\d+))?", re.IGNORECASE
+)
 _CLONE = re.compile(r" \[clone [^]]*\]|\.(?:isra|constprop|part|cold|lto_priv|llvm)\b[.\d]*")
 
 
@@ -32,13 +35,33 @@ class Place:
     frames: tuple[Frame, ...] = ()
     """The source lines, the innermost inlined one first."""
 
-    @property
+    @cached_property
     def own_frame(self) -> Frame:
-        """The innermost frame that is neither an intrinsic nor an inlined flush helper."""
-        for frame in self.frames[:-1]:
-            if not (frame.file.endswith("intrin.h") or _is_helper_name(frame.function)):
+        """The innermost frame that is neither a library's nor an inlined flush helper."""
+        frames = [f for f in self.frames if not libraries.is_library_frame(f)] or self.frames[-1:]
+        for frame in frames[:-1]:
+            if not (_is_helper_name(frame.function) or _is_setter(frame)):
                 return frame
-        return self.frames[-1] if self.frames else Frame(self.symbol, "", 0)
+        return frames[-1] if frames else Frame(self.symbol, "", 0)
+
+    @cached_property
+    def is_library(self) -> bool:
+        if libraries.is_library_file(self.module):
+            return True
+        if self.frames:
+            return all(map(libraries.is_library_frame, self.frames))
+        return libraries.is_library_function(self.symbol)
+
+    @property
+    def library_file(self) -> str | None:
+        """Such as `libpmem`, if the code is in a shared library that is not the user's."""
+        name = os.path.basename(self.module).partition(".so")[0]
+        return name if libraries.is_library_file(self.module) else None
+
+    @property
+    def source_line(self) -> tuple[str, object]:
+        """Equal for the instructions that one line of source became."""
+        return self.module, self.own_frame if self.own_frame.line else self.address
 
     @property
     def owner(self) -> str:
@@ -68,6 +91,24 @@ def describe(place: Place, caller: Place | None) -> str:
     return f"{place}, called from {caller}" if caller else str(place)
 
 
+@dataclass(frozen=True)
+class CallPath:
+    places: tuple[Place, ...]
+    """The instruction, then its callers up to `main` or the thread's own function."""
+    depth: int
+    """The first that is the user's own code and no flush helper; 0 if none is."""
+    library: str | None
+    """The library that did this of its own accord, so that no caller is to blame."""
+
+    @property
+    def origin(self) -> Place:
+        return self.places[self.depth]
+
+    @property
+    def caller(self) -> Place | None:
+        return self.origin if self.depth else None
+
+
 class Places:
     """The places of some of a trace's sites, looked up together because that is far faster."""
 
@@ -75,49 +116,109 @@ class Places:
         self._trace = trace
         self.warnings: list[str] = []
         self.binaries: dict[str, Binary] = {}
+        self._places: dict[tuple[int, int], list[Place]] = {}
+        self._call_paths: dict[int, CallPath] = {}
         wanted = defaultdict(set)
         for site in sites:
-            for module, address in self._call_path(site):
+            for module, address in self._addresses(site):
                 wanted[module].add(address)
         for module, addresses in wanted.items():
             path, digest = trace.modules[module].path, trace.modules[module].sha256
             try:
                 if path:
-                    self.binaries[path] = open_binary(path, digest, addresses)
+                    self.binaries[path] = Binary(open_traced(path, digest), addresses)
             except BentoError as error:
                 self.warnings.append(f"{error}, so its sites have no names")
 
     def of(self, site: int) -> tuple[Place, Place | None]:
-        """The instruction's place, and the caller's if the instruction is in a flush helper."""
-        path = []
-        for module, address in self._call_path(site):
-            name = self._trace.modules[module].path
-            binary = self.binaries.get(name)
-            if binary is None:
-                path.append(Place(name, address))
-                continue
-            path += [Place(name, at, *binary.describe(at)) for at in binary.inlined_path(address)]
-        depth = 0
-        while depth + 1 < len(path) and self._is_helper(path[depth], path[depth + 1]):
-            depth += 1
-        return path[0], path[depth] if depth else None
+        """The instruction's place, and the user's call if it is in a library or a flush helper."""
+        path = self.call_path(site)
+        return path.places[0], path.caller
 
-    def _call_path(self, index: int) -> list[tuple[int, int]]:
+    def path(self, site: int) -> list[Place]:
+        return list(self.call_path(site).places)
+
+    def call_path(self, site: int) -> CallPath:
+        if site not in self._call_paths:
+            places = [place for at in self._addresses(site) for place in self._places_at(*at)]
+            self._call_paths[site] = self._attribute(_without_start_up(places))
+        return self._call_paths[site]
+
+    def _addresses(self, index: int) -> list[tuple[int, int]]:
         site = self._trace.sites[index]
         # One byte back from a return address is within the call.
         callers = [(module, max(address - 1, 0)) for module, address in site.callers if module]
         return [(site.module, site.address), *callers]
 
-    def _is_helper(self, place: Place, caller: Place) -> bool:
-        if place.symbol == "main" or _START_UP.match(os.path.basename(caller.module)):
-            return False
-        if _PMDK.match(os.path.basename(place.module)) or _is_helper_name(place.symbol):
+    def _places_at(self, module: int, address: int) -> list[Place]:
+        if (module, address) not in self._places:
+            name = self._trace.modules[module].path
+            binary = self.binaries.get(name)
+            self._places[module, address] = (
+                [Place(name, at, *binary.describe(at)) for at in binary.inlined_path(address)]
+                if binary
+                else [Place(name, address)]
+            )
+        return self._places[module, address]
+
+    def _attribute(self, places: list[Place]) -> CallPath:
+        own = _own_code(places)
+        if not own:
+            return CallPath(tuple(places), 0, _acting_library(places))
+        depth = next((n for n in own[:-1] if not self._is_helper(places[n], n == 0)), own[-1])
+        return CallPath(tuple(places), depth, _acting_library(places[: own[0]]))
+
+    def _is_helper(self, place: Place, is_innermost: bool) -> bool:
+        if _is_helper_name(place.symbol) or _is_setter(place.own_frame):
             return True
         binary = self.binaries.get(place.module)
         body = binary.body(place.address) if binary else None
-        if body is None or body.stores:
+        if (
+            not binary
+            or not body
+            or body.stores
+            or (is_innermost and binary.is_store(place.address))
+        ):
             return False
         return not body.calls or bool(_MENTIONS_PERSISTING.search(place.symbol))
+
+
+def _without_start_up(places: list[Place]) -> list[Place]:
+    for index, place in enumerate(places):
+        if place.symbol == "main":
+            return places[: index + 1]
+        if index and place.symbol.startswith(("__libc_start_", "start_thread")):
+            places = places[:index]
+            break
+    own = [index for index, place in enumerate(places) if not place.is_library]
+    return places[: own[-1] + 1] if own else places
+
+
+def _own_code(places: list[Place]) -> list[int]:
+    """Where PMDK is linked in, its inner functions are known by the entry that led to them."""
+    own, entered = [], None
+    for index, place in reversed(list(enumerate(places))):
+        if libraries.is_library_file(place.module):
+            continue
+        if libraries.is_pmdk_entry(place.symbol, place.frames):
+            entered = place.module
+        elif not (
+            place.is_library or (entered == place.module and libraries.may_be_pmdk(place.frames))
+        ):
+            own.append(index)
+    return own[::-1]
+
+
+def _acting_library(inside: list[Place]) -> str | None:
+    frames = [(name, p) for p in inside if (name := libraries.pool_library(p.module, p.symbol))]
+    if not frames or libraries.does_only_as_told(frames[-1][1].symbol, len(frames)):
+        return None
+    return frames[-1][0]
+
+
+def _is_setter(frame: Frame) -> bool:
+    """A header's function that makes one store for its caller."""
+    return frame.file.endswith(".h") and bool(_SETTER.fullmatch(frame.function.partition("(")[0]))
 
 
 def _is_helper_name(function: str) -> bool:

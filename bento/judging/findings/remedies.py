@@ -3,10 +3,8 @@
 from bento.binary.flow import Program
 from bento.judging.findings.binaries import Binary
 from bento.judging.findings.sites import SiteRow
-from bento.rewriting.backends.native import NativeBackend
-from bento.rewriting.plan.planner import Action
+from bento.rewriting.plan.outcomes import Action
 from bento.rewriting.plan.request import Request
-from bento.rewriting.rewriter.driver import fit
 from bento.rewriting.rewriter.results import Copy, SiteReport, site_reports
 from bento.support.errors import BentoError
 from bento.support.memory import collector_paused
@@ -62,6 +60,4 @@ def _planned_sites(binary: Binary) -> list[SiteReport]:
         program = Program(binary.image)
         if reason := request.refusal(program):
             return site_reports(program, reason)
-        planner = request.planner(program)
-        fit(NativeBackend(program), planner)
-        return site_reports(program, planner)
+        return site_reports(program, request.planner(program))

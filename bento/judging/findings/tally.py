@@ -12,13 +12,16 @@ from bento.judging.findings.arrays import (
     is_fence,
     is_flush,
     line_key,
+    no_rows,
     run_ends,
     run_starts,
 )
 from bento.judging.findings.counts import Counts, site_counts
 from bento.judging.findings.histogram import Histogram
+from bento.judging.findings.lines import LineHistory
 from bento.judging.findings.locality import PartialBlocks, RepeatedLines
-from bento.judging.findings.unpersisted import UnpersistedStores
+from bento.judging.findings.patches import Patches
+from bento.judging.findings.unpersisted import StoreRows, UnpersistedStores
 from bento.running.events import FENCES, FLUSHES, LINE, Batch, Detail, Flag, Kind, Trace
 
 SLOTS_PER_SITE = Kind.STORE + 1
@@ -35,6 +38,8 @@ class Tally:
         slots = len(trace.sites) * SLOTS_PER_SITE
         self.events = 0
         self.syncs = 0
+        self.stores = np.zeros(len(trace.sites), np.int64)
+        """How often each site stored to PM."""
         self.executed = np.zeros(slots, np.int64)
         self.redundant = np.zeros(slots, np.int64)
         self.back_to_back = np.zeros(slots, np.int64)
@@ -44,29 +49,39 @@ class Tally:
         self.outside_pm = np.zeros(slots, np.int64)
         self.redundant_outside_pm = np.zeros(slots, np.int64)
         self.outside_mapping = np.zeros(slots, np.int64)
-        self.unpersisted_lines = np.zeros(slots, np.int64)
-        self.unpersisted_example = np.zeros(slots, np.int64)
+        self.leading = np.zeros(slots, np.int64)
+        """Fences of `bento patch` that complete no flush. They are not redundant."""
+        self.dirtied_by = np.zeros(slots, np.int64)
+        """The site of a store that last wrote a line which this slot flushed."""
+        self.unpersisted = no_rows(StoreRows)
+        self.patches = Patches(trace)
         self.repeated = RepeatedLines(slots)
         self.partial = PartialBlocks(slots)
         self.timeline = Histogram(_TIMELINE_CELLS, len(TIMELINE_SERIES))
         self.heat: dict[int, Histogram] = defaultdict(lambda: Histogram(_HEAT_CELLS, 2, LINE))
         """Each PM mapping's useful and redundant flushes, by offset."""
 
+        self.is_added = np.zeros(slots, np.bool_)
+        """Whether `bento patch` added the instruction, in place of none of its sort."""
+        self._is_bentos = np.zeros(slots, np.bool_)
+        for site, kind, is_added in self.patches.written():
+            self._is_bentos[site * SLOTS_PER_SITE + kind] = True
+            self.is_added[site * SLOTS_PER_SITE + kind] = is_added
         self._is_pm = np.array([mapping.pm for mapping in trace.mappings])
         self._latest = np.repeat([[_NO_LINE], [_NO_SLOT]], len(trace.threads), axis=1)
         self._clock = 0
+        self._writes_back_early = False
+        self._is_in_patch = np.array([self.patches.covers(site) for site in trace.sites])
         has_stores = trace.header.detail >= Detail.STORES
-        stores = UnpersistedStores(len(trace.threads)) if has_stores else None
+        self._history = LineHistory() if has_stores else None
+        stores = UnpersistedStores(self.patches.persistent_caches) if has_stores else None
         for batch in trace.batches():
             self._add(batch)
             if stores:
                 stores.add(batch)
         self.partial.finish()
         if stores:
-            left = stores.finish()
-            store_slots = left.site * SLOTS_PER_SITE + Kind.STORE.value
-            np.add.at(self.unpersisted_lines, store_slots, 1)
-            self.unpersisted_example[store_slots[::-1]] = left.line[::-1]
+            self.unpersisted = stores.finish()
 
     @property
     def totals(self) -> Counts:
@@ -85,19 +100,12 @@ class Tally:
         self.events += len(batch)
         self.syncs += int(np.count_nonzero(batch.kind == Kind.MSYNC.value))
         slots = batch.site.astype(np.int64) * SLOTS_PER_SITE + batch.kind
+        np.add.at(self.stores, batch.site[batch.kind == Kind.STORE.value], 1)
         flushes, fences, in_pm = is_flush(batch), is_fence(batch), self._is_pm[batch.mapping]
         counted = np.flatnonzero(flushes | fences)
         bypassing = has_flag(batch, Flag.NON_TEMPORAL)
-
-        redundant = flushes & has_flag(batch, Flag.UNCHANGED)
         lines = line_key(batch.mapping, batch.offset)
-        targets = np.where(flushes, lines, _NO_LINE)[counted]
-        threads = batch.thread[counted].astype(np.int64)
-        previous_targets, previous_slots = self._previous(threads, targets, slots[counted])
-        redundant[counted] |= fences[counted] & (previous_targets == _NO_LINE) & ~bypassing[counted]
-        twice = redundant[counted] & (targets == previous_targets) & (previous_slots != _NO_SLOT)
-        np.add.at(self.back_to_back, slots[counted[twice]], 1)
-        self.repeats[slots[counted[twice]]] = previous_slots[twice]
+        redundant = self._find_redundant(batch, slots, lines, counted)
 
         outside = np.flatnonzero(flushes & ~in_pm)
         np.add.at(self.executed, slots[counted], 1)
@@ -106,7 +114,7 @@ class Tally:
         np.add.at(self.redundant_outside_pm, slots[outside[redundant[outside]]], 1)
         self.outside_mapping[slots[outside]] = batch.mapping[outside]
 
-        useful = flushes & in_pm & ~redundant
+        useful = flushes & in_pm & ~redundant & ~self.is_added[slots * flushes]
         self.repeated.add(lines[useful], slots[useful])
         written = useful | (bypassing & (batch.kind == Kind.STORE.value))
         self.partial.add(lines[written], slots[written])
@@ -115,6 +123,38 @@ class Tally:
         self.timeline.add(self._clock + np.arange(len(counted)), series)
         self._clock += len(counted)
         self._add_heat(batch, np.flatnonzero(flushes & in_pm), redundant)
+
+    def _find_redundant(self, batch: Batch, slots: Ints, lines: Ints, counted: Ints) -> Mask:
+        """What `bento patch` added is never redundant, and makes nothing else so."""
+        flushes, fences = is_flush(batch), is_fence(batch)
+        added = self.is_added[slots[counted]]
+        own = counted[~added]
+        redundant = np.zeros(len(batch), np.bool_)
+        redundant[own] = (flushes & has_flag(batch, Flag.UNCHANGED))[own]
+        if self._history:
+            of_pm = own[flushes[own] & self._is_pm[batch.mapping[own]]]
+            is_repeat, store_sites = self._history.add(batch, of_pm)
+            redundant[of_pm] &= is_repeat
+            self.dirtied_by[slots[of_pm[store_sites > 0]]] = store_sites[store_sites > 0]
+        else:
+            # After an early write-back, the program's own flush finds its line unchanged.
+            self._writes_back_early |= bool((added & flushes[counted]).any())
+            if self._writes_back_early:
+                redundant[own] &= ~self._is_in_patch[batch.site[own]]
+
+        targets = np.where(flushes, lines, _NO_LINE)[counted]
+        threads, own_slots = batch.thread[counted].astype(np.int64), slots[counted]
+        previous_targets, previous_slots = self._previous(threads, targets, own_slots)
+        drains = has_flag(batch, Flag.NON_TEMPORAL)[counted]
+        idle = fences[counted] & (previous_targets == _NO_LINE) & ~drains
+        is_bentos = self._is_bentos[own_slots]
+        np.add.at(self.leading, own_slots[idle & is_bentos], 1)
+        follows_added = (previous_slots != _NO_SLOT) & self.is_added[previous_slots]
+        redundant[counted] |= idle & ~is_bentos & ~follows_added
+        twice = redundant[counted] & (targets == previous_targets) & (previous_slots != _NO_SLOT)
+        np.add.at(self.back_to_back, own_slots[twice], 1)
+        self.repeats[own_slots[twice]] = previous_slots[twice]
+        return redundant
 
     def _previous(self, threads: Ints, *columns: Ints) -> Ints:
         """For each flush or fence, the columns' values at its thread's previous one."""

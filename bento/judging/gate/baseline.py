@@ -4,26 +4,38 @@ import json
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from bento.judging.findings.counts import FENCES, FLUSHES, METRICS, Counts
 from bento.support.errors import BentoError
 from bento.support.files import write_atomically
 from bento.support.userfiles import read_user_text
 
-SCHEMA = 1
+SCHEMA = 2
 _KIND = "bento baseline"
 _SUMS = ("flushes", "fences")
+_UNPERSISTED = "unpersisted_bytes"
 
-Baseline = Mapping[str, Counts]
+ByFunction = Mapping[str, Counts]
 
 
-def write_baseline(path: Path, functions: Baseline) -> None:
-    rows = ",\n".join(
-        f"    {json.dumps(name)}: {json.dumps(_stored(counts))}"
-        for name, counts in sorted(functions.items())
-    )
-    head = f'  "kind": "{_KIND}",\n  "schema": {SCHEMA},\n'
-    write_atomically(path, f'{{\n{head}  "functions": {{\n{rows}\n  }}\n}}\n')
+class Baseline(NamedTuple):
+    functions: ByFunction
+    unpersisted: Mapping[str, int] | None = None
+    """The bytes that each storing function left unpersisted, if stores were recorded."""
+
+
+def write_baseline(path: Path, baseline: Baseline) -> None:
+    functions = {name: _stored(counts) for name, counts in baseline.functions.items()}
+    parts = [f'"kind": "{_KIND}"', f'"schema": {SCHEMA}', _table("functions", functions)]
+    if baseline.unpersisted is not None:
+        parts.append(_table(_UNPERSISTED, baseline.unpersisted))
+    write_atomically(path, "{\n  " + ",\n  ".join(parts) + "\n}\n")
+
+
+def _table(title: str, rows: Mapping[str, object]) -> str:
+    lines = (f"    {json.dumps(name)}: {json.dumps(rows[name])}" for name in sorted(rows))
+    return f'"{title}": {{\n' + ",\n".join(lines) + "\n  }"
 
 
 def read_baseline(path: Path) -> Baseline:
@@ -47,7 +59,10 @@ def read_baseline(path: Path) -> Baseline:
     functions = document.get("functions")
     if not isinstance(functions, dict):
         raise BentoError(f'{path} is damaged: it has no "functions" table')
-    return {name: _loaded(path, name, counts) for name, counts in functions.items()}
+    lost = document.get(_UNPERSISTED)
+    if lost is not None and not (isinstance(lost, dict) and all(map(_is_count, lost.values()))):
+        raise BentoError(f'{path} is damaged: "{_UNPERSISTED}" is not a table of counts')
+    return Baseline({name: _loaded(path, name, counts) for name, counts in functions.items()}, lost)
 
 
 def refuse_to_replace_other_file(path: Path) -> None:
@@ -66,9 +81,13 @@ def _loaded(path: Path, function: str, stored: object) -> Counts:
     for name, value in stored.items():
         if name not in METRICS or name in _SUMS:
             raise BentoError(f"{path} is damaged: {function!r} has an unknown count {name!r}")
-        if type(value) is not int or not 0 <= value < 1 << 63:
+        if not _is_count(value):
             raise BentoError(f"{path} is damaged: {name} of {function!r} is {value!r}")
     counts: Counts = Counter(stored)
     counts["flushes"] = sum(counts[kind] for kind in FLUSHES)
     counts["fences"] = sum(counts[kind] for kind in FENCES)
     return +counts
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value < 1 << 63

@@ -1,12 +1,13 @@
 """Which of a run's counts fail the gate."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 
 from bento.judging.findings.counts import METRICS, Counts, change
-from bento.judging.gate.baseline import Baseline
-from bento.judging.gate.settings import Settings
+from bento.judging.findings.suppression import is_suppressed
+from bento.judging.gate.baseline import ByFunction
+from bento.judging.gate.settings import ProjectSettings
 
 # clwb and sfence are judged only within flushes and fences: moving to them is an improvement.
 _WATCHED = [name for name in METRICS if name not in ("clwb", "sfence")]
@@ -18,6 +19,7 @@ RULES = {
     "incomplete-trace": "The trace must be whole.",
     "limit": "A count must stay within its configured limit.",
     "growth": "A count must not grow past the tolerance.",
+    "durability": "A function must not leave more of its stores unpersisted.",
 }
 
 
@@ -31,11 +33,11 @@ class Check:
     """The function most to blame for a failure."""
 
 
-def total(functions: Baseline) -> Counts:
+def total(functions: ByFunction) -> Counts:
     return sum(functions.values(), Counter())
 
 
-def check_limits(now: Baseline, settings: Settings) -> Iterator[Check]:
+def check_limits(now: ByFunction, settings: ProjectSettings) -> Iterator[Check]:
     totals = total(now)
     for metric, limit in settings.limits.items():
         passed = totals[metric] <= limit
@@ -44,7 +46,9 @@ def check_limits(now: Baseline, settings: Settings) -> Iterator[Check]:
         yield Check("limit", f"limit on {metric}", passed, message + blame, culprit)
 
 
-def check_growth(before: Baseline, now: Baseline, settings: Settings) -> Iterator[Check]:
+def check_growth(
+    before: ByFunction, now: ByFunction, settings: ProjectSettings, skipped: Container[str] = ()
+) -> Iterator[Check]:
     """Judge each total, and each known function where the total rose at all.
 
     A rebuild that renames or inlines a function moves counts without raising a total, so it
@@ -52,7 +56,7 @@ def check_growth(before: Baseline, now: Baseline, settings: Settings) -> Iterato
     """
     old_totals, new_totals = total(before), total(now)
     allowed = f"the tolerance is {float(settings.tolerance):g}%"
-    for metric in _WATCHED:
+    for metric in (name for name in _WATCHED if name not in skipped):
         old, new = old_totals[metric], new_totals[metric]
         message = f"{METRICS[metric]}: {_movement(old, new)}"
         if _too_much(old, new, settings):
@@ -67,7 +71,43 @@ def check_growth(before: Baseline, now: Baseline, settings: Settings) -> Iterato
                 yield Check("growth", f"{metric} in {name}", False, message, name)
 
 
-def _too_much(old: int, new: int, settings: Settings) -> bool:
+def check_durability(
+    before: Mapping[str, int], now: Mapping[str, int], settings: ProjectSettings
+) -> Iterator[Check]:
+    """A rebuild that renames, inlines or splits a function moves its bytes to another.
+
+    So a function may take over those of one that is gone, and a new one also those of one that
+    shrank. A fix in one known function does not excuse a loss in another.
+    """
+    old, new = (
+        {
+            n: lost
+            for n, lost in run.items()
+            if not is_suppressed(settings.suppress, "unpersisted-store", n)
+        }
+        for run in (before, now)
+    )
+    gone = sum(lost for name, lost in old.items() if name not in new)
+    shrunk = sum(max(lost - new[name], 0) for name, lost in old.items() if name in new)
+    failed = False
+    for name in sorted(new, key=lambda name: (name in old, new[name] - old.get(name, 0))):
+        was = old.get(name, 0)
+        growth = max(new[name] - was, 0)
+        split_off = 0 if name in old else min(growth, shrunk)
+        taken_over = min(growth - split_off, gone)
+        shrunk, gone = shrunk - split_off, gone - taken_over
+        if _too_much(was + split_off + taken_over, new[name], settings):
+            failed = True
+            message = f"bytes stored and never persisted in {name}: {_movement(was, new[name])}"
+            yield Check("durability", f"unpersisted bytes in {name}", False, message, name)
+    if not failed:
+        message = (
+            f"bytes stored and never persisted: {_movement(sum(old.values()), sum(new.values()))}"
+        )
+        yield Check("durability", "unpersisted bytes", True, message)
+
+
+def _too_much(old: int, new: int, settings: ProjectSettings) -> bool:
     return new - old > settings.slack and new - old > old * settings.tolerance / 100
 
 
@@ -75,7 +115,7 @@ def _movement(old: int, new: int) -> str:
     return f"{old:,} -> {new:,} ({change(old, new)})"
 
 
-def _blame(before: Baseline, now: Baseline, metric: str) -> tuple[str, str]:
+def _blame(before: ByFunction, now: ByFunction, metric: str) -> tuple[str, str]:
     growth = Counter({name: counts[metric] for name, counts in now.items()})
     growth -= Counter({name: counts[metric] for name, counts in before.items()})
     worst = growth.most_common(_CULPRITS_SHOWN)

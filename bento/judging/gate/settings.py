@@ -1,4 +1,4 @@
-"""The settings of `bento check`, from bento.toml or from [tool.bento] in pyproject.toml."""
+"""The settings of `check` and `report`: bento.toml, or [tool.bento] in pyproject.toml."""
 
 import math
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
@@ -7,14 +7,16 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+from bento.judging.findings.catalog import KINDS
 from bento.judging.findings.counts import METRICS
+from bento.judging.findings.suppression import Suppression
 from bento.running.tracers import ENGINES
 from bento.support.documents import read_toml, unknown_name
 from bento.support.errors import BentoError
 
 
 @dataclass(frozen=True)
-class Settings:
+class ProjectSettings:
     baseline: Path | None = None
     tolerance: Fraction = Fraction(2)
     """Allowed growth, in percent."""
@@ -26,9 +28,11 @@ class Settings:
     junit: Path | None = None
     sarif: Path | None = None
     markdown: Path | None = None
+    durability: bool = True
+    suppress: tuple[Suppression, ...] = ()
 
 
-def find_settings(folder: Path) -> Settings:
+def find_settings(folder: Path) -> ProjectSettings:
     """The nearest settings in `folder` or above it, up to the top of the repository."""
     for parent in [folder, *folder.parents]:
         for path in [parent / "bento.toml", parent / "pyproject.toml"]:
@@ -36,10 +40,10 @@ def find_settings(folder: Path) -> Settings:
                 return _parse(table, path)
         if (parent / ".git").exists():
             break
-    return Settings()
+    return ProjectSettings()
 
 
-def read_settings(path: Path) -> Settings:
+def read_settings(path: Path) -> ProjectSettings:
     table = _table(path)
     if table is None:
         raise BentoError(f"{path} has no [tool.bento] table")
@@ -78,7 +82,7 @@ def _table(path: Path) -> dict[str, Any] | None:
     return table
 
 
-def _parse(table: Mapping[str, Any], path: Path) -> Settings:
+def _parse(table: Mapping[str, Any], path: Path) -> ProjectSettings:
     def beside(name: str) -> Callable[[object], Path]:
         return lambda value: path.parent / _text(name, value)
 
@@ -88,13 +92,15 @@ def _parse(table: Mapping[str, Any], path: Path) -> Settings:
         "limits": parse_limits,
         "engine": _engine,
         "pm": _globs,
+        "durability": _durability,
+        "suppress": _suppressions,
         **{name: beside(name) for name in ("baseline", "junit", "sarif", "markdown")},
     }
     try:
         if strays := sorted(table.keys() & METRICS.keys()):
             raise BentoError(f"unknown setting {strays[0]!r}; it belongs in the limits table")
         _reject_unknown(_dotted(table, parsers), parsers, "setting")
-        return Settings(**{name: parsers[name](value) for name, value in table.items()})
+        return ProjectSettings(**{name: parsers[name](value) for name, value in table.items()})
     except BentoError as error:
         raise BentoError(f"{path}: {error}") from None
 
@@ -133,3 +139,24 @@ def _engine(value: object) -> str:
 
 def _globs(value: object) -> tuple[str, ...]:
     return tuple(_text("pm", glob) for glob in (value if isinstance(value, list) else [value]))
+
+
+def _durability(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise BentoError(f"durability must be true or false, not {value!r}")
+    return value
+
+
+def _suppressions(value: object) -> tuple[Suppression, ...]:
+    tables: list[Any] = value if isinstance(value, list) else [value]
+    for table in tables:
+        if not isinstance(table, dict):
+            raise BentoError(
+                "write each suppression as a [[suppress]] table, with a kind and a function"
+            )
+        _reject_unknown(table, ("kind", "function", "reason"), "key of [[suppress]]")
+        for name in ("kind", "function", *table):
+            if not isinstance(table.get(name), str):
+                raise BentoError(f"each [[suppress]] needs its {name}, in quotes")
+        _reject_unknown([table["kind"]], KINDS, "kind of finding")
+    return tuple(Suppression(**table) for table in tables)

@@ -46,7 +46,7 @@ def test_a_fence_is_redundant_without_a_flush_of_its_own_thread(analyse, script,
         ("st a; WB a; st a; SF", 1),
         ("st a; WB a; lock", 0),
         ("st a; WB a; xchg b; FL b", 0),
-        ("nt a; FL a", 1),
+        ("nt a; FL a", 0),
         ("nt a; SF", 0),
         ("st a; st 64; msync a", 1),
         ("st a; st b; st b; FL c; MF", 2),
@@ -65,10 +65,14 @@ def unpersisted_by_the_book(steps):
             what == line and (how == "FL" or (how == "WB" and fenced[n]))
             for n, (_, how, what) in enumerate(later)
         )
-        if name == "st" and not flushed:
+        drained = name == "nt" and (thread, "SF") in [s[:2] for s in later]
+        if name in ("st", "nt") and not (flushed or drained):
             lost.add((name, line))
-        if name == "nt" and (thread, "SF") not in [s[:2] for s in later]:
-            lost.add((name, line))
+        elif name in ("st", "nt"):
+            lost -= {
+                ("st", line),
+                ("nt", line),
+            }  # It has overwritten the earlier stores to its word.
     return lost
 
 
@@ -99,7 +103,7 @@ def test_a_long_store_is_unpersisted_in_each_line_that_was_not_flushed(tmp_path)
 def test_a_log_header_is_persisted_again_and_again_but_its_entries_are_not(analyse, batch):
     log = analyse("".join(f"WB {n}; SF; FL 0; SF;" for n in range(4, 104)), batch=batch)
     (finding,) = (f for f in log.findings if f.kind == "repeated-line")
-    assert (finding.count, finding.site.kind) == (92, "clflush")
+    assert (finding.count, finding.rows[0].kind) == (92, "clflush")
     assert "pool+0x0" in finding.message
 
 

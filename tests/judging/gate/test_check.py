@@ -74,7 +74,7 @@ def test_a_failing_or_idle_command_is_never_a_pass(program, monkeypatch):
     assert Path("pm.json").read_text() == recorded
 
 
-def test_flushes_that_the_engine_missed_are_no_pass(tmp_path):
+def test_flushes_in_a_loaded_plugin_count(tmp_path):
     (tmp_path / "plugin.c").write_text('void flush(void *p) { asm("clflush (%0)" :: "r"(p)); }')
     (tmp_path / "host.c").write_text("""
         #include <dlfcn.h>
@@ -84,9 +84,9 @@ def test_flushes_that_the_engine_missed_are_no_pass(tmp_path):
         }""")
     plugin = tools.compile_program(tmp_path / "plugin.so", "-shared", "-fPIC", "plugin.c")
     command = [tools.compile_program(tmp_path / "host", "host.c"), plugin]
-    for engine, rule in (("probe", "incomplete-trace"), ("ptrace", "limit")):
+    for engine in ("probe", "ptrace"):
         result = bento.check(command, update=True, limits={"clflush": 0}, engine=engine)
-        assert failed(result) == [rule]
+        assert failed(result) == ["limit"]
 
 
 def test_nothing_runs_or_is_lost_when_the_baseline_is_wrong(program):

@@ -42,12 +42,14 @@ def test_the_actions_script_gates_and_writes_the_summary(tmp_path):
     (tmp_path / "venv").mkdir()
     (tmp_path / "venv" / "bin").symlink_to(os.path.dirname(sys.executable))
 
-    def step(count, arguments, status):
+    def step(count, arguments, status, test="check"):
         variables = {
+            "BENTO_TEST": test,
             "BENTO_FOLDER": str(tmp_path),
             "BENTO_COMMAND": f"'{program}' 'pool; $HOME' tidy {count}",
-            "BENTO_BASELINE": "pm.json",
+            "BENTO_BASELINE": "pm.json" * (test == "check"),
             "BENTO_ARGUMENTS": arguments,
+            "GITHUB_OUTPUT": str(tmp_path / "outputs"),
             "GITHUB_STEP_SUMMARY": str(tmp_path / "job.md"),
         }
         shell = "bash", "--noprofile", "--norc", "-eo", "pipefail", "-c"
@@ -55,5 +57,8 @@ def test_the_actions_script_gates_and_writes_the_summary(tmp_path):
 
     step(10, "--update --limit clflush=0", 0)
     step(20, "", 1)
+    assert (tmp_path / "outputs").read_text() == "status=0\nstatus=1\n"
     assert "bento check: failed" in (tmp_path / "job.md").read_text()
     assert all((tmp_path / name).exists() for name in ("junit.xml", "bento.sarif", "pool; $HOME"))
+    step(3, "--checker 'true {}' --budget 5", 0, "crashtest")
+    assert "no bug" in (tmp_path / "crashes.html").read_text()

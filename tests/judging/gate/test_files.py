@@ -1,12 +1,12 @@
-"""Settings and baselines, as people save them."""
+"""ProjectSettings and baselines, as people save them."""
 
 from pathlib import Path
 
 import pytest
 
 from bento import BentoError
-from bento.judging.gate.baseline import read_baseline, write_baseline
-from bento.judging.gate.settings import Settings, find_settings
+from bento.judging.gate.baseline import Baseline, read_baseline, write_baseline
+from bento.judging.gate.settings import ProjectSettings, find_settings
 
 SAMPLE = Path(__file__).parent / "samples" / "baseline-1.json"
 
@@ -21,7 +21,7 @@ def test_settings_are_found_above_and_their_paths_are_beside_them(tmp_path, name
     (tmp_path / name).write_bytes(text.encode(encoding))
     (tmp_path / "build").mkdir()
     (tmp_path / "build" / "pyproject.toml").write_text("[project]\n")
-    expected = Settings(tmp_path / "pm.json", 5, limits={"clflush": 0})
+    expected = ProjectSettings(tmp_path / "pm.json", 5, limits={"clflush": 0})
     assert find_settings(tmp_path / "build") == expected
 
 
@@ -46,17 +46,24 @@ def test_a_wrong_setting_is_named(tmp_path, text, message):
         find_settings(tmp_path)
 
 
-def test_a_baseline_of_schema_1_is_read_and_written_alike(tmp_path):
-    functions = read_baseline(SAMPLE)
+def test_a_baseline_of_schema_1_is_read():
+    functions, unpersisted = read_baseline(SAMPLE)
     assert (functions["insert"]["flushes"], functions["(libpmem.so)"]["fences"]) == (300, 1)
-    write_baseline(tmp_path / "again", dict(reversed(functions.items())))
-    assert (tmp_path / "again").read_bytes() == SAMPLE.read_bytes()
+    assert unpersisted is None
+
+
+def test_a_baseline_of_schema_2_is_read_and_written_alike(tmp_path):
+    sample = SAMPLE.with_name(SAMPLE.name.replace("1", "2"))
+    functions, unpersisted = read_baseline(sample)
+    assert (functions, unpersisted) == (read_baseline(SAMPLE).functions, {"insert": 0, "touch": 8})
+    write_baseline(tmp_path / "again", Baseline(dict(reversed(functions.items())), unpersisted))
+    assert (tmp_path / "again").read_bytes() == sample.read_bytes()
 
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"schema": 1', '"schema": 2', "upgrade bento"),
+        ('"schema": 1', '"schema": 3', "upgrade bento"),
         ("bento baseline", "other", "not a bento baseline"),
         ("300", "-1", "clflush of 'insert' is -1"),
         ("clwb", "clbw", "unknown count 'clbw'"),

@@ -4,7 +4,7 @@ import pytest
 
 from bento.judging.findings.counts import site_counts
 from bento.judging.gate.judge import check_growth
-from bento.judging.gate.settings import Settings
+from bento.judging.gate.settings import ProjectSettings
 from bento.surface.reporting.gate import as_junit, as_markdown
 
 
@@ -30,19 +30,19 @@ BEFORE = {"big": clwb(990), "small": clwb(10)}
     ],
 )
 def test_growth(now, slack, failed):
-    checks = check_growth(BEFORE, now, Settings(slack=slack))
+    checks = check_growth(BEFORE, now, ProjectSettings(slack=slack))
     assert [check.name for check in checks if not check.passed] == failed
 
 
 def test_moving_to_clwb_passes():
     before = {"f": site_counts("clflush", 10) + site_counts("mfence", 10)}
     now = {"f": clwb(10) + site_counts("sfence", 10)}
-    assert all(check.passed for check in check_growth(before, now, Settings()))
+    assert all(check.passed for check in check_growth(before, now, ProjectSettings()))
 
 
 def test_names_stay_text():
     now = {"tree<a|b>::*_x\x1b": clwb(5000)}
-    checks = list(check_growth(BEFORE, now, Settings()))
+    checks = list(check_growth(BEFORE, now, ProjectSettings()))
     failure = ElementTree.fromstring(as_junit(checks)).find(".//failure")
     assert failure.text.endswith("+5,000 in tree<a|b>::*_x\\x1b")
     assert r"| tree\<a\|b\>::\*\_x\\x1b | 0 -> 5,000 |" in as_markdown(checks, BEFORE, now, [])
