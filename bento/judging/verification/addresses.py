@@ -12,15 +12,17 @@ _THREAD_ID = 4
 Name = tuple[str, int]
 
 _PRINTED_POINTER = re.compile(rb"\b(?:0x)?([0-9a-fA-F]{5,16})\b")
+_MAPPED_ADDRESSES = range(0x5555 << 32, 1 << 47)
 _ADDRESS_BITS = 48  # programs keep tags in the bits above
 
 
 class AddressSpace:
-    def __init__(self, trace: Trace, subject: str) -> None:
-        """`subject` is the real path of the file that differs between the runs."""
+    def __init__(self, trace: Trace, subjects: list[str]) -> None:
+        """`subjects` are the real paths of the files that differ between the runs."""
         self._mappings = trace.mappings
-        self.subject = subject
+        self.subjects = subjects
         self.pools = [n for n, memory in enumerate(trace.mappings) if memory.pm and memory.shared]
+        self._pool_names = {mapping: f"pool {number}" for number, mapping in enumerate(self.pools)}
         self.thread_ids = [thread.tid for thread in trace.threads]
         self._bases: dict[str, int] = {}
         for area in trace.areas:
@@ -34,15 +36,18 @@ class AddressSpace:
 
     def locate(self, mapping: int, offset: int) -> Name:
         """The name of the PM that an event touches. Pools go by order: a name may be random."""
-        if mapping in self.pools:
-            return f"pool {self.pools.index(mapping)}", offset
+        if mapping in self._pool_names:
+            return self._pool_names[mapping], offset
         return next(self.names(offset), (self._mappings[mapping].path, offset))
 
     def names(self, address: int) -> Iterator[Name]:
         """What a pointer may mean, the surest first. An address can be mapped more than once."""
-        for area in self._areas:
-            if area.start <= address <= area.end:
-                yield from self._names_in(area, address)
+        areas = [area for area in self._areas if area.start <= address <= area.end]
+        for area in areas:
+            yield from self._names_in(area, address)
+        # The probe names only the memory that events touch.
+        if not areas and address in _MAPPED_ADDRESSES:
+            yield "anonymous page", address % PAGE
 
     def _names_in(self, area: Area, address: int) -> Iterator[Name]:
         # Zero-filled data is an anonymous area that follows its file.
@@ -50,7 +55,11 @@ class AddressSpace:
         if area.mapping in self.pools:
             yield self.locate(area.mapping, address - area.start + area.file_offset)
         elif path:
-            label = "subject" if path == self.subject else os.path.basename(path)
+            label = (
+                f"subject {self.subjects.index(path)}"
+                if path in self.subjects
+                else os.path.basename(path)
+            )
             yield label, address - self._bases[path]
         if not area.path:
             yield "anonymous", address - self._anonymous_base
@@ -81,7 +90,8 @@ class Pointers:
 
     def same_text(self, old: bytes, new: bytes) -> bool:
         # A program that reads /proc/self/exe learns which build it is.
-        new = new.replace(os.fsencode(self._second.subject), os.fsencode(self._first.subject))
+        for first, second in zip(self._first.subjects, self._second.subjects, strict=True):
+            new = new.replace(os.fsencode(second), os.fsencode(first))
         a, b = _PRINTED_POINTER.split(old), _PRINTED_POINTER.split(new)
         return a[::2] == b[::2] and all(map(self._same_digits, a[1::2], b[1::2]))
 

@@ -4,53 +4,79 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import zip_longest
 
+from bento.judging.model import WORD
 from bento.judging.verification.addresses import Pointers
-from bento.judging.verification.guarantees import ThreadPair, different_store
-from bento.judging.verification.history import History
+from bento.judging.verification.guarantees import ThreadPair, different_stores
+from bento.judging.verification.history import History, Store
 from bento.judging.verification.locks import UnseenLocks
-from bento.judging.verification.replay import Assumptions, flushed_lines, is_locked, replay
-from bento.judging.verification.results import different_results
-from bento.judging.verification.runs import Observation
+from bento.judging.verification.replay import Premises, flushed_lines, is_locked, replay
+from bento.judging.verification.results import (
+    Mask,
+    different_output,
+    different_pools,
+    different_status,
+)
+from bento.judging.verification.runs import RecordedRun
 from bento.judging.verification.violations import Violation, explain
 from bento.running.events import Event
 
 
 @dataclass(frozen=True)
 class Comparison:
-    differences: list[Violation]
-    """In what the runs did."""
+    results: list[Violation]
+    """In the status and the output."""
+    contents: list[Violation]
+    """In what was stored."""
     weakenings: list[Violation]
-    """In when it became durable. These are looked for only where the stores are the same."""
+    """In when it became durable. These are looked for only where the same words were stored to."""
+    diverges: bool
+    """Some thread did not store to the same words."""
+    seen: Mask
+    """All that differs, masked or not."""
     stores: int
     points: int
     unwatched: int
 
+    @property
+    def violations(self) -> list[Violation]:
+        return [*self.weakenings, *self.results, *self.contents]
 
-def compare(old: Observation, new: Observation, assumed: Assumptions, output: bool) -> Comparison:
-    emulated = flushed_lines(old.trace, old.space)
 
-    def threads(counts_other_locks: bool) -> list[tuple[History, History]]:
-        before, after = (
-            replay(run.trace, run.space, emulated, assumed, _fence_test(run, counts_other_locks))
-            for run in (old, new)
-        )
-        return _paired(before, after)
+def histories(
+    run: RecordedRun, first: RecordedRun, assumed: Premises, all_locks: bool = True
+) -> list[History]:
+    emulated = flushed_lines(first.trace, first.space)
+    return replay(run.trace, run.space, emulated, assumed, _fence_test(run, all_locks))
 
-    pointers = Pointers(old.space, new.space)
-    histories = threads(counts_other_locks=True)
-    different = [different_store(first, second, pointers) for first, second in histories]
-    pairs = [
-        ThreadPair(*both, assumed) for both, d in zip(histories, different, strict=True) if not d
-    ]
+
+def compare(old: RecordedRun, new: RecordedRun, assumed: Premises, mask: Mask) -> Comparison:
+    def threads(all_locks: bool) -> list[tuple[History, History]]:
+        return _paired(*(histories(run, old, assumed, all_locks) for run in (old, new)))
+
+    pointers, seen = Pointers(old.space, new.space), Mask()
+    both = threads(all_locks=True)
+    pairs, different = [], []
+    for first, second in both:
+        found = list(different_stores(first, second, pointers))
+        if all(breach.old and breach.new for breach in found):
+            pairs.append(ThreadPair(first, second, assumed))
+        for breach in found:
+            if isinstance(breach.old, Store) and breach.new:
+                seen.sites.add(breach.old.event.site)
+                if breach.old.event.site in mask.sites:
+                    mask.words.add((breach.old.line[0], breach.old.offset // WORD * WORD))
+                    continue
+            different.append(breach)
+    diverges = len(pairs) < len(both)
     unseen = UnseenLocks(old.trace, new.trace)
     weaker = [breach for pair in pairs for breach in pair.breaches() if not unseen.excuse(breach)]
 
     # The C library takes locks in exit and in printf. One of those completes a flush only by luck,
     # so it cannot stand in for a fence that the program itself had.
     is_own = _fence_test(new, counts_other_locks=False)
-    fences = (write.fence for _, h in histories for write in (*h.stores.values(), *h.flushes))
-    if not any(different) and any(f and is_locked(f) and not is_own(f) for f in fences):
-        strict = (ThreadPair(*both, assumed) for both in threads(counts_other_locks=False))
+    fences = (write.fence for _, h in both for write in (*h.stores.values(), *h.flushes))
+    if not diverges and any(f and is_locked(f) and not is_own(f) for f in fences):
+        strict = (ThreadPair(*each, assumed) for each in threads(all_locks=False))
         known = {breach.new.event for breach in weaker if breach.new}
         weaker += (
             breach
@@ -58,19 +84,21 @@ def compare(old: Observation, new: Observation, assumed: Assumptions, output: bo
             for breach in pair.breaches()
             if breach.kind == "missing-fence" and breach.new and breach.new.event not in known
         )
-    first_different = [breach for breach in different if breach][:1]
     return Comparison(
-        [*different_results(old, new, output), *explain(first_different, old.trace, new.trace)],
+        [*different_status(old, new), *different_output(old, new, mask, seen)],
+        [*different_pools(old, new, mask, seen), *explain(different[:1], old.trace, new.trace)],
         explain(weaker, old.trace, new.trace),
-        sum(len(history.stores) for history, _ in histories),
+        diverges,
+        seen,
+        sum(len(history.stores) for history, _ in both),
         sum(pair.points for pair in pairs),
         0 if assumed.single_threaded else sum(pair.unwatched for pair in pairs),
     )
 
 
-def _fence_test(run: Observation, counts_other_locks: bool) -> Callable[[Event], bool]:
+def _fence_test(run: RecordedRun, counts_other_locks: bool) -> Callable[[Event], bool]:
     """Whether a locked instruction counts: all do, or only those in the compared file."""
-    return lambda event: counts_other_locks or run.file_of(event.site) == run.subject
+    return lambda event: counts_other_locks or run.file_of(event.site) in run.subjects
 
 
 def _paired(before: list[History], after: list[History]) -> list[tuple[History, History]]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from bento.judging.verification.addresses import Name, Pointers
 from bento.judging.verification.history import NEVER, Flush, History, Point, Store, Write
-from bento.judging.verification.replay import Assumptions
+from bento.judging.verification.replay import Premises
 from bento.running.events import Event, Flag
 
 
@@ -21,20 +21,24 @@ class Breach:
     trigger: Event | None = None
 
 
-def different_store(old: History, new: History, pointers: Pointers) -> Breach | None:
-    """The first store that has no equal in the other run. Nothing after it is comparable."""
+def different_stores(old: History, new: History, pointers: Pointers) -> Iterator[Breach]:
+    """Those with other data, up to the first that the other run lacks: it ends all comparing."""
     theirs = {old.points[index].identity: store for index, store in old.stores.items()}
     for index, store in new.stores.items():
         twin = theirs.pop(new.points[index].identity, None)
-        if twin is None or not _same_data(twin, store, pointers):
-            return Breach("different-store", twin, store)
-    return next((Breach("different-store", store, None) for store in theirs.values()), None)
+        if twin is None or (twin.offset % 8, twin.size) != (store.offset % 8, store.size):
+            yield Breach("different-store", None, store)
+            return
+        if not _same_data(twin, store, pointers):
+            yield Breach("different-store", twin, store)
+    if theirs:
+        yield Breach("different-store", next(iter(theirs.values())), None)
 
 
 class ThreadPair:
     """Two histories with the same stores, although perhaps not in the same order."""
 
-    def __init__(self, old: History, new: History, assumed: Assumptions) -> None:
+    def __init__(self, old: History, new: History, assumed: Premises) -> None:
         self._old, self._new, self._assumed = old, new, assumed
         self._positions = _match(old.points, new.points)
         # For each point of the original, the patched run's first that is that one or a later one.
@@ -90,7 +94,7 @@ class ThreadPair:
         Addresses differ between builds, so visible events are counted, from the earliest step
         since which the observer has reported them all.
         """
-        if old.durable == NEVER or not old.watched_to_fence:
+        if old.durable == NEVER or not old.watched_to_fence or self._assumed.persistent_caches:
             return None
         if old.watched_to_flush:
             since, first = old.seen_at_issue, new.seen_at_issue
@@ -179,8 +183,6 @@ def _match(old: list[Point], new: list[Point]) -> list[int]:
 
 
 def _same_data(old: Store, new: Store, pointers: Pointers) -> bool:
-    if (old.offset % 8, old.size) != (new.offset % 8, new.size):
-        return False
     if old.data == new.data or pointers.first_difference(old.data, new.data) is None:
         return True
     # A pointer that is not aligned spreads over two words.

@@ -1,20 +1,19 @@
 """One thread's run as a sequence of points, with the point by which each store was durable.
 
 A point is where a crash state can gain something: a word stored to PM, a system call that others
-can see, the entry and return of a redirected call, or the exit. Durability is Px86's: a clflush
-completes before the thread's next store, and a clwb, a clflushopt or a non-temporal store
-completes at the thread's next fence.
+can see, the entry and return of a redirected call, or the exit. The model says when a write
+is durable.
 """
 
 import sys
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from bento.judging.model import PERSISTS_AT_FENCE, WORD, PendingWrites, Route, route_of
 from bento.judging.verification.addresses import Name
 from bento.running.events import LINE, Event, Flag, Kind
 
-WORD = 8
 NEVER = sys.maxsize
 
 
@@ -83,14 +82,13 @@ class _Call:
 
 
 class History:
-    def __init__(self) -> None:
+    def __init__(self, persistent_caches: bool = False) -> None:
         self.points: list[Point] = []
         self.stores: dict[int, Store] = {}
         self.flushes: list[Flush] = []
         self.visible: list[Event] = []
         self._occurrences: Counter[Hashable] = Counter()
-        self._unflushed: dict[Name, list[Store]] = defaultdict(list)
-        self._unfenced: list[Write] = []
+        self._pending: PendingWrites[Name, Write] = PendingWrites("px86", persistent_caches)
         self._last_store: tuple[Event, set[Name]] | None = None
         self._last_bypassing: Event | None = None
         self._lost_sight_at = -1
@@ -100,8 +98,8 @@ class History:
 
     def store(self, event: Event, place: Name) -> None:
         memory, first = place
-        bypasses = bool(event.flags & Flag.NON_TEMPORAL)
-        in_order = not event.flags & (Flag.NON_TEMPORAL | Flag.STRING | Flag.KERNEL)
+        route = route_of(event.flags)
+        bypasses, in_order = route == Route.NON_TEMPORAL, route == Route.CACHED
         lines = set()
         for offset, size in _words(first, event.size):
             store = Store(event, line_of((memory, offset)), *self._now(), in_order=in_order)
@@ -114,9 +112,8 @@ class History:
                 self._add_store(store, (memory, offset))
             if bypasses:
                 self._mark_flushed(store, event)
-                self._unfenced.append(store)
-            else:
-                self._unflushed[store.line].append(store)
+            for write in self._pending.store(store, 0, store.line, offset // WORD, route):
+                self._mark_durable(write, event)
         if not self._call and not event.flags & Flag.LOCKED:
             self._last_store = event, lines
             self._last_bypassing = event if bypasses else self._last_bypassing
@@ -124,34 +121,37 @@ class History:
     def flush(self, event: Event, line: Name, helps: Event | None) -> None:
         flush = Flush(event, line, *self._now(), helps=helps)
         self.flushes.append(flush)
-        writes: list[Write] = [flush, *self._unflushed.pop(line, ())]
-        for write in writes:
-            self._mark_flushed(write, event)
-        if event.kind in (Kind.CLWB, Kind.CLFLUSHOPT):
-            self._unfenced += writes
+        # The flush stands for whatever other threads have stored to the line.
+        at_once = self._pending.store(flush, 0, line, flush, Route.STRING)
+        writes = self._write_back(event, [line])
+        for write in at_once:
+            self._mark_durable(write, event)
+        if event.kind in PERSISTS_AT_FENCE and not at_once:
             store, lines = self._last_store or (None, set())
             flush.overtakes = self._last_bypassing or (None if line in lines else store)
-            watched = any(write.watched_to_flush for write in writes[1:])
+            watched = any(write.watched_to_flush for write in writes if write is not flush)
             may_have_missed = not lines or self._lost_sight_at == len(self.points)
             flush.follows_a_gap = may_have_missed and not watched
-            return
-        # An unfenced clwb of this line is overtaken too; a non-temporal store is not.
-        earlier = [w for w in self._unfenced if w.line == line and w.flush is not w.event]
-        for write in (*writes, *earlier):
-            self._mark_durable(write, event)
 
     def sync(self, event: Event, place: Name) -> None:
         memory, first = place
         inside = range(first - first % LINE, first + event.size)
-        for line in [line for line in self._unflushed if line[0] == memory and line[1] in inside]:
-            self.flush(event, line, None)
-        self.fence(event)
+        self._write_back(
+            event, [n for n in self._pending.lines() if n[0] == memory and n[1] in inside]
+        )
 
     def fence(self, event: Event) -> None:
-        for write in self._unfenced:
+        for write in self._pending.fence(0):
             self._mark_durable(write, event)
-        self._unfenced = []
         self._last_store = self._last_bypassing = None
+
+    def _write_back(self, event: Event, lines: list[Name]) -> list[Write]:
+        effect = self._pending.flush(event.kind, 0, lines)
+        for write in effect.flushed:
+            self._mark_flushed(write, event)
+        for write in effect.durable:
+            self._mark_durable(write, event)
+        return effect.flushed
 
     def see(self, event: Event) -> None:
         """Note an event that another thread or the outside world could observe."""
@@ -166,8 +166,7 @@ class History:
 
     def is_pending(self, line: Name) -> bool:
         """Whether one of the thread's stores to the line is not durable yet."""
-        unfenced = (write for write in self._unfenced if write.durable == NEVER)
-        return bool(self._unflushed.get(line)) or any(write.line == line for write in unfenced)
+        return line in self._pending
 
     def point(self, what: Hashable, event: Event) -> None:
         self.points.append(Point((what, self._occurrences[what]), event, len(self.points)))

@@ -1,4 +1,4 @@
-"""Leading fences that the observer cannot see.
+"""Leading fences that the ptrace engine cannot see.
 
 Unless a PM store awaits its flush, it steps only as far as the first visible store, so it misses a
 locked instruction that follows. A flush gets the benefit of the doubt if the code has one nearby.
@@ -27,8 +27,10 @@ class UnseenLocks:
         old, new, store = breach.old, breach.new, breach.trigger
         if breach.kind != "missing-leading-fence" or not (old and store and isinstance(new, Flush)):
             return False
-        return new.follows_a_gap and self._is_near_a_lock(
-            old.event.site, store.site, new.event.site
+        return (
+            self._new.header.engine == "ptrace"
+            and new.follows_a_gap
+            and self._is_near_a_lock(old.event.site, store.site, new.event.site)
         )
 
     def _look_for_a_lock(self, original: int, store: int, flush: int) -> bool:

@@ -21,9 +21,10 @@ _INCIDENTAL = {9, 10, 11, 12, 24, 28, 202, 219}
 
 
 @dataclass(frozen=True)
-class Assumptions:
+class Premises:
     single_threaded: bool = False
     line_order: bool = False
+    persistent_caches: bool = False
 
 
 def is_locked(event: Event) -> bool:
@@ -44,11 +45,11 @@ def replay(
     trace: Trace,
     space: AddressSpace,
     emulated_pm: set[Name],
-    assumed: Assumptions,
+    assumed: Premises,
     lock_is_fence: Callable[[Event], bool],
 ) -> list[History]:
     """The threads, in order of creation."""
-    histories = [History() for _ in trace.threads]
+    histories = [History(assumed.persistent_caches) for _ in trace.threads]
     unflushed: dict[Name, dict[int, Event]] = defaultdict(dict)
 
     def pm_place(event: Event) -> Name | None:

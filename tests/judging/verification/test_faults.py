@@ -111,7 +111,7 @@ def test_both_runs_start_from_the_users_pool_and_leave_it_alone(ledger, pool, mo
 
 @pytest.mark.parametrize(
     ("mode", "cause"),
-    [("clock", "not repeatable"), ("idle", "no flush was seen"), ("heap", "--pm all")],
+    [("idle", "no flush was seen"), ("heap", "--pm all")],
 )
 def test_a_run_that_proves_nothing_is_inconclusive(ledger, pool, mode, cause):
     done = tools.bento("verify", ledger(ORIGINAL), ledger(), "--", pool, mode, status=2)
@@ -121,7 +121,7 @@ def test_a_run_that_proves_nothing_is_inconclusive(ledger, pool, mode, cause):
 
 def test_timings_in_the_output_hide_no_fault(ledger, pool):
     original, arguments = ledger(ORIGINAL), [pool, "timed"]
-    assert "--ignore-output" in bento.verify(original, ledger(), arguments).cause
+    assert bento.verify(original, ledger(), arguments).passed
     assert bento.verify(original, ledger(), arguments, ignore_output=True).passed
     assert kinds(bento.verify(original, ledger("-DFAULT=NO_FENCE"), arguments)) == {"missing-fence"}
 

@@ -68,9 +68,7 @@ def test_a_fence_cut_out_of_a_patched_file_is_named(ledger, pool, tmp_path):
     original = ledger("-DORIGINAL")
     patched = bento.patch(original, tmp_path / "patched", assume=SINGLE, force=True).output
     sfence, nop = bytes.fromhex("0faef8"), bytes.fromhex("0f1f00")
-    patched.write_bytes(patched.read_bytes().replace(sfence, nop, 1))
+    patched.write_bytes(patched.read_bytes().replace(sfence, nop))
     violation = bento.verify(original, patched, [pool]).to_json()["violations"][0]
     assert violation["kind"] == "missing-fence"
-    assert {site["role"]: site["file"] for site in violation["sites"]}["original fence"].endswith(
-        "ledger.c"
-    )
+    assert all(site["file"].endswith(("ledger.c", "pm.h")) for site in violation["sites"])

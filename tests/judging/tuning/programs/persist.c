@@ -2,11 +2,13 @@
 
 static char line[64];
 
-/* Returns the first byte of its own flush, which any patch changes. */
+/* Returns a sum of its own first bytes, which any patch changes. */
 int persist(void) {
-    const unsigned char *site;
     line[0]++;
-    __asm__ volatile("lea 1f(%%rip), %0\n1: clflush %1" : "=&r"(site) : "m"(line) : "memory");
+    _mm_clflush(line);
     _mm_mfence();
-    return *site;
+    int sum = 0;
+    for (int at = 0; at < 9; at++)
+        sum = sum * 3 + ((const volatile unsigned char *)persist)[at];
+    return sum;
 }
