@@ -1,5 +1,6 @@
 /* Flushes and fences, as the build chooses them: FLUSH and FENCE name one of the six pairs, and
  * EXPERT selects the source edit that keeps the guarantees of clflush and mfence.
+ * PERSISTENT_CACHES is the edit for a machine on which a visible store is durable.
  *
  * Every index changes the pool in two steps. It writes a draft, which nothing points to yet, and
  * makes it durable. Then one 8-byte store commits it. */
@@ -19,11 +20,22 @@ enum { LINE = 64 };
 /* One whole store, which the compiler may not merge or reorder with another. */
 static inline void store(uint64_t *word, uint64_t value) { *(volatile uint64_t *)word = value; }
 
+#ifdef PERSISTENT_CACHES
+
+/* Only the compiler has to keep the stores in order. */
+static inline void fence(void) { __asm__ volatile("" : : : "memory"); }
+
+static inline void flush(__attribute__((unused)) const void *address) {}
+
+#else
+
 static inline void flush(const void *address) {
     __asm__ volatile(FLUSH " %0" : : "m"(*(const char *)address) : "memory");
 }
 
 static inline void fence(void) { __asm__ volatile(FENCE : : : "memory"); }
+
+#endif
 
 static inline void flush_range(const void *start, size_t bytes) {
     const char *end = (const char *)start + bytes;

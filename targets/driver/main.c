@@ -10,6 +10,7 @@ static const uint64_t MOST_KEYS = 1ull << 40;
 static const char usage[] =
     "usage: PROGRAM run [--keys N] POOL SCRIPT    answer each line: put K V, get K, remove K, "
     "scan K N\n"
+    "       PROGRAM shell [--keys N] POOL         the same, line by line from standard input\n"
     "       PROGRAM check IMAGE SCRIPT            judge a crash image of that run\n"
     "       PROGRAM time [--keys N] POOL FILE...  time files of generated operations";
 
@@ -42,6 +43,8 @@ int main(int argc, char **argv) {
     }
     if (strcmp(command, "run") == 0 && count == 2)
         run_script(paths[0], paths[1], keys);
+    else if (strcmp(command, "shell") == 0 && count == 1)
+        run_shell(paths[0], keys);
     else if (strcmp(command, "check") == 0 && count == 2)
         check_image(paths[0], paths[1]);
     else if (strcmp(command, "time") == 0 && count >= 2)

@@ -6,6 +6,8 @@
 
 #include "driver.h"
 
+enum { SHELL_KEYS = 10000 };
+
 static struct kv_pair scanned[LONGEST_SCAN];
 
 static uint64_t inserts_in(struct script script) {
@@ -55,6 +57,16 @@ void run_script(const char *pool_path, const char *script_path, uint64_t keys) {
     struct kv *kv = open_index(pool_path, keys ? keys : inserts_in(script), &pool);
     for (size_t i = 0; i < script.count; i++)
         answer(kv, script.operations[i]);
+    kv_close(kv);
+    pool_close(pool);
+}
+
+void run_shell(const char *pool_path, uint64_t keys) {
+    struct pool pool;
+    struct kv *kv = open_index(pool_path, keys ? keys : SHELL_KEYS, &pool);
+    struct operation operation;
+    for (size_t number = 0; read_operation(stdin, "standard input", &number, &operation);)
+        answer(kv, operation);
     kv_close(kv);
     pool_close(pool);
 }

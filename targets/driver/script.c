@@ -58,32 +58,40 @@ static const char *parse_operation(const char *word, struct operation *operation
     return "expected put KEY VALUE, get KEY, remove KEY or scan KEY COUNT, with 64-bit numbers";
 }
 
-struct script read_text_script(const char *path) {
-    FILE *file = fopen(path, "r");
-    if (!file)
-        quit(BAD_INPUT, "%s: %s", path, strerror(errno));
-    struct operation *operations = NULL;
-    size_t count = 0, room = 0, line_room = 0;
-    char *line = NULL;
-    ssize_t length;
-    for (size_t number = 1; (length = getline(&line, &line_room, file)) >= 0; number++) {
+bool read_operation(FILE *file, const char *path, size_t *number, struct operation *operation) {
+    static char *line;
+    static size_t room;
+    for (ssize_t length; (length = getline(&line, &room, file)) >= 0;) {
+        ++*number;
         if (memchr(line, '\0', length) || strcspn(line, "\r") + 2 < (size_t)length)
-            quit(BAD_INPUT, "%s:%zu: expected UTF-8 text with LF or CRLF line ends", path, number);
+            quit(BAD_INPUT, "%s:%zu: expected UTF-8 text with LF or CRLF line ends", path, *number);
         line[strcspn(line, "#")] = '\0';
         size_t mark = sizeof BYTE_ORDER_MARK - 1;
         char *word = strtok(line + (strncmp(line, BYTE_ORDER_MARK, mark) == 0 ? mark : 0), SPACES);
         if (!word)
             continue;
-        if (count == room &&
-            !(operations = reallocarray(operations, room = 2 * room + 64, sizeof *operations)))
-            quit(BAD_INPUT, "out of memory");
-        const char *error = parse_operation(word, &operations[count++]);
+        const char *error = parse_operation(word, operation);
         if (error)
-            quit(BAD_INPUT, "%s:%zu: %s", path, number, error);
+            quit(BAD_INPUT, "%s:%zu: %s", path, *number, error);
+        return true;
     }
     if (!feof(file))
         quit(BAD_INPUT, "%s: %s", path, strerror(errno));
-    free(line);
+    return false;
+}
+
+struct script read_text_script(const char *path) {
+    FILE *file = fopen(path, "r");
+    if (!file)
+        quit(BAD_INPUT, "%s: %s", path, strerror(errno));
+    struct operation *operations = NULL, next;
+    size_t count = 0, room = 0, number = 0;
+    while (read_operation(file, path, &number, &next)) {
+        if (count == room &&
+            !(operations = reallocarray(operations, room = 2 * room + 64, sizeof *operations)))
+            quit(BAD_INPUT, "out of memory");
+        operations[count++] = next;
+    }
     fclose(file);
     return (struct script){operations, count};
 }

@@ -7,6 +7,7 @@ add_library(fptree_inner OBJECT inner.cpp)
 set(sources tree.cpp $<TARGET_OBJECTS:fptree_inner>)
 add_target(fptree SOURCES ${sources})
 add_target(fptree-expert SOURCES ${sources} DEFINES EXPERT ${fastest})
+add_target(fptree-caches SOURCES ${sources} DEFINES EXPERT PERSISTENT_CACHES)
 add_target(fptree-window SOURCES ${sources} POOL targets_window_pool)
 
 # The plain operations are compiled as the interleaved ones are, so the two compare fairly.

@@ -37,20 +37,33 @@ def test_the_tree_survives_crashes_while_inner_nodes_split_and_merge(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("index", "sound", "broken"),
+    ("index", "sound", "broken", "kind", "function"),
     [
-        ("levelhash", "add_pair(to, from->slots[slot]);", "clear_slot(from, slot); {}"),
-        ("fastfair", "starts_line(&entries[i]))", "false)"),
-        ("woart", "write_back(leaf, sizeof *leaf);", "(void)leaf;"),
+        (
+            "levelhash",
+            "add_pair(to, from->slots[slot]);",
+            "clear_slot(from, slot); {}",
+            "wrong-order",
+            "write_pair",
+        ),
+        ("fastfair", "starts_line(&entries[i]))", "false)", "missing-flush", "shift_word"),
+        ("woart", "write_back(leaf, sizeof *leaf);", "(void)leaf;", "missing-flush", "kv_put"),
     ],
 )
-def test_a_seeded_bug_is_caught(index, sound, broken, tmp_path):
+def test_a_seeded_bug_is_caught(index, sound, broken, kind, function, tmp_path):
     sources = ROOT / "targets"
     text = (sources / f"{index}.c").read_text()
     (tmp_path / "bug.c").write_text(text.replace(sound, broken.format(sound)))
     shared = [*sources.glob("common/*.c"), *sources.glob("driver/*.c")]
-    program = compile_program(tmp_path / "bug", f"-I{sources}/common", tmp_path / "bug.c", *shared)
-    assert not crashtest(program, index, crash_steps(40), tmp_path).passed
+    program = compile_program(
+        tmp_path / "bug", "-g", f"-I{sources}/common", tmp_path / "bug.c", *shared
+    )
+    by_checker = crashtest(program, index, crash_steps(40), tmp_path)
+    steps = [*crash_steps(40), *(("get", step[1]) for step in crash_steps(40))]
+    command, script = [program, "shell", tmp_path / "pool"], write_script(tmp_path / "s", steps)
+    by_script = bento.crashtest(command, script=script, keep=tmp_path / "failure")
+    for cause in (by_checker.failure.cause, by_script.failure.cause):
+        assert (cause.kind, cause.place.owner) == (kind, function)
 
 
 @pytest.mark.parametrize("variant", ["levelhash-sff", "fastfair-unaware"])

@@ -1,4 +1,4 @@
-"""Crash testing, and the search for the fewest flushes and fences that pass it.
+"""Crash testing, repair, and the search for the fewest flushes and fences that pass.
 
-recording -> timeline (when each store is durable) -> states -> oracle (images, checker) -> shrink
+recording -> timeline (when each store is durable) -> states -> oracle (images, judges) -> causes
 """

@@ -1,74 +1,60 @@
-"""Recording a command with its PM stores, and leaving its pools as they were."""
+"""Recording a workload with its PM stores, in a private view."""
 
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
-from typing import get_args
+from typing import IO
 
-from bento.judging.crash.checker import Checker
+from bento.judging.crash.dialogue import Transcript
 from bento.judging.crash.oracle import Oracle
 from bento.judging.crash.pools import Pools
-from bento.judging.crash.recording import Recording
-from bento.judging.crash.timeline import State
-from bento.judging.model import Reading
-from bento.running.events import Detail, Trace
+from bento.judging.crash.recording import Recording, State
+from bento.judging.crash.restarts import Restarts
+from bento.judging.crash.script import feed_by_line, wait_for_reader
+from bento.judging.crash.workload import Workload
+from bento.judging.findings.patches import Patches
+from bento.running.events import Detail
+from bento.running.launch import View, processes_holding
 from bento.running.tracers import Run, record
 from bento.support.errors import BentoError
-from bento.support.files import StrPath
-from bento.support.keeper import files_kept
-from bento.support.sparse import copy_file
 
 _MEMORY_FOLDER = "/dev/shm"
 _SPARE_BYTES = 1 << 28
 
 
-@dataclass(frozen=True)
-class Settings:
-    pm: Sequence[str]
-    budget: int
-    seed: int
-    reading: Reading
-    jobs: int | None
-
-    def __post_init__(self) -> None:
-        if "all" in self.pm:
-            raise BentoError("crash testing needs a pool file, so it cannot use --pm all")
-        if self.budget < 1 or (self.jobs is not None and self.jobs < 1):
-            raise BentoError("the budget and the number of jobs must be at least 1")
-        if self.reading not in get_args(Reading):
-            raise BentoError(f"unknown reading {self.reading!r}: use px86 or per-word")
-
-
-@dataclass(frozen=True)
-class Launch:
-    command: Sequence[str]
-    env: Mapping[str, str] = field(default_factory=dict)  # added to this process's
-    executable: Path | None = None
-    stdin: int | None = None
-    start_from: StrPath | None = None
-
-
 @contextmanager
-def recorded(launch: Launch, checker: Checker, settings: Settings) -> Iterator[Oracle]:
+def recorded(workload: Workload, jobs: int | None) -> Iterator[Oracle]:
     """Run the command once, and yield an oracle for the crash states of that run."""
+    script = workload.script
+    # Two servers at once would want the same port.
+    jobs = jobs or (1 if script and workload.server else len(os.sched_getaffinity(0)))
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bento-")))
-        trace, sizes = _trace(launch, settings.pm, folder)
-        jobs = settings.jobs or len(os.sched_getaffinity(0))
-        parent = _fastest_folder(sum(sizes.values()) * (jobs + 1))
-        images = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bento-", dir=parent)))
-        recording = Recording(trace, (folder / "output").read_bytes(), Pools(trace, images, sizes))
+        recording = _record(workload, script.lines if script else None, stack)
         if not recording.writes:
             raise BentoError("the command changed nothing in PM, so there is no crash to test")
-        oracle = stack.enter_context(closing(Oracle(recording, checker, images, jobs)))
+        parent = _fastest_folder(recording.pools.size * 3 * jobs)
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="bento-", dir=parent))
+        restarts = None
+        if script:
+            _require_lockstep(workload, script.lines, recording)
+            restarts = Restarts(workload, script, workload.timeout, scratch)
+            recording.first_crash = (
+                0 if workload.checker else recording.dialogue.request_steps[0] + 1
+            )
+        oracle = stack.enter_context(
+            closing(Oracle(recording, workload.checker, Path(scratch), jobs, restarts))
+        )
         if rejection := oracle.rejection(State(recording.steps)):
             said = f": {rejection.message.splitlines()[-1]}" if rejection.message else ""
             raise BentoError(
-                f"the checker rejects the clean final image: it {rejection.reason}{said}"
+                f"the {rejection.subject} rejects the clean final image: it "
+                f"{rejection.reason}{said}"
             )
         yield oracle
 
@@ -78,12 +64,8 @@ def caveats(recording: Recording) -> list[str]:
     found = [gap.message for gap in recording.trace.gaps]
     for path, alias in recording.aliases.items():
         found = [message.replace(path, alias) for message in found]
-    if recording.has_unwatched_window:
-        found.append(
-            "a flush or non-temporal store stayed unfenced for too long to follow: if a locked "
-            "instruction completed it, that was missed, and a failure may be a false alarm"
-        )
-    if recording.output and not recording.output_before(recording.writes[-1].step):
+    is_late = not recording.output_before(recording.writes[-1].step)
+    if recording.dialogue.output and is_late and not recording.dialogue.request_steps:
         found.append(
             "all output came after the last PM store: if it acknowledges earlier operations, "
             "flush it after each, or the checker cannot hold the program to it"
@@ -91,42 +73,106 @@ def caveats(recording: Recording) -> list[str]:
     return found
 
 
-def _trace(launch: Launch, pm: Sequence[str], folder: Path) -> tuple[Trace, dict[str, int]]:
-    with files_kept() as keeper, (folder / "output").open("wb") as output:
-        if launch.start_from is not None:
-            pool = _named_pool(pm, launch.start_from)
-            keeper.before_change(pool)
-            copy_file(launch.start_from, pool)
-        run = Run(
-            launch.command,
-            engine="ptrace",
-            pm=tuple(pm),
+def _record(workload: Workload, lines: Sequence[bytes] | None, stack: ExitStack) -> Recording:
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bento-")))
+    transcript = Transcript(
+        served=workload.server is not None, keep_output=workload.checker is not None
+    )
+    with (
+        View() as view,
+        (folder / "output").open("ab", buffering=0) as output,
+        ExitStack() as running,
+    ):
+        workload.prepare(view)
+        launch = running.enter_context(workload.launch(view))
+        run = replace(
+            Run(**vars(launch)),
+            pm=tuple(workload.pm),
             detail=Detail.STORES,
             aslr=False,
-            executable=launch.executable,
-            env={**os.environ, **launch.env},
-            stdin=launch.stdin,
             stdout=output,
-            before_change=keeper.before_change,
         )
+        if lines is not None:
+            transcript.line_sizes = list(map(len, lines))
+            run = replace(run, stdin=running.enter_context(_fed(lines, output, transcript)))
         trace = record(run, folder / "trace")
-        paths = [mapping.path for mapping in trace.mappings if mapping.pm]
-        sizes = {path: os.path.getsize(path) for path in paths if os.path.isfile(path)}
+        running.close()
+        now = {mapping.path: view.current(mapping.path) for mapping in trace.mappings if mapping.pm}
+        sizes = {path: file.stat().st_size for path, file in now.items() if file and file.is_file()}
     if trace.outcome is not None and trace.outcome.status:
-        raise BentoError(f"{launch.command[0]} {trace.outcome}, with no crash: it must succeed")
+        raise BentoError(f"{workload.command[0]} {trace.outcome}, with no crash: it must succeed")
     if missed := next((gap for gap in trace.gaps if gap.kind == "stores"), None):
         raise BentoError(f"the images would not be the pool's: {missed.message}")
-    return trace, sizes
+    transcript.output = (folder / "output").read_bytes()
+    recording = Recording(trace, transcript, Pools(trace, folder, sizes), [str(folder / "output")])
+    recording.persistent_caches = workload.persistent_caches or Patches(trace).persistent_caches
+    recording.may_lose_unsynced = workload.lose_unsynced
+    recording.aliases = {
+        os.path.realpath(build): str(path) for path, build in workload.builds.items()
+    }
+    return recording
 
 
-def _named_pool(pm: Sequence[str], image: StrPath) -> Path:
-    if len(pm) != 1 or (set(pm[0]) & set("*?[") and not os.path.exists(pm[0])):
-        raise BentoError("--from needs one --pm, with the pool's exact path")
-    if not os.path.isfile(image):
-        raise BentoError(f"cannot start from {image}: it is not a file")
-    if os.path.exists(pm[0]) and (not os.path.isfile(pm[0]) or os.path.samefile(pm[0], image)):
-        raise BentoError(f"--from needs a pool that is a file other than the image: {pm[0]}")
-    return Path(os.path.realpath(pm[0]))
+@contextmanager
+def _fed(lines: Sequence[bytes], output: IO[bytes], transcript: Transcript) -> Iterator[int]:
+    """A traced program's reads date themselves. A client is not traced, so bento waits until it
+    asks, and marks its output, whose size the server's sends record."""
+    (stdin, feed), over = os.pipe(), threading.Event()
+    readers: list[int] = []
+
+    def pids() -> list[int]:
+        if len(transcript.markers) < 2:
+            readers[:] = processes_holding(feed)
+        return readers
+
+    def mark() -> None:
+        if transcript.served:
+            wait_for_reader(feed, pids, over.is_set)
+            if not over.is_set() and len(transcript.markers) <= len(lines):
+                output.write(b"\0")
+                transcript.markers.append(output.tell() - 1)
+
+    feeder = threading.Thread(target=feed_by_line, args=(feed, lines, mark))
+    feeder.start()
+    try:
+        yield stdin
+    finally:
+        over.set()
+        os.close(stdin)
+        feeder.join()
+
+
+def _require_lockstep(workload: Workload, lines: Sequence[bytes], recording: Recording) -> None:
+    """If work that follows a line is also done without that line, it belongs to an earlier one."""
+    reader = "client" if workload.server else "program"
+    requests, writes = recording.dialogue.request_steps, recording.writes_before
+    if not requests:
+        raise BentoError(f"the {reader} never read its standard input, so --script cannot drive it")
+    if len(requests) < len(lines):
+        raise BentoError(
+            f"the {reader} stopped reading after line {len(requests):,} of {len(lines):,}"
+        )
+    slots = enumerate(pairwise([*requests, recording.steps][: len(lines) + 1]))
+    first = next((line for line, (start, end) in slots if writes(end) > writes(start)), None)
+    is_ahead = first is None and writes(recording.steps) > writes(requests[-1])
+    if first is None and not is_ahead:
+        raise BentoError("no line of the script changed PM, so there is no crash to test")
+    if first:
+        with ExitStack() as stack:
+            short = _record(workload, lines[:first], stack)
+            late = range(short.writes_before(short.dialogue.request_steps[-1]), len(short.writes))
+            deeds = {_deed(short, index) for index in late}
+        is_ahead = _deed(recording, writes(requests[first])) in deeds
+    if is_ahead:
+        raise BentoError(
+            f"the {reader} reads ahead of its work, so bento cannot tell which operation a crash "
+            "interrupts: it must finish each line before it reads the next"
+        )
+
+
+def _deed(recording: Recording, index: int) -> tuple[int, int, int]:
+    write = recording.writes[index]
+    return recording.instruction(write.site).address, write.word, write.new
 
 
 def _fastest_folder(needed: int) -> str | None:

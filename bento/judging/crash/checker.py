@@ -29,6 +29,7 @@ class Rejection:
     reason: str  # such as "exited with status 1"
     message: str  # the end of what the checker printed
     timed_out: bool = False
+    subject: str = "checker"  # who did what `reason` says
 
 
 class Checker:

@@ -1,18 +1,20 @@
 """The binary's side of `minimize`: which sites may be tried, and writing the result."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from bento.binary.elf import read_record
 from bento.binary.flow import Program, Site
-from bento.rewriting.plan import Edit
+from bento.judging.crash.library_calls import LibraryCall
 from bento.rewriting.rewriter import apply_edits, new_record
-from bento.rewriting.rules.ops import Clwb, Sfence
+from bento.rewriting.rewriter.custom import Edit
+from bento.rewriting.rules.ops import CallThrough, Clwb, FlushRange, Op, Sfence
 from bento.running.events import Kind
 
 CAVEAT = (
-    "This result is only as good as the checker and the workloads. Unlike `bento patch`, "
+    "This result is only as good as the checker or script, and the workloads. Unlike "
+    "`bento patch`, "
     "it is tested and not proved: other inputs may need what was removed."
 )
 
@@ -37,19 +39,20 @@ def write_edited(
     output: Path,
     assume: list[str],
     basis: Mapping[str, object],
+    calls: Iterable[LibraryCall] = (),
 ) -> dict[int, str]:
     """Return the edits that could not be made, each with the reason."""
-    bodies: dict[Kind | None, tuple[Clwb | Sfence, ...]] = {
-        None: (),
-        Kind.CLWB: (Clwb(),),
-        Kind.SFENCE: (Sfence(),),
-    }
+    forms: dict[Kind | None, Op | None] = {None: None, Kind.CLWB: Clwb(), Kind.SFENCE: Sfence()}
     edits = [
-        Edit(site.instruction, body=bodies[choices[site.address]])
+        Edit(site.instruction, replaces=True, op=forms[choices[site.address]])
         for site in program.sites
         if site.address in choices
     ]
-    record = read_record(program.image) or new_record("none", "native", [])
+    for call in (call for call in calls if call.instruction.address in choices):
+        flush = FlushRange() if call.flush_slot is None else CallThrough(call.flush_slot)
+        is_removed = choices[call.instruction.address] is None
+        edits.append(Edit(call.instruction, replaces=True, op=None if is_removed else flush))
+    record = read_record(program.image) or new_record("none", "native")
     changes = [
         {"address": address, "now": kind.name.lower() if kind is not None else None}
         for address, kind in sorted(choices.items())
@@ -58,6 +61,7 @@ def write_edited(
     record = replace(
         record,
         assume=sorted({*record.assume, *assume}),
+        requires=sorted({*record.requires, *["clwb"] * (Kind.CLWB in choices.values())}),
         extra={**record.extra, "minimized": minimized},
     )
-    return apply_edits(program, edits, output, record=record).failed
+    return apply_edits(program, edits, output, record)

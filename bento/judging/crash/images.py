@@ -1,19 +1,21 @@
-"""One folder of image files, moved from crash state to crash state by the pages that differ."""
+"""Image files, moved from crash state to crash state by the pages that differ."""
 
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from bento.judging.crash.files import FileReplay
 from bento.judging.crash.image_file import ImageFile
-from bento.judging.crash.pools import OUTPUT_NAME, WORD
+from bento.judging.crash.pools import OUTPUT_NAME, PAGE_WORDS, SCRIPT_NAME, Pool, claim_name
 from bento.judging.crash.recording import Recording
 from bento.judging.crash.timeline import State
+from bento.judging.model import WORD
+from bento.running.launch import View
 from bento.support.sparse import PAGE
-
-_PAGE_WORDS = PAGE // WORD
 
 
 class _Contents:
@@ -23,9 +25,7 @@ class _Contents:
         self._recording = recording
         initial = b"".join(map(recording.pools.initial_page, recording.pages.tolist()))
         self._words = np.frombuffer(initial, np.uint64).copy()
-        self.rows = self._words.reshape(-1, _PAGE_WORDS)
-        page, word = np.divmod(recording.words, _PAGE_WORDS)
-        self._slots = np.searchsorted(recording.pages, page) * _PAGE_WORDS + word
+        self.rows = self._words.reshape(-1, PAGE_WORDS)
         self._executed = 0
         self._lost: NDArray[np.int64] = np.empty(0, np.int64)
 
@@ -34,77 +34,137 @@ class _Contents:
         executed = self._recording.writes_before(state.step)
         lost = np.array(state.lost, np.int64)
         passed = np.arange(*sorted((self._executed, executed)))
-        touched = self._slots[np.concatenate([self._lost, passed, lost])]
+        touched = self._slots(np.concatenate([self._lost, passed, lost]))
         before = self._words[touched]
         self._redo(self._lost)
         (self._redo if executed > self._executed else self._undo)(passed)
         self._undo(lost)
         self._executed, self._lost = executed, lost
         changed: list[int] = np.unique(
-            touched[self._words[touched] != before] // _PAGE_WORDS
+            touched[self._words[touched] != before] // PAGE_WORDS
         ).tolist()
         return changed
 
+    def _slots(self, writes: NDArray[np.int64]) -> NDArray[np.int64]:
+        page, word = np.divmod(self._recording.writes.word[writes].astype(np.int64), PAGE_WORDS)
+        slots: NDArray[np.int64] = self._recording.pages.searchsorted(page) * PAGE_WORDS + word
+        return slots
+
     def _redo(self, writes: NDArray[np.int64]) -> None:
-        self._assign(writes[::-1], self._recording.new_values)
+        self._assign(writes[::-1], self._recording.writes.new)
 
     def _undo(self, writes: NDArray[np.int64]) -> None:
-        self._assign(writes, self._recording.old_values)
+        self._assign(writes, self._recording.writes.old)
 
     def _assign(self, writes: NDArray[np.int64], values: NDArray[np.uint64]) -> None:
         """Of several writes to one word, the first listed wins."""
-        slots, first = np.unique(self._slots[writes], return_index=True)
+        slots, first = np.unique(self._slots(writes), return_index=True)
         self._words[slots] = values[writes[first]]
 
 
-class ImageFolder:
-    """Holds each pool's image under the pool's own name, and the output up to the crash."""
-
-    def __init__(self, recording: Recording, folder: Path) -> None:
-        self._recording, self.folder = recording, folder
+class _PoolFiles:
+    def __init__(self, recording: Recording, locate: Callable[[Pool], Path]) -> None:
+        self._pools, self._locate = recording.pools.all, locate
         self._contents = _Contents(recording)
-        self._files: dict[str, ImageFile] = {}
+        self._files: dict[Pool, ImageFile] = {}
         self._places = [
             (pool := recording.pools.containing(page * PAGE), page * PAGE - pool.start)
             for page in recording.pages.tolist()
         ]
-        # The checker is given the pool that the run stores to first.
-        first = recording.pools.containing(int(recording.words[0]) * WORD)
-        self.image, self.output = folder / first.name, folder / OUTPUT_NAME
 
     def close(self) -> None:
         while self._files:
             self._files.popitem()[1].close()
 
+    def repair(self) -> bool:
+        """Undo what a judge did. False if the files must be removed, and made anew by `show`."""
+        if not (self._files and all(file.repair() for file in self._files.values())):
+            self.close()
+        return bool(self._files)
+
+    def show(self, state: State) -> None:
+        for pool in () if self._files else self._pools:
+            rows = enumerate(self._places)
+            pages = {
+                offset: self._contents.rows[row] for row, (owner, offset) in rows if owner is pool
+            }
+            self._files[pool] = ImageFile(pool, self._locate(pool), pages)
+        changed = [self._places[row] for row in self._contents.move_to(state)]
+        for pool, file in self._files.items():
+            file.update(offset for owner, offset in changed if owner is pool)
+
+
+class ImageFolder:
+    """Holds each pool's image under its own name, the run's other files, and its output so far."""
+
+    def __init__(self, recording: Recording, folder: Path) -> None:
+        self._recording, self.folder = recording, folder
+        self._pools = _PoolFiles(recording, lambda pool: folder / pool.name)
+        self._files = FileReplay(recording.files)
+        # The checker is given the pool that the run stores to first.
+        first = recording.pools.containing(recording.writes[0].word * WORD)
+        self.image, self.output = folder / first.name, folder / OUTPUT_NAME
+        self._pool_names = {pool.name for pool in recording.pools.all}
+        home, taken = Path(first.path).parent, {*self._pool_names, OUTPUT_NAME, SCRIPT_NAME}
+        self._names = {
+            path: path.relative_to(home)
+            if path.parent != home and path.is_relative_to(home)
+            else Path(claim_name(path.name, taken))
+            for path in sorted(recording.files.paths, key=lambda path: path.parent != home)
+        }
+
+    def close(self) -> None:
+        self._pools.close()
+
     def show(self, state: State) -> None:
         """Make the folder hold exactly this state, whatever was done to it since the last one."""
-        if not self._repair():
-            self._create()
-        changed = [self._places[row] for row in self._contents.move_to(state)]
-        for name, file in self._files.items():
-            file.update(offset for pool, offset in changed if pool.name == name)
-        self.output.write_bytes(self._recording.output[: self._recording.output_before(state.step)])
-
-    def _repair(self) -> bool:
-        if not (self._files and all(file.repair() for file in self._files.values())):
-            return False
-        for entry in list(os.scandir(self.folder)):
-            if entry.name not in self._files:
-                (shutil.rmtree if entry.is_dir(follow_symlinks=False) else os.unlink)(entry.path)
-        return True
-
-    def _create(self) -> None:
-        if self._files:
-            self.close()
-            shutil.rmtree(self.folder, ignore_errors=True)
+        kept = self._pool_names if self._pools.repair() else ()
         self.folder.mkdir(parents=True, exist_ok=True)
-        for pool in self._recording.pools.all:
-            pages = {
-                offset: self._contents.rows[row]
-                for row, (owner, offset) in enumerate(self._places)
-                if owner is pool
-            }
-            self._files[pool.name] = ImageFile(pool, self.folder / pool.name, pages)
+        for entry in list(os.scandir(self.folder)):
+            if entry.name not in kept:
+                (shutil.rmtree if entry.is_dir(follow_symlinks=False) else os.unlink)(entry.path)
+        self._pools.show(state)
+        contents = self._files.contents(state.step, state.loses_unsynced)
+        for path in self._files.folders(state.step):
+            (self.folder / self._names[path]).mkdir(parents=True, exist_ok=True)
+        for path, name in self._names.items():
+            content = (
+                contents[path]
+                if path in contents
+                else path.read_bytes()
+                if path.is_file()
+                else None
+            )
+            if content is not None:
+                (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (self.folder / name).write_bytes(content)
+        output = self._recording.dialogue.output
+        self.output.write_bytes(output[: self._recording.output_before(state.step)])
+
+
+class ImageView:
+    """A private view in which the command finds a crash state at its usual paths."""
+
+    def __init__(self, recording: Recording, scratch: Path) -> None:
+        self._view, self._files = View(scratch), FileReplay(recording.files)
+        self._paths = paths = recording.files.pool_paths
+        self._pools = _PoolFiles(recording, lambda pool: self._view.private_path(paths[pool.path]))
+
+    def close(self) -> None:
+        self._pools.close()
+
+    def show(self, state: State) -> View:
+        view = self._view
+        view.clear(frozenset(map(str, self._paths.values()) if self._pools.repair() else ()))
+        for path in self._files.folders(state.step):
+            view.private_path(path).mkdir(exist_ok=True)
+        self._pools.show(state)
+        for path, content in self._files.contents(state.step, state.loses_unsynced).items():
+            if content is None:
+                view.remove(path)
+            else:
+                view.private_path(path).write_bytes(content)
+        return view
 
 
 def save_image(recording: Recording, state: State, folder: Path) -> tuple[Path, Path]:

@@ -1,35 +1,31 @@
 """The steps of `minimize`: test, record, search, write, and test again."""
 
-import os
-import subprocess
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 from bento.binary.elf import load_image, read_record
-from bento.binary.flow import Program, Site
-from bento.judging.crash.capture import Launch, Settings, recorded
-from bento.judging.crash.checker import Checker
+from bento.binary.flow import Program
+from bento.judging.crash.capture import recorded
+from bento.judging.crash.causes import Diagnoser
 from bento.judging.crash.editing import kind_of, orders_threads, write_edited
-from bento.judging.crash.failure import Failure, explain, store_places
+from bento.judging.crash.failure import Failure, explain
 from bento.judging.crash.keeping import DEFAULT_FOLDER, new_folder
+from bento.judging.crash.library_calls import LibraryCall, library_calls
 from bento.judging.crash.minimized import MinimizedSite, MinimizeResult
 from bento.judging.crash.oracle import Oracle, Progress
 from bento.judging.crash.result import crash_test
-from bento.judging.crash.search import Candidate, Decisions, Search, Workload
+from bento.judging.crash.search import Candidate, Choices, Decisions, Search, Subject
+from bento.judging.crash.timeline import State
+from bento.judging.crash.workload import Sampling, Workload
 from bento.judging.findings.binaries import Binary
 from bento.judging.findings.places import Place
-from bento.running.events import FLUSHES, Frame, Kind
+from bento.running.events import FENCES, FLUSHES, Kind
 from bento.support.errors import BentoError
 from bento.support.files import StrPath
-
-
-class Job(NamedTuple):
-    command: list[str]
-    checker: Checker
 
 
 class CrashTestFailed(Exception):
@@ -39,10 +35,8 @@ class CrashTestFailed(Exception):
 @dataclass
 class Minimizer:
     result: MinimizeResult
-    jobs: Sequence[Job]
-    settings: Settings
-    library: bool
-    env: Mapping[str, str]
+    jobs: Sequence[Workload]
+    settings: Sampling
     keep: StrPath | None
     progress: Progress | None
 
@@ -53,10 +47,14 @@ class Minimizer:
         self.result.tests = []
         for job in self.jobs:
             with self._recorded(job, build) as oracle:
-                test = crash_test(oracle, settings, self.keep, progress=self.progress)
+                test, _ = crash_test(oracle, settings, self.keep, progress=self.progress)
                 run, module = oracle.recording, oracle.recording.module_of(build)
-                own = (b for b in run.barriers if run.instruction(b.site).module == module)
-                executed.update(barrier.kind for barrier in own)
+                _, under = library_calls(Program(load_image(build)), run, module)
+                called = {each for sites in under.values() for each in sites}
+                for (site, kind), count in run.executed().items():
+                    executed[kind] += count * (
+                        run.instruction(site).module == module or (site, kind) in called
+                    )
             self.result.tests.append(test)
             self.result.warnings += [w for w in test.warnings if w not in self.result.warnings]
             if test.failure:
@@ -68,22 +66,34 @@ class Minimizer:
         result, program = self.result, Program(load_image(start))
         with ExitStack() as stack:
             oracles = [stack.enter_context(self._recorded(job, start)) for job in self.jobs]
-            workloads = [Workload(oracle, oracle.recording.module_of(start)) for oracle in oracles]
-            executed: Counter[int] = Counter()
-            for oracle, module in workloads:
-                counts = oracle.recording.executed().items()
-                executed.update({at.address: n for at, n in counts if at.module == module})
+            workloads, calls = [], dict[int, LibraryCall]()
+            executed, before = Counter[int](), Counter[Kind]()
+            for oracle in oracles:
+                run, module = oracle.recording, oracle.recording.module_of(start)
+                found, under = library_calls(program, run, module)
+                calls |= found
+                workloads.append(Subject(oracle, module, under))
+                counts = run.executed()
+                for address, sites in _sites_by_address(workloads[-1]).items():
+                    flushes, fences = (
+                        sum(counts[s] for s in sites if (s[1] in FENCES) == is_fence)
+                        for is_fence in (False, True)
+                    )
+                    executed[address] += (
+                        (fences or flushes) if address in under else flushes + fences
+                    )
+                    before += Counter(
+                        {kind: sum(counts[s] for s in sites if s[1] == kind) for _, kind in sites}
+                    )
             if not executed:
                 raise BentoError(
-                    f"no workload executed a flush or fence of {result.binary} itself: "
-                    "if a library holds them, minimize that library"
+                    f"no workload executed a flush or fence of {result.binary} itself, "
+                    "nor a call to "
+                    "PMDK's: if a library holds them, minimize that library"
                 )
             fixed = self._fixed_sites(program, workloads, executed, skipped)
-            decisions = self._search_and_write(program, workloads, executed, fixed, output)
-            result.sites = self._report(program, oracles, executed, fixed, decisions)
-        before: Counter[Kind] = Counter()
-        for site in program.sites:
-            before[kind_of(site)] += executed[site.address]
+            decisions = self._search_and_write(program, calls, workloads, executed, fixed, output)
+            result.sites = self._report(program, calls, workloads, executed, fixed, decisions)
         result.executed_flushes_before, result.executed_fences_before = _totals(before)
         after = self.test_afresh(output, "minimized", self.settings.seed + 1)
         result.executed_flushes_after, result.executed_fences_after = _totals(after)
@@ -91,7 +101,7 @@ class Minimizer:
     def _fixed_sites(
         self,
         program: Program,
-        workloads: list[Workload],
+        workloads: list[Subject],
         executed: Counter[int],
         skipped: Mapping[int, str],
     ) -> dict[int, str]:
@@ -105,22 +115,23 @@ class Minimizer:
                 fixed[site.address] = f"patch skips it: {skipped[origin]}"
             elif orders_threads(program, site) and "single-threaded" not in self.result.assume:
                 fixed[site.address] = "it orders threads; see --assume single-threaded"
-            elif "single-threaded" not in self.result.assume and any(
-                Frame(module, site.address) in oracle.recording.after_streaming
-                for oracle, module in workloads
-            ):
-                fixed[site.address] = "it orders non-temporal stores; see --assume single-threaded"
-            elif any(
-                Frame(module, site.address) in oracle.recording.serving_other_memory
-                for oracle, module in workloads
-            ):
-                fixed[site.address] = "it also serves memory that the checker does not see"
+        for subject in workloads:
+            run = subject.oracle.recording
+            for address, sites in _sites_by_address(subject).items():
+                numbers = {site for site, _ in sites}
+                if numbers & run.after_streaming and "single-threaded" not in self.result.assume:
+                    fixed.setdefault(
+                        address, "it orders non-temporal stores; see --assume single-threaded"
+                    )
+                elif numbers & run.serving_other_memory:
+                    fixed.setdefault(address, "it also serves memory that no image holds")
         return fixed
 
     def _search_and_write(
         self,
         program: Program,
-        workloads: list[Workload],
+        calls: dict[int, LibraryCall],
+        workloads: list[Subject],
         executed: Counter[int],
         fixed: dict[int, str],
         output: Path,
@@ -129,18 +140,18 @@ class Minimizer:
         search = Search(workloads, settings.reading, settings.budget, settings.seed)
         basis = {"workloads": len(self.jobs), "budget": settings.budget, "seed": settings.seed}
         while True:
+            kinds = _kinds(program, calls).items()
             candidates = [
-                Candidate(site.address, kind_of(site), executed[site.address])
-                for site in program.sites
-                if site.address not in fixed
+                Candidate(at, kind, executed[at]) for at, kind in kinds if at not in fixed
             ]
             decisions = search.run(candidates, self.progress)
             if decisions.inherent:
-                oracle = workloads[decisions.inherent.workload].oracle
+                index, state = decisions.inherent
                 folder = new_folder(self.keep or DEFAULT_FOLDER)
-                places = store_places(oracle.recording)
-                self._fail("patched", explain(oracle, decisions.inherent.state, places, folder))
-            failed = write_edited(program, decisions.edits, output, self.result.assume, basis)
+                self._fail("patched", self._explain(workloads[index], {}, state, folder))
+            failed = write_edited(
+                program, decisions.edits, output, self.result.assume, basis, calls.values()
+            )
             if not failed:
                 return decisions
             # Other sites were kept on the grounds that these would change, so decide again.
@@ -149,53 +160,70 @@ class Minimizer:
     def _report(
         self,
         program: Program,
-        oracles: list[Oracle],
+        calls: dict[int, LibraryCall],
+        workloads: list[Subject],
         executed: Counter[int],
         fixed: dict[int, str],
         decisions: Decisions,
     ) -> list[MinimizedSite]:
-        binary = Binary(program.image, [site.address for site in program.sites])
-        places = [store_places(oracle.recording) for oracle in oracles]
+        kinds = _kinds(program, calls)
+        record = program.layout.record
+        runs = {address: record and record.moved_at(address) for address in kinds}
+        paths = {at: [at, run.caller] if run and run.caller else [at] for at, run in runs.items()}
+        binary = Binary(program.image, [at for path in paths.values() for at in path])
 
-        def report(site: Site) -> MinimizedSite:
+        def report(address: int) -> MinimizedSite:
             place, *callers = (
-                Place(str(self.result.binary), address, *binary.describe(address))
-                for address in binary.inlined_path(site.address)
+                Place(str(self.result.binary), at, *binary.describe(at)) for at in paths[address]
             )
             workload = needed_by = None
-            if objection := decisions.objections.get(site.address):
+            if objection := decisions.objections.get(address):
                 workload, folder = objection.workload, new_folder(self.keep) if self.keep else None
-                needed_by = explain(oracles[workload], objection.state, places[workload], folder)
-            evidence = decisions.evidence.get(site.address, [])
-            action, reason = decisions.outcome(site.address, kind_of(site))
+                choices = {**decisions.edits, address: None}
+                needed_by = self._explain(workloads[workload], choices, objection.state, folder)
+            action, reason = decisions.outcome(address, kinds[address], address in calls)
             return MinimizedSite(
-                str(site.kind),
+                calls[address].name if address in calls else kinds[address].name.lower(),
                 place,
                 callers[0] if callers else None,
-                executed[site.address],
+                executed[address],
                 action,
-                fixed.get(site.address, reason),
-                evidence,
+                fixed.get(address, reason),
+                decisions.evidence.get(address, []),
                 needed_by,
                 workload,
             )
 
-        return [*map(report, program.sites)]
+        return [*map(report, sorted(kinds))]
 
-    @contextmanager
-    def _recorded(self, job: Job, build: Path) -> Iterator[Oracle]:
-        env = dict(self.env)
-        if self.library:
-            others = env.get("LD_PRELOAD", os.environ.get("LD_PRELOAD", ""))
-            env["LD_PRELOAD"] = f"{build.resolve()} {others}".strip()
-        launch = Launch(job.command, env, None if self.library else build, subprocess.DEVNULL)
-        with recorded(launch, job.checker, self.settings) as oracle:
-            oracle.recording.aliases[str(build.resolve())] = str(self.result.binary)
-            yield oracle
+    def _explain(
+        self, subject: Subject, choices: Choices, state: State, folder: Path | None
+    ) -> Failure:
+        oracle, timeline = subject.oracle, subject.timeline(self.settings.reading, choices)
+        cause = Diagnoser(oracle).diagnose(timeline, state, {})
+        return explain(oracle, cause, folder)
+
+    def _recorded(self, job: Workload, build: Path) -> AbstractContextManager[Oracle]:
+        return recorded(replace(job, builds={self.result.binary: build}), self.settings.jobs)
 
     def _fail(self, name: str, failure: Failure) -> NoReturn:
         self.result.failed, self.result.failure = name, failure
         raise CrashTestFailed
+
+
+def _kinds(program: Program, calls: dict[int, LibraryCall]) -> dict[int, Kind]:
+    return {site.address: kind_of(site) for site in program.sites} | {
+        at: call.kind for at, call in calls.items()
+    }
+
+
+def _sites_by_address(subject: Subject) -> dict[int, Sequence[tuple[int, Kind]]]:
+    """What each of the binary's own instructions, and each of its calls to PMDK, ran as."""
+    run, own = subject.oracle.recording, defaultdict(list)
+    for site, kind in run.executed():
+        if run.instruction(site).module == subject.module and kind != Kind.MSYNC:
+            own[run.instruction(site).address].append((site, kind))
+    return {**own, **subject.calls}
 
 
 def _totals(executed: Counter[Kind]) -> tuple[int, int]:

@@ -1,14 +1,16 @@
-"""Asking the checker about crash states: on all cores, and never twice about one image."""
+"""Asking the judges about crash states: on all cores, and never twice about one image."""
 
 import tempfile
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cached_property
 from pathlib import Path
 
 from bento.judging.crash.checker import Checker, Rejection
-from bento.judging.crash.images import ImageFolder
+from bento.judging.crash.images import ImageFolder, ImageView
 from bento.judging.crash.recording import Recording
+from bento.judging.crash.restarts import Restarts
 from bento.judging.crash.timeline import State
 
 Progress = Callable[[int, int], None]
@@ -16,28 +18,59 @@ Progress = Callable[[int, int], None]
 _PROGRESS_SECONDS = 0.1
 
 
+class _Bench:
+    """The files on which one thread's judges work."""
+
+    def __init__(self, recording: Recording, scratch: Path) -> None:
+        self._recording, self._scratch = recording, Path(tempfile.mkdtemp(dir=scratch))
+
+    @cached_property
+    def folder(self) -> ImageFolder:
+        return ImageFolder(self._recording, self._scratch / "image")
+
+    @cached_property
+    def view(self) -> ImageView:
+        return ImageView(self._recording, self._scratch)
+
+    def close(self) -> None:
+        for name in {"folder", "view"} & vars(self).keys():
+            getattr(self, name).close()
+
+
 class Oracle:
     def __init__(
-        self, recording: Recording, checker: Checker, scratch: Path, jobs: int = 1
+        self,
+        recording: Recording,
+        checker: Checker | None,
+        scratch: Path,
+        jobs: int = 1,
+        restarts: Restarts | None = None,
     ) -> None:
-        self.recording, self.checker = recording, checker
+        self.recording, self.checker, self.restarts = recording, checker, restarts
         self._verdicts: dict[Hashable, Rejection | None] = {}
-        self._scratch = Path(tempfile.mkdtemp(dir=scratch))
         self._jobs = jobs
-        self._folders: list[ImageFolder] = []
+        self._benches = [_Bench(recording, scratch) for _ in range(jobs)]
         self._interrupted = threading.Event()
 
     def close(self) -> None:
-        for folder in self._folders:
-            folder.close()
+        for bench in self._benches:
+            bench.close()
 
     def rejection(self, state: State) -> Rejection | None:
-        return self._judge(state, self._first_folders(1)[0])
+        return self._judge(state, self._benches[0])
 
     def first_rejected(
         self, states: Sequence[State], progress: Progress | None = None
     ) -> int | None:
-        """The lowest index of a state that the checker rejects, however the threads are timed."""
+        """The lowest index of a state that is rejected, however the threads are timed."""
+        return min(self._rejected(states, progress, is_one_enough=True), default=None)
+
+    def all_rejected(self, states: Sequence[State]) -> list[int]:
+        return sorted(self._rejected(states, None, is_one_enough=False))
+
+    def _rejected(
+        self, states: Sequence[State], progress: Progress | None, is_one_enough: bool
+    ) -> list[int]:
         queue, lock, stop = enumerate(states), threading.Lock(), threading.Event()
         rejected: list[int] = []
         taken = 0
@@ -52,19 +85,19 @@ class Oracle:
                     return
                 yield item
 
-        def work(folder: ImageFolder) -> None:
+        def work(bench: _Bench) -> None:
             try:
                 for index, state in share():
-                    if self._judge(state, folder):
+                    if self._judge(state, bench):
                         rejected.append(index)
-                        return
+                        if is_one_enough:
+                            return
             finally:
                 stop.set()
 
         with ThreadPoolExecutor(self._jobs) as threads:
             try:
-                folders = self._first_folders(min(self._jobs, len(states)))
-                workers = [threads.submit(work, folder) for folder in folders]
+                workers = [threads.submit(work, bench) for bench in self._benches[: len(states)]]
                 while wait(workers, _PROGRESS_SECONDS).not_done:
                     if progress:
                         progress(taken, len(states))
@@ -74,19 +107,18 @@ class Oracle:
                 raise
         for worker in workers:
             worker.result()
-        return min(rejected, default=None)
+        return rejected
 
-    def _first_folders(self, count: int) -> list[ImageFolder]:
-        while len(self._folders) < count:
-            folder = self._scratch / str(len(self._folders))
-            self._folders.append(ImageFolder(self.recording, folder))
-        return self._folders[:count]
-
-    def _judge(self, state: State, folder: ImageFolder) -> Rejection | None:
-        fingerprint = self.recording.fingerprint(*state)
+    def _judge(self, state: State, bench: _Bench) -> Rejection | None:
+        fingerprint = self.recording.fingerprint(state)
         if fingerprint not in self._verdicts:
-            folder.show(state)
-            self._verdicts[fingerprint] = self.checker.check(
-                folder.image, folder.output, self._interrupted
-            )
+            rejection, position = None, self.recording.position(state.step)
+            if self.checker:
+                bench.folder.show(state)
+                rejection = self.checker.check(
+                    bench.folder.image, bench.folder.output, self._interrupted
+                )
+            if self.restarts and position and not rejection:
+                rejection = self.restarts.check(position, lambda: bench.view.show(state))
+            self._verdicts[fingerprint] = rejection
         return self._verdicts[fingerprint]

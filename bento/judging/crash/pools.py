@@ -5,12 +5,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from bento.judging.model import WORD
+from bento.judging.model.bulk import Column
 from bento.running.events import Trace
 from bento.support.errors import BentoError
 from bento.support.sparse import PAGE, write_sparsely
 
-WORD = 8
-OUTPUT_NAME = "output"
+PAGE_WORDS = PAGE // WORD
+# What bento itself writes beside the images.
+OUTPUT_NAME, SCRIPT_NAME = "output", "remaining-script"
 
 
 class Pool(NamedTuple):
@@ -24,46 +30,46 @@ class Pool(NamedTuple):
 class Pools:
     def __init__(self, trace: Trace, folder: Path, sizes: Mapping[str, int]) -> None:
         """`sizes` are the files' final lengths. One that is gone is as long as its mappings."""
-        self._by_mapping: dict[int, Pool] = {}
-        self._pages: dict[int, bytes] = {}
-        start, names = 0, {OUTPUT_NAME}
+        self.all: list[Pool] = []
+        self._starts, self._sizes = np.zeros((2, len(trace.mappings)), np.int64)
+        start, names = 0, {OUTPUT_NAME, SCRIPT_NAME}
         for index, mapping in enumerate(trace.mappings):
             size = sizes.get(mapping.path) or trace.extent(index)
             if not (mapping.pm and mapping.shared and size):
                 continue
-            name = Path(mapping.path).name
-            while name in names:
-                name += "_"
-            names.add(name)
+            name = claim_name(Path(mapping.path).name, names)
             pool = Pool(mapping.path, name, start, size, folder / f"initial-{index}")
             with pool.initial.open("wb") as file:
                 for offset, content in trace.initial_content(index):
                     write_sparsely(file.fileno(), offset, content)
                 file.truncate(size)
-            self._by_mapping[index] = pool
+            self.all.append(pool)
+            self._starts[index], self._sizes[index] = start, size
             start += -(-size // PAGE) * PAGE
-        self.all = list(self._by_mapping.values())
+        self.size = start
         if not self.all:
             raise BentoError("the command mapped no PM file: check --pm, and that it is MAP_SHARED")
 
-    def span(self, mapping: int, offset: int, size: int) -> range:
-        """The addresses of a range of a mapping. Empty where that is not PM."""
-        pool = self._by_mapping.get(mapping)
-        if pool is None:
-            return range(0)
-        return range(pool.start + offset, pool.start + min(offset + size, pool.size))
+    def spans(
+        self, mappings: Column, offsets: Column, sizes: Column
+    ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Where ranges of mappings start and stop. They are empty where that is not PM."""
+        bases, ends = self._starts[mappings], self._sizes[mappings]
+        starts = np.minimum(offsets, ends.astype(np.uint64)).astype(np.int64)
+        return bases + starts, bases + np.minimum(starts + sizes, ends)
 
     def containing(self, address: int) -> Pool:
         return self.all[bisect_right(self.all, address, key=lambda pool: pool.start) - 1]
 
     def initial_page(self, page: int) -> bytes:
-        if page not in self._pages:
-            pool = self.containing(page * PAGE)
-            with pool.initial.open("rb", buffering=0) as file:
-                file.seek(page * PAGE - pool.start)
-                self._pages[page] = file.read(PAGE).ljust(PAGE, b"\0")
-        return self._pages[page]
+        pool = self.containing(page * PAGE)
+        with pool.initial.open("rb", buffering=0) as file:
+            file.seek(page * PAGE - pool.start)
+            return file.read(PAGE).ljust(PAGE, b"\0")
 
-    def initial_word(self, word: int) -> int:
-        page, offset = divmod(word * WORD, PAGE)
-        return int.from_bytes(self.initial_page(page)[offset : offset + WORD], "little")
+
+def claim_name(name: str, taken: set[str]) -> str:
+    while name in taken:
+        name += "_"
+    taken.add(name)
+    return name

@@ -1,101 +1,145 @@
 """A traced run, as crash testing needs it: word-sized writes, and what makes them durable."""
 
-import hashlib
 import os
 from bisect import bisect_left
 from collections import Counter
-from enum import Enum
+from collections.abc import Collection, Hashable, Iterator
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from bento.judging.crash.pools import WORD, Pools
-from bento.running.events import FENCES, FLUSHES, LINE, Event, Flag, Frame, Kind, Trace
+from bento.judging.crash.columns import Barriers, Writes, count_below, joined
+from bento.judging.crash.dialogue import Transcript, Transfer
+from bento.judging.crash.files import FILE_KINDS, FileChange, FileHistory
+from bento.judging.crash.pools import PAGE_WORDS, Pools
+from bento.judging.crash.splitting import StoreSplitter
+from bento.judging.findings.places import Places
+from bento.judging.model.bulk import next_of_thread
+from bento.running.events import (
+    FENCES,
+    FLUSHES,
+    LINE,
+    WITH_PAYLOAD,
+    Batch,
+    Flag,
+    Frame,
+    Kind,
+    Trace,
+)
 from bento.support.errors import BentoError
-from bento.support.sparse import PAGE
 
-MAX_WRITES = 5_000_000
+MAX_WRITES = 30_000_000
+MAX_STEPS = 100_000_000
+_BARRIERS = (*FLUSHES, *FENCES, Kind.LOCKED, Kind.MSYNC)
+_TRANSFERS = (Kind.OUTPUT, Kind.INPUT, Kind.SEND)
+_ROWS_PER_PASS = 1 << 20
 
-
-class Route(Enum):
-    CACHED = "store"
-    STRING = "string store"
-    NON_TEMPORAL = "non-temporal store"
-
-
-class Write(NamedTuple):
-    """The part of a store that falls in one aligned word, and so persists whole or not at all."""
-
-    step: int
-    word: int  # in the one address space of `Pools`
-    old: int
-    new: int
-    route: Route
-    thread: int
-    site: int
-
-    @property
-    def line(self) -> int:
-        return self.word * WORD // LINE
+_Steps = NDArray[np.int64]
 
 
-class Barrier(NamedTuple):
-    """A flush, fence, locked instruction or msync."""
+class State(NamedTuple):
+    """A crash before event `step`, which loses these writes and keeps all other earlier ones."""
 
     step: int
-    kind: Kind
-    thread: int
-    site: int
-    lines: range
+    lost: tuple[int, ...] = ()
+    loses_unsynced: bool = False  # the bytes of ordinary files that no fsync has covered
+
+
+class Position(NamedTuple):
+    """How far a script has got at a crash."""
+
+    done: int
+    interrupted: bool  # the next operation has begun to change things
 
 
 class Recording:
     """Steps number the events. A crash at step n comes after all events below n."""
 
-    def __init__(self, trace: Trace, output: bytes, pools: Pools) -> None:
+    def __init__(
+        self,
+        trace: Trace,
+        transcript: Transcript,
+        pools: Pools,
+        other_files: Collection[str] = (),
+    ) -> None:
+        """`other_files` are written by the run but belong in no image, such as its output."""
         self.trace = trace
-        self.output = output
         self.pools = pools
-        self.writes: list[Write] = []
-        self.barriers: list[Barrier] = []
         self.steps = 0
         self.aliases: dict[str, str] = {}  # the names to show for temporary builds
-        # Flushes and fences that also serve memory which no image holds.
-        self.serving_other_memory: set[Frame] = set()
-        self.after_streaming: set[Frame] = set()  # fences after non-temporal stores to anywhere
-        self.has_unwatched_window = False
-        self._flushing_elsewhere: set[int] = set()
-        self.output_steps: list[int] = []
-        self._output_totals = [0]
-        self._latest: dict[int, Write] = {}
-        for event in trace.events():
-            self._add(event)
-        if trace.damage:
-            raise BentoError(trace.damage)
-        self._write_steps = [write.step for write in self.writes]
-        self.words = np.array([write.word for write in self.writes], np.int64)
-        self.old_values = np.array([write.old for write in self.writes], np.uint64)
-        self.new_values = np.array([write.new for write in self.writes], np.uint64)
-        self.lines = self.words * WORD // LINE
-        self.pages = np.unique(self.words * WORD // PAGE)
-        self._digests = [0]
-        for write in self.writes:
-            change = _digest(write.word, write.old) ^ _digest(write.word, write.new)
-            self._digests.append(self._digests[-1] ^ change)
+        self.after_streaming: set[int] = set()  # sites of fences after any non-temporal store
+        # What the test takes a crash to be. Whoever records the run sets these.
+        self.persistent_caches = False
+        self.may_lose_unsynced = False
+        self.first_crash = 0
+        self.is_served = transcript.served
+        self._script_length = len(transcript.line_sizes)
+        self._transfers: dict[Kind, list[Transfer]] = {kind: [] for kind in _TRANSFERS}
+        self._file_changes: list[FileChange] = []
+        self._flushes_elsewhere: list[_Steps] = []
+        self._payloads = trace.payloads()
+        self.writes, self.barriers = self._read()
+        self.dialogue = transcript.dialogue(*(self._transfers.pop(kind) for kind in _TRANSFERS))
+        self.files = FileHistory(
+            (change for change in self._file_changes if str(change.path) not in other_files),
+            [pool.path for pool in pools.all],
+        )
+
+    @cached_property
+    def pages(self) -> NDArray[np.int64]:
+        """Those that the run stores to, in ascending order."""
+        parts = (np.unique(self.writes.word[rows] // PAGE_WORDS) for rows in self._passes())
+        return np.unique(np.concatenate([np.empty(0, np.int64), *parts]))
+
+    @cached_property
+    def serving_other_memory(self) -> set[int]:
+        """The sites of flushes and fences that also serve memory which no image holds."""
+        barriers = self.barriers
+        flushes = np.flatnonzero(np.isin(barriers.step, np.concatenate(self._flushes_elsewhere)))
+        fenced = next_of_thread(barriers, FENCES, barriers.thread[flushes], barriers.step[flushes])
+        sites = np.append(barriers.site[flushes], barriers.site[np.isin(barriers.step, fenced)])
+        return set(sites.tolist())
+
+    @cached_property
+    def places(self) -> Places:
+        return Places(
+            self.trace, np.unique(np.append(self.writes.site, self.barriers.site)).tolist()
+        )
 
     def writes_before(self, step: int) -> int:
-        return bisect_left(self._write_steps, step)
+        return count_below(self.writes.step, step)
 
     def output_before(self, step: int) -> int:
-        return self._output_totals[bisect_left(self.output_steps, step)]
+        return self.dialogue.output_before(step)
 
-    def fingerprint(self, step: int, lost: tuple[int, ...]) -> tuple[int, int]:
-        """Equal for equal images with equal output. A word's changes cancel out, under XOR."""
-        digest = self._digests[self.writes_before(step)]
-        for index in lost:
-            digest ^= self._digests[index] ^ self._digests[index + 1]
-        return digest, self.output_before(step)
+    def changes_before(self, step: int) -> int:
+        """To pools and to other files."""
+        return self.writes_before(step) + self.files.changes_before(step)
+
+    def position(self, step: int) -> Position | None:
+        """None before the first line is asked for, and without a script."""
+        requests = self.dialogue.request_steps
+        done = bisect_left(requests, step) - 1
+        if done < 0:
+            return None
+        has_begun = self.changes_before(step) > self.changes_before(requests[done])
+        return Position(done, has_begun and done < self._script_length)
+
+    def fingerprint(self, state: State) -> Hashable:
+        """Equal for states that no judge can tell apart. A word's changes cancel out, under XOR."""
+        digests, lost = self._digests, np.array(state.lost, np.int64)
+        undone = np.bitwise_xor.reduce(digests[lost] ^ digests[lost + 1])
+        return (
+            int(digests[self.writes_before(state.step)] ^ undone),
+            self.output_before(state.step),
+            self.position(state.step),
+            self.files.changes_before(state.step),
+            state.loses_unsynced,
+        )
 
     def instruction(self, site: int) -> Frame:
         place = self.trace.sites[site]
@@ -107,68 +151,91 @@ class Recording:
         modules = enumerate(self.trace.modules)
         return next((n for n, m in modules if m.path and os.path.realpath(m.path) == wanted), -1)
 
-    def executed(self) -> Counter[Frame]:
-        """How often each flush and fence instruction ran."""
-        sites = (barrier.site for barrier in self.barriers if barrier.kind in FLUSHES + FENCES)
-        return Counter(map(self.instruction, sites))
+    def executed(self) -> Counter[tuple[int, Kind]]:
+        """How often each site flushed, fenced or synced."""
+        rows = self.barriers.kind != Kind.LOCKED.value
+        keys = self.barriers.site[rows].astype(np.int64) * len(Kind) + self.barriers.kind[rows]
+        counts = zip(
+            *(column.tolist() for column in np.unique(keys, return_counts=True)), strict=True
+        )
+        return Counter({(key // len(Kind), Kind(key % len(Kind))): n for key, n in counts})
 
-    def _add(self, event: Event) -> None:
-        if event.kind == Kind.OUTPUT:
-            self.output_steps.append(self.steps)
-            self._output_totals.append(min(event.offset, len(self.output)))
-        elif event.kind == Kind.STORE:
-            if Flag.LOCKED in event.flags:
-                self._add_barrier(event, Kind.LOCKED)
-                self.steps += 1
-            self._add_store(event)
-        elif event.kind in (*FLUSHES, *FENCES, Kind.LOCKED, Kind.MSYNC):
-            self._add_barrier(event, event.kind)
-        else:
-            self.has_unwatched_window |= event.kind == Kind.UNWATCHED
-            return
-        self.steps += 1
+    @cached_property
+    def _digests(self) -> NDArray[np.uint64]:
+        """Of the pools after each number of writes."""
+        writes = self.writes
+        changes = np.zeros(len(writes) + 1, np.uint64)
+        for rows in self._passes():
+            place = _scrambled(writes.word[rows].astype(np.uint64) + np.uint64(1))
+            old, new = (_scrambled(place ^ values[rows]) for values in (writes.old, writes.new))
+            changes[1:][rows] = old ^ new
+        return np.bitwise_xor.accumulate(changes, out=changes)
 
-    def _add_barrier(self, event: Event, kind: Kind) -> None:
-        size = 1 if kind in FLUSHES else event.size if kind == Kind.MSYNC else 0
-        span = self.pools.span(event.mapping, event.offset, size)
-        lines = range(span.start // LINE, -(-span.stop // LINE)) if span else range(0)
-        self.barriers.append(Barrier(self.steps, kind, event.thread, event.site, lines))
-        if kind in FLUSHES and not lines and self.trace.mappings[event.mapping].shared:
-            self._flushing_elsewhere.add(event.thread)
-            self.serving_other_memory.add(self.instruction(event.site))
-        elif kind in FENCES:
-            if Flag.NON_TEMPORAL in event.flags:
-                self.after_streaming.add(self.instruction(event.site))
-            if event.thread in self._flushing_elsewhere:
-                self.serving_other_memory.add(self.instruction(event.site))
-            self._flushing_elsewhere.discard(event.thread)
+    def _passes(self) -> Iterator[slice]:
+        starts = range(0, len(self.writes), _ROWS_PER_PASS)
+        return (slice(start, start + _ROWS_PER_PASS) for start in starts)
 
-    def _add_store(self, event: Event) -> None:
-        span = self.pools.span(event.mapping, event.offset, len(event.data))
-        route = Route.CACHED
-        if Flag.NON_TEMPORAL in event.flags:
-            route = Route.NON_TEMPORAL
-        elif event.flags & (Flag.STRING | Flag.KERNEL):
-            route = Route.STRING
-        for word in range(span.start // WORD, -(-span.stop // WORD)) if span else ():
-            latest = self._latest.get(word)
-            old = latest.new if latest else self.pools.initial_word(word)
-            content = bytearray(old.to_bytes(WORD, "little"))
-            start, stop = max(span.start, word * WORD), min(span.stop, (word + 1) * WORD)
-            part = event.data[start - span.start : stop - span.start]
-            content[start % WORD : start % WORD + len(part)] = part
-            new = int.from_bytes(content, "little")
-            # An unchanged word matters only if it gives the old value another way to PM.
-            if new == old and (
-                not latest or (latest.route, latest.thread) == (route, event.thread)
-            ):
+    def _read(self) -> tuple[Writes, Barriers]:
+        splitter, writes, barriers, words = StoreSplitter(self.pools), [], [], 0
+        for batch in chain([Batch.of([])], self.trace.batches()):
+            stores = batch.kind == Kind.STORE.value
+            # A locked store takes two steps: it is a fence, and then a store.
+            is_locked = stores & (batch.flags & Flag.LOCKED.value != 0)
+            is_barrier = np.isin(batch.kind, _BARRIERS) | is_locked
+            is_external = np.isin(batch.kind, _TRANSFERS + FILE_KINDS)
+            taken = stores.astype(np.int64) + is_barrier + is_external
+            steps = self.steps + taken.cumsum() - 1
+            self.steps += int(taken.sum())
+            writes.append(splitter.split(batch, steps))
+            barriers.append(self._barriers(batch, steps - is_locked, np.flatnonzero(is_barrier)))
+            self._note_external(batch, steps, np.flatnonzero(is_external))
+            words += len(writes[-1])
+            if words > MAX_WRITES or self.steps > MAX_STEPS:
+                raise BentoError(
+                    f"the run changes more than {MAX_WRITES:,} words, or has more than "
+                    f"{MAX_STEPS:,} stores, flushes and fences: use a shorter one"
+                )
+        if self.trace.damage:
+            raise BentoError(self.trace.damage)
+        return joined(writes), joined(barriers)
+
+    @cached_property
+    def _is_shared(self) -> NDArray[np.bool_]:
+        return np.array([mapping.shared for mapping in self.trace.mappings])
+
+    def _barriers(self, batch: Batch, steps: _Steps, rows: NDArray[np.intp]) -> Barriers:
+        kinds, mappings, sites = batch.kind[rows], batch.mapping[rows], batch.site[rows]
+        kinds[kinds == Kind.STORE.value] = Kind.LOCKED
+        is_flush = np.isin(kinds, FLUSHES)
+        sizes = np.where(kinds == Kind.MSYNC.value, batch.size[rows], is_flush)
+        start, stop = self.pools.spans(mappings, batch.offset[rows], sizes)
+        lines = np.where(stop > start, -(-stop // LINE) - start // LINE, 0).astype(np.int32)
+        is_elsewhere = is_flush & (lines == 0) & self._is_shared[mappings]
+        self._flushes_elsewhere.append(steps[rows[is_elsewhere]])
+        streamed = np.isin(kinds, FENCES) & (batch.flags[rows] & Flag.NON_TEMPORAL.value != 0)
+        self.after_streaming.update(sites[streamed].tolist())
+        own_steps = steps[rows].astype(np.int32)
+        return Barriers(own_steps, kinds, batch.thread[rows], start // LINE, lines, sites)
+
+    def _note_external(self, batch: Batch, steps: _Steps, rows: NDArray[np.intp]) -> None:
+        mappings = self.trace.mappings
+        columns = steps, batch.kind, batch.thread, batch.site, batch.mapping, batch.offset
+        for step, kind, thread, site, mapping, offset, size in zip(
+            *(column[rows].tolist() for column in (*columns, batch.size)), strict=True
+        ):
+            content = self._payloads.take(size) if kind in WITH_PAYLOAD else b""
+            if kind in _TRANSFERS:
+                self._transfers[kind].append(Transfer(step, size, offset))
                 continue
-            self._latest[word] = Write(self.steps, word, old, new, route, event.thread, event.site)
-            self.writes.append(self._latest[word])
-        if len(self.writes) > MAX_WRITES:
-            raise BentoError(f"the run stores more than {MAX_WRITES:,} words: use a shorter one")
+            names_two = kind in (Kind.FILE_RENAME, Kind.FILE_LINK)
+            path = Path(mappings[mapping].path)
+            new_path = Path(mappings[offset].path) if names_two else None
+            change = FileChange(step, Kind(kind), thread, site, path, offset, content, new_path)
+            self._file_changes.append(change)
 
 
-def _digest(word: int, value: int) -> int:
-    pair = (word << 64 | value).to_bytes(16, "little")
-    return int.from_bytes(hashlib.blake2b(pair, digest_size=16).digest(), "little")
+def _scrambled(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """The finalizer of Vigna's SplitMix64, in which every bit of input moves half of the output."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        values = (values ^ values >> np.uint64(shift)) * np.uint64(factor)
+    return values ^ values >> np.uint64(31)

@@ -3,13 +3,16 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from bento.judging.crash.capture import Settings, caveats
-from bento.judging.crash.failure import Failure, explain, store_places
+from bento.judging.crash.capture import caveats
+from bento.judging.crash.causes import Cause, Diagnoser
+from bento.judging.crash.failure import Failure, explain
+from bento.judging.crash.hunt import Hunt
 from bento.judging.crash.images import save_image
 from bento.judging.crash.keeping import DEFAULT_FOLDER, new_folder
 from bento.judging.crash.oracle import Oracle, Progress
 from bento.judging.crash.tester import Coverage, try_states
 from bento.judging.crash.timeline import Timeline
+from bento.judging.crash.workload import Sampling
 from bento.support.files import StrPath
 
 
@@ -20,40 +23,59 @@ class CrashTestResult(Coverage):
     seed: int
     reading: str
     warnings: list[str]
-    failure: Failure | None
+    failures: list[Failure]
+    assume: list[str]
+
+    @property
+    def failure(self) -> Failure | None:
+        return next(iter(self.failures), None)
 
     @property
     def passed(self) -> bool:
-        return self.failure is None
+        return all(failure.known for failure in self.failures)
 
     def to_json(self) -> dict[str, Any]:
-        failure = self.failure and self.failure.to_json()
-        return {"schema": 1, "passed": self.passed, **vars(self), "failure": failure}
+        failures = [failure.to_json() for failure in self.failures]
+        first = next(iter(failures), None)
+        return {
+            "schema": 1,
+            "passed": self.passed,
+            **vars(self),
+            "failure": first,
+            "failures": failures,
+        }
 
 
 def crash_test(
     oracle: Oracle,
-    settings: Settings,
+    sampling: Sampling,
     keep: StrPath | None,
     keep_all: StrPath | None = None,
     progress: Progress | None = None,
-) -> CrashTestResult:
-    recording = oracle.recording
-    timeline = Timeline(recording, settings.reading)
-    trial = try_states(oracle, timeline, settings.budget, settings.seed, progress=progress)
-    if keep_all is not None:
-        for number, state in enumerate(trial.tried, 1):
-            save_image(recording, state, new_folder(keep_all, number))
-    failure = None
-    if trial.rejected is not None:
-        folder = new_folder(keep or DEFAULT_FOLDER)
-        failure = explain(oracle, trial.rejected, store_places(recording), folder)
-    return CrashTestResult(
-        **asdict(trial.coverage),
+    find_all: bool = False,
+) -> tuple[CrashTestResult, list[Cause]]:
+    recording, causes, failures = oracle.recording, list[Cause](), []
+    if find_all:
+        hunt = Hunt(oracle, sampling)
+        (causes, coverage), tried = hunt.run(progress), hunt.tried
+    else:
+        timeline = Timeline(recording, sampling.reading)
+        trial = try_states(oracle, timeline, sampling.budget, sampling.seed, progress=progress)
+        coverage, tried = trial.coverage, trial.tried
+        if trial.rejected is not None:
+            causes = [Diagnoser(oracle).diagnose(timeline, trial.rejected, {})]
+    for number, state in enumerate(tried if keep_all is not None else (), 1):
+        save_image(recording, state, new_folder(keep_all or "", number))
+    for cause in causes:
+        failures.append(explain(oracle, cause, new_folder(keep or DEFAULT_FOLDER)))
+    result = CrashTestResult(
+        **asdict(coverage),
         command=list(recording.trace.header.command),
         pools=[pool.path for pool in recording.pools.all],
-        seed=settings.seed,
-        reading=settings.reading,
+        seed=sampling.seed,
+        reading=sampling.reading,
         warnings=caveats(recording),
-        failure=failure,
+        failures=failures,
+        assume=["persistent-caches"] * recording.persistent_caches,
     )
+    return result, causes

@@ -4,15 +4,16 @@ An edit only ever adds crash states. So the state that refutes one candidate sti
 later edits, and one pass leaves no site that could go by itself.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Literal, NamedTuple
 
 from bento.judging.crash.oracle import Oracle, Progress
 from bento.judging.crash.tester import Coverage, try_states
 from bento.judging.crash.timeline import State, Timeline
 from bento.judging.model import Reading
-from bento.running.events import Frame, Kind
+from bento.running.events import FENCES, Frame, Kind
 
 # Rough relative costs. Only the order of the search depends on them.
 _COST = {Kind.CLFLUSH: 8, Kind.CLFLUSHOPT: 5, Kind.CLWB: 4, Kind.MFENCE: 3, Kind.SFENCE: 1}
@@ -31,9 +32,23 @@ class Candidate(NamedTuple):
     executed: int
 
 
-class Workload(NamedTuple):
+class Subject(NamedTuple):
+    """One recorded workload."""
+
     oracle: Oracle
-    module: int  # the binary, in this workload's trace
+    module: int  # the binary, in its trace
+    # For each of the binary's calls to PMDK: the flushes and fences that it leads to.
+    calls: Mapping[int, Sequence[tuple[int, Kind]]] = MappingProxyType({})
+
+    def timeline(self, reading: Reading, choices: Choices) -> Timeline:
+        """A weakened call keeps its flushes, as clwb, and loses its fences."""
+        edits: dict[Frame | int, Kind | None] = {Frame(self.module, a): choices[a] for a in choices}
+        for address in choices.keys() & self.calls.keys():
+            edits |= {
+                site: None if kind in FENCES else choices[address]
+                for site, kind in self.calls[address]
+            }
+        return Timeline(self.oracle.recording, reading, edits)
 
 
 class Objection(NamedTuple):
@@ -49,17 +64,18 @@ class Decisions:
     final: set[int] = field(default_factory=set)  # they persist what only the exit follows
     inherent: Objection | None = None  # a failure that needs no edit at all
 
-    def outcome(self, address: int, kind: Kind) -> tuple[Action, str]:
+    def outcome(self, address: int, kind: Kind, is_call: bool = False) -> tuple[Action, str]:
         """What became of a site that was tried, and why."""
         if address in self.final and address not in self.edits:
-            return "kept", "it persists the last store before the exit, which no checker can judge"
+            return "kept", "it persists the last store before the exit, which nothing can judge"
+        form = "a flush" if is_call else _WEAKER.get(kind, kind).name.lower()
         if address not in self.edits:
-            weaker = f"as {_WEAKER[kind].name.lower()}" if kind in _WEAKER else "without it"
-            return "kept", f"{weaker}, the checker rejects a crash state"
-        if (form := self.edits[address]) is not None:
-            return "weakened", f"{form.name.lower()} is enough, but it cannot go altogether"
+            weaker = f"as {form}" if kind in _WEAKER else "without it"
+            return "kept", f"{weaker}, a crash state is rejected"
+        if self.edits[address] is not None:
+            return "weakened", f"{form} is enough, but it cannot go altogether"
         if any(coverage.states for coverage in self.evidence[address]):
-            return "removed", "the checker accepted every new crash state that was tried"
+            return "removed", "every new crash state that was tried was accepted"
         return "removed", "that adds no crash state"
 
 
@@ -69,7 +85,7 @@ class _Refuted(Exception):
 
 class Search:
     def __init__(
-        self, workloads: Sequence[Workload], reading: Reading, budget: int, seed: int
+        self, workloads: Sequence[Subject], reading: Reading, budget: int, seed: int
     ) -> None:
         self._workloads, self._reading = workloads, reading
         self._budget, self._seed = budget, seed
@@ -111,10 +127,7 @@ class Search:
         return decisions
 
     def _timelines(self, edits: Choices) -> list[Timeline]:
-        return [
-            Timeline(oracle.recording, self._reading, {Frame(module, a): edits[a] for a in edits})
-            for oracle, module in self._workloads
-        ]
+        return [subject.timeline(self._reading, edits) for subject in self._workloads]
 
     def _known_objection(self, timelines: list[Timeline]) -> Objection | None:
         return next((o for o in self._known if timelines[o.workload].allows(o.state)), None)

@@ -1,5 +1,6 @@
 """Shrinking a rejected state: the fewest lost writes, then the earliest crash."""
 
+from collections import defaultdict
 from collections.abc import Callable
 
 from bento.judging.crash.checker import Rejection
@@ -9,40 +10,71 @@ _MAX_TRIALS = 400
 _MAX_TIME_OUTS = 4
 
 
+class Trials:
+    """Asks whether states fail, until that has cost too much, and then says that they do not."""
+
+    def __init__(self, rejected: Callable[[State], Rejection | None]) -> None:
+        self._rejected = rejected
+        self._asked = self._time_outs = 0
+
+    @property
+    def remain(self) -> bool:
+        return self._asked < _MAX_TRIALS and self._time_outs < _MAX_TIME_OUTS
+
+    def fails(self, state: State) -> bool:
+        if not self.remain:
+            return False
+        rejection = self._rejected(state)
+        self._asked += 1
+        self._time_outs += bool(rejection and rejection.timed_out)
+        return rejection is not None
+
+
 def shrink(
     timeline: Timeline, state: State, rejected: Callable[[State], Rejection | None]
 ) -> State:
-    trials = time_outs = 0
-
-    def still_fails(candidate: State) -> bool:
-        nonlocal trials, time_outs
-        if trials == _MAX_TRIALS or time_outs == _MAX_TIME_OUTS:
-            return False
-        rejection = rejected(candidate)
-        trials += 1
-        time_outs += bool(rejection and rejection.timed_out)
-        return rejection is not None
-
+    trials = Trials(rejected)
+    if state.loses_unsynced and trials.fails(state._replace(loses_unsynced=False)):
+        state = state._replace(loses_unsynced=False)
     while True:
-        smaller = _crash_earlier(timeline, _lose_less(timeline, state, still_fails), still_fails)
+        smaller = _crash_earlier(timeline, _lose_less(timeline, state, trials), trials)
         if smaller == state:
             return state
         state = smaller
 
 
-def _lose_less(timeline: Timeline, state: State, fails: Callable[[State], bool]) -> State:
+def last_failing(fails: Callable[[int], bool], failing: int, limit: int) -> int:
+    """The step furthest towards `limit` that still fails.
+
+    It moves in growing strides and then bisects, so as to stay with the same failure.
+    """
+    direction, room = (1 if limit > failing else -1), abs(limit - failing)
+    reached, stride = 0, 1
+    while reached < room and fails(failing + direction * min(reached + stride, room)):
+        reached, stride = min(reached + stride, room), stride * 2
+    passing = min(reached + stride, room)
+    while passing - reached > 1:
+        middle = (reached + passing) // 2
+        is_failing = fails(failing + direction * middle)
+        reached, passing = (middle, passing) if is_failing else (reached, middle)
+    return failing + direction * reached
+
+
+def _lose_less(timeline: Timeline, state: State, trials: Trials) -> State:
     """Let runs of lost writes persist after all, halving the length of the runs."""
     writes = timeline.recording.writes
-    lines = timeline.unsafe_lines(state.step)
+    lines = defaultdict(list)
+    for index in state.lost:
+        lines[writes[index].line].append(index)
     size = len(state.lost)
     while size:
         start = 0
-        while start < len(state.lost):
+        while start < len(state.lost) and trials.remain:
             run = set(state.lost[start : start + size])
             for line in {writes[index].line for index in run}:
-                run.update(timeline.with_predecessors(lines[line], run))
-            candidate = State(state.step, tuple(i for i in state.lost if i not in run))
-            if fails(candidate):
+                run.update(timeline.order.with_predecessors(lines[line], run))
+            candidate = state._replace(lost=tuple(i for i in state.lost if i not in run))
+            if trials.fails(candidate):
                 state = candidate
             else:
                 start += size
@@ -50,19 +82,11 @@ def _lose_less(timeline: Timeline, state: State, fails: Callable[[State], bool])
     return state
 
 
-def _crash_earlier(timeline: Timeline, state: State, fails: Callable[[State], bool]) -> State:
-    """Step back in growing strides, then bisect, so as to stay with the same failure."""
+def _crash_earlier(timeline: Timeline, state: State, trials: Trials) -> State:
     recording = timeline.recording
 
     def at(step: int) -> State:
         executed = recording.writes_before(step)
-        return State(step, tuple(index for index in state.lost if index < executed))
+        return state._replace(step=step, lost=tuple(i for i in state.lost if i < executed))
 
-    failing, stride = state.step, 1
-    while failing and fails(at(max(failing - stride, 0))):
-        failing, stride = max(failing - stride, 0), stride * 2
-    passing = max(failing - stride, 0)
-    while failing - passing > 1:
-        middle = (failing + passing) // 2
-        failing, passing = (middle, passing) if fails(at(middle)) else (failing, middle)
-    return at(failing)
+    return at(last_failing(lambda step: trials.fails(at(step)), state.step, recording.first_crash))

@@ -12,6 +12,7 @@ from bento.judging.crash.timeline import State, Timeline
 MAX_COUNT = 2**53
 _BATCH = 256
 DEFAULT_BUDGET = 2000
+DEFAULT_BUDGET_FOR_ALL = 4000
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,11 @@ class Trial:
     coverage: Coverage
     tried: list[State]
     rejected: State | None  # shrunk
+
+
+def coverage_of(existing: int, tried: int, paths: int, covered: int) -> Coverage:
+    magnitude = round(math.log10(max(existing, 1)), 2)
+    return Coverage(min(existing, MAX_COUNT), magnitude, tried, tried == existing, paths, covered)
 
 
 def try_states(
@@ -50,14 +56,6 @@ def try_states(
     ]
     index = oracle.first_rejected(states, progress)
     tried = states if index is None else states[: index + 1]
-    count = selection.existing
-    coverage = Coverage(
-        min(count, MAX_COUNT),
-        round(math.log10(max(count, 1)), 2),
-        len(tried),
-        len(tried) == count,
-        selection.paths,
-        selection.paths_covered,
-    )
+    coverage = coverage_of(selection.existing, len(tried), selection.paths, selection.paths_covered)
     rejected = None if index is None else shrink(timeline, states[index], oracle.rejection)
     return Trial(coverage, tried, rejected)

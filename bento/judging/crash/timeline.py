@@ -1,224 +1,169 @@
-"""When each write becomes durable, and which of the others a power cut may lose.
+"""Which writes of a run a crash may lose at each step. The model says when each is durable."""
 
-clflush makes its line durable before anything later is stored. clwb, clflushopt and non-temporal
-stores wait for their thread's next fence. Until then, a line keeps a prefix of its ordinary
-stores, and each word keeps a prefix of its own.
-"""
-
-import math
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
-from itertools import chain, product
-from typing import NamedTuple
+from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
-from bento.judging.crash.recording import Barrier, Recording, Route
-from bento.judging.model import Reading
-from bento.running.events import FLUSHES, Frame, Kind
+from bento.judging.crash.census import Census, take_census
+from bento.judging.crash.columns import Barriers, count_below
+from bento.judging.crash.lines import LineOrder
+from bento.judging.crash.recording import Recording, State
+from bento.judging.model import WORDS_PER_LINE, BarrierColumns, Reading, durable_steps
+from bento.running.events import Frame, Kind
 
-# What stands in place of a flush or fence instruction. None removes it.
-Edits = Mapping[Frame, Kind | None]
+__all__ = ["Edits", "State", "Timeline"]
 
+# What stands in place of a flush or fence: of an instruction, or of a site, which is one call path
+# to it. None removes it.
+Edits = Mapping[Frame, Kind | None] | Mapping[int, Kind | None] | Mapping[Frame | int, Kind | None]
 
-class State(NamedTuple):
-    """A crash before event `step`, which loses these writes and keeps all other earlier ones."""
-
-    step: int
-    lost: tuple[int, ...] = ()
+_BLOCK = 1024
+_REMOVED, _UNEDITED = 254, 255
 
 
 class Timeline:
     def __init__(
-        self, recording: Recording, reading: Reading = "px86", edits: Edits | None = None
+        self,
+        recording: Recording,
+        reading: Reading = "px86",
+        edits: Edits | None = None,
+        added: NDArray[np.int64] | None = None,
     ) -> None:
+        """`added` has a row of steps and a row of lines, for clflushes that the run lacks."""
         self.recording = recording
         self.reading = reading
-        self._writes = recording.writes
-        self._lines: list[int] = recording.lines.tolist()
-        self._in_order = [reading == "px86" and w.route is Route.CACHED for w in self._writes]
-        # The last step at which each write can be lost, and the site that ends that.
-        self.last_unsafe = [recording.steps] * len(self._writes)
-        self.persisted_by = [0] * len(self._writes)
-        self._replay(edits or {})
-        self._last_unsafe = np.array(self.last_unsafe, np.int64)
+        self.order = LineOrder(recording.writes, reading)
+        barriers = _edited(recording, edits) if edits else recording.barriers
+        columns = barriers if added is None else _with_flushes(barriers, *added)
+        durable = durable_steps(recording.writes, columns, reading, recording.persistent_caches)
+        # The last step at which each write can be lost.
+        self.last_unsafe = np.minimum(durable, recording.steps, out=durable).astype(np.int32)
 
     @cached_property
-    def crash_points(self) -> list[int]:
+    def external_steps(self) -> list[int]:
+        """Events that change what a judge is given, or expects, though the pools stay the same."""
+        recording = self.recording
+        return sorted({*recording.dialogue.output_steps, *self._ends, *recording.files.steps})
+
+    @cached_property
+    def crash_points(self) -> NDArray[np.int32]:
         """The steps that matter: a crash at any other leaves nothing that one of these cannot."""
         recording = self.recording
-        points: list[int] = []
-        seen = None
-        for step in sorted({*self.last_unsafe, *recording.output_steps, recording.steps}):
-            progress = recording.writes_before(step), recording.output_before(step)
-            if progress != seen:
-                points.append(step)
-                seen = progress
+        is_point = np.zeros(recording.steps + 1, np.bool_)
+        is_point[self.last_unsafe] = is_point[recording.steps] = True
+        is_point[[*recording.dialogue.output_steps, *recording.files.steps]] = True
+        is_point[[step + 1 for step in (*self._ends, *recording.files.steps)]] = True
+        is_point[: recording.first_crash] = False
+        steps = np.flatnonzero(is_point).astype(np.int32)
+        external = np.array(self.external_steps, np.int32)
+        progress = recording.writes.step.searchsorted(steps) + external.searchsorted(steps)
+        points: NDArray[np.int32] = steps[np.diff(progress, prepend=-1) != 0]
         return points
+
+    @cached_property
+    def census(self) -> Census:
+        return take_census(self)
 
     def points_between(self, after: int, until: int) -> range:
         """Indexes of the crash points in (after, until]."""
         points = self.crash_points
-        return range(bisect_right(points, after), bisect_right(points, until))
+        return range(count_below(points, after + 1), count_below(points, until + 1))
 
     def unsafe_lines(self, step: int, latest: int | None = None) -> dict[int, list[int]]:
         """The writes that a crash at `step` may lose, or the `latest` few of them, by line."""
-        executed = self._last_unsafe[: self.recording.writes_before(step)]
+        executed = self.recording.writes_before(step)
+        blocks = np.flatnonzero(self._block_ends[: -(-executed // _BLOCK)] >= step)
+        # The last block may hold nothing but later writes.
+        blocks = blocks[-(latest + 1) :] if latest else blocks
+        rows = (blocks[:, None] * _BLOCK + np.arange(_BLOCK)).ravel()
+        rows = rows[rows < executed]
+        rows = rows[self.last_unsafe[rows] >= step][-(latest or 0) :]
         lines = defaultdict(list)
-        for index in np.flatnonzero(executed >= step)[-(latest or 0) :].tolist():
-            lines[self._lines[index]].append(index)
+        numbers = self.recording.writes.word[rows] // WORDS_PER_LINE
+        for index, line in zip(rows.tolist(), numbers.tolist(), strict=True):
+            lines[line].append(index)
         return lines
 
     def unsafe_at_exit(self) -> int:
-        return self.last_unsafe.count(self.recording.steps)
+        return int(np.count_nonzero(self.last_unsafe == self.recording.steps))
 
-    def unsafe_in_line(self, step: int, line: int) -> list[int]:
-        executed = self.recording.writes_before(step)
-        in_line = np.flatnonzero(self.recording.lines[:executed] == line)
-        unsafe: list[int] = in_line[self._last_unsafe[in_line] >= step].tolist()
+    def writes_to_line(self, line: int) -> NDArray[np.int32]:
+        word, by_line = self.recording.writes.word.item, self._by_line
+        start, stop = (
+            bisect_left(by_line, number, key=lambda index: word(index) // WORDS_PER_LINE)
+            for number in (line, line + 1)
+        )
+        return by_line[start:stop]
+
+    def unsafe_in_line(self, step: int, line: int, since: int = 0) -> list[int]:
+        """Those from the write `since` on."""
+        own = self.writes_to_line(line)
+        own = own[count_below(own, since) : count_below(own, self.recording.writes_before(step))]
+        unsafe: list[int] = own[self.last_unsafe[own] >= step].tolist()
         return unsafe
 
     def allows(self, state: State) -> bool:
         """Whether a crash can leave this, then or as soon as its last kept write or output ran."""
+        latest = self.last_kept_step(state)
+        return bool((self.last_unsafe[list(state.lost)] > latest).all())
+
+    def last_kept_write(self, state: State) -> int:
+        """Its index, or -1."""
         lost, kept = list(state.lost), self.recording.writes_before(state.step)
         while lost and lost[-1] == kept - 1:
             kept = lost.pop()
-        outputs = self.recording.output_steps
-        printed = bisect_left(outputs, state.step)
-        latest = max(
-            self._writes[kept - 1].step if kept else -1, outputs[printed - 1] if printed else -1
+        return kept - 1
+
+    def last_kept_step(self, state: State) -> int:
+        """Of the last event that has left a mark on this state, or -1."""
+        write, told = self.last_kept_write(state), bisect_left(self.external_steps, state.step)
+        return max(
+            self.recording.writes[write].step if write >= 0 else -1,
+            self.external_steps[told - 1] if told else -1,
         )
-        return all(self.last_unsafe[index] > latest for index in state.lost)
-
-    def with_dependents(self, line: Sequence[int], lost: Collection[int]) -> list[int]:
-        """The writes of a line that are lost if these are."""
-        return self._closure(line, lost)
-
-    def with_predecessors(self, line: Sequence[int], kept: Collection[int]) -> list[int]:
-        """The writes of a line that have persisted if these have."""
-        return self._closure(reversed(line), kept)
-
-    def losses(self, line: Sequence[int]) -> Iterator[tuple[int, ...]]:
-        """Every set of a line's writes that a crash can lose."""
-        runs = self._runs(line)
-        ordinary = [index for index in line if self._in_order[index]]
-        lost = list(ordinary)
-        for word_runs in runs.values():
-            lost += chain.from_iterable(word_runs[:-1])
-        for index in [*ordinary, None]:
-            tails = ([own[-1][at:] for at in range(len(own[-1]) + 1)] for own in runs.values())
-            for choice in product(*tails):
-                yield *lost, *chain.from_iterable(choice)
-            if index is not None:
-                own = runs[self._writes[index].word]
-                own.pop()
-                for decided in (index, *own[-1]):
-                    lost.remove(decided)
 
     @cached_property
-    def census(self) -> tuple[int, list[float]]:
-        """How many crash states there are in all, and the logarithm of that at each crash point."""
-        recording = self.recording
-        by_durability = sorted(range(len(self._writes)), key=self.last_unsafe.__getitem__)
-        lines: dict[int, list[int]] = defaultdict(list)
-        counts: dict[int, int] = {}
-        current, total, sizes = 1, 0, []
-        executed = durable = 0
-        output = None
+    def _ends(self) -> list[int]:
+        """Of the script's start-up, and of each of its operations that changes anything."""
+        requests, changes = self.recording.dialogue.request_steps, self.recording.changes_before
+        changing = [end for start, end in pairwise(requests) if changes(end) > changes(start)]
+        return [*requests[:1], *changing]
 
-        def recount(changed: set[int]) -> int:
-            before = math.prod(counts.get(line, 1) for line in changed)
-            counts.update((line, self._count(lines[line])) for line in changed)
-            return current // before * math.prod(counts[line] for line in changed)
+    @cached_property
+    def _block_ends(self) -> NDArray[np.int32]:
+        return np.maximum.reduceat(self.last_unsafe, np.arange(0, len(self.last_unsafe), _BLOCK))
 
-        for step in self.crash_points:
-            first = durable
-            durable = bisect_left(by_durability, step, key=self.last_unsafe.__getitem__)
-            changed = {self._lines[index] for index in by_durability[first:durable]}
-            for line in changed:
-                lines[line] = [index for index in lines[line] if self.last_unsafe[index] >= step]
-            current = recount(changed)
-            # Those that keep none of the new writes were counted at the point before.
-            counted = current if output == recording.output_before(step) else 0
-            fresh = range(executed, recording.writes_before(step))
-            for index in fresh:
-                lines[self._lines[index]].append(index)
-            current = recount({self._lines[index] for index in fresh})
-            total += current - counted
-            sizes.append(math.log10(current))
-            executed, output = fresh.stop, recording.output_before(step)
-        return total, sizes
+    @cached_property
+    def _by_line(self) -> NDArray[np.int32]:
+        lines = self.recording.writes.word // WORDS_PER_LINE
+        return np.argsort(lines, kind="stable").astype(np.int32)
 
-    def _count(self, line: Sequence[int]) -> int:
-        if all(map(self._in_order.__getitem__, line)):
-            return len(line) + 1
-        runs = self._runs(line)
-        total = choices = math.prod(len(own[-1]) + 1 for own in runs.values())
-        for index in filter(self._in_order.__getitem__, line):
-            own = runs[self._writes[index].word]
-            choices = choices // (len(own.pop()) + 1) * (len(own[-1]) + 1)
-            total += choices
-        return total
 
-    def _runs(self, line: Sequence[int]) -> dict[int, list[list[int]]]:
-        """Each word's unordered writes, split at its ordinary ones, with the oldest run last.
+def _edited(recording: Recording, edits: Edits) -> Barriers:
+    forms: dict[object, int] = {
+        where: _REMOVED if kind is None else kind for where, kind in edits.items()
+    }
+    by_site = [
+        forms.get(site, forms.get(recording.instruction(site), _UNEDITED))
+        for site in range(len(recording.trace.sites))
+    ]
+    barriers = recording.barriers
+    kinds = np.array(by_site, np.uint8)[barriers.site]
+    return replace(barriers, kind=np.where(kinds == _UNEDITED, barriers.kind, kinds))
 
-        Given a prefix of the line's ordinary stores, a word keeps any prefix of the run that
-        follows its own last one in it.
-        """
-        runs: dict[int, list[list[int]]] = defaultdict(lambda: [[]])
-        for index in line:
-            own = runs[self._writes[index].word]
-            if self._in_order[index]:
-                own.append([])
-            else:
-                own[-1].append(index)
-        return {word: own[::-1] for word, own in runs.items()}
 
-    def _closure(self, line: Iterator[int] | Sequence[int], seeds: Collection[int]) -> list[int]:
-        found, words, ordinary = [], set(), False
-        for index in line:
-            word = self._writes[index].word
-            if index in seeds or word in words or (ordinary and self._in_order[index]):
-                found.append(index)
-                words.add(word)
-                ordinary |= self._in_order[index]
-        return found
-
-    def _replay(self, edits: Edits) -> None:
-        unsafe: dict[int, list[int]] = defaultdict(list)
-        awaiting_fence: dict[int, dict[int, set[int]]] = defaultdict(lambda: defaultdict(set))
-        sites = range(len(self.recording.trace.sites))
-        edited = {n: edits[at] for n in sites if (at := self.recording.instruction(n)) in edits}
-        executed = 0
-
-        def persist(line: int, chosen: Collection[int], barrier: Barrier) -> None:
-            durable = set(unsafe[line])
-            if not durable.issubset(chosen):
-                durable = set(self.with_predecessors(unsafe[line], chosen))
-            for index in durable:
-                self.last_unsafe[index], self.persisted_by[index] = barrier.step, barrier.site
-            unsafe[line] = [index for index in unsafe[line] if index not in durable]
-            if not unsafe[line]:
-                del unsafe[line]
-
-        for barrier in self.recording.barriers:
-            fresh = range(executed, self.recording.writes_before(barrier.step))
-            for index in fresh:
-                unsafe[self._lines[index]].append(index)
-                if self._writes[index].route is Route.NON_TEMPORAL:
-                    awaiting_fence[self._writes[index].thread][self._lines[index]].add(index)
-            executed = fresh.stop
-            kind = edited.get(barrier.site, barrier.kind)
-            if kind in (Kind.CLFLUSH, Kind.MSYNC):
-                few, many = sorted((barrier.lines, unsafe), key=len)
-                for line in [line for line in few if line in many]:
-                    persist(line, set(unsafe[line]), barrier)
-            elif kind in FLUSHES:
-                for line in barrier.lines:
-                    awaiting_fence[barrier.thread][line].update(unsafe.get(line, ()))
-            elif kind is not None:
-                for line, chosen in awaiting_fence.pop(barrier.thread, {}).items():
-                    persist(line, chosen, barrier)
+def _with_flushes(
+    barriers: Barriers, steps: NDArray[np.int64], lines: NDArray[np.int64]
+) -> BarrierColumns:
+    order, ones = np.argsort(np.append(barriers.step, steps), kind="stable"), np.ones_like(steps)
+    old = barriers.step, barriers.kind, barriers.thread, barriers.line, barriers.lines
+    new = steps, ones * Kind.CLFLUSH.value, ones, lines, ones
+    return BarrierColumns(
+        *(np.append(a, b.astype(a.dtype))[order] for a, b in zip(old, new, strict=True))
+    )

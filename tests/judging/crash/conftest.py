@@ -31,3 +31,11 @@ def line_of():
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def script(tmp_path):
+    """For programs/shelf.c."""
+    rounds = [f"put {n % 4} {n + 7}\nget {n % 3}\nmove {n % 2}\n" for n in range(6)]
+    (tmp_path / "script").write_text("".join(rounds) + "".join(f"get {n}\n" for n in range(4)))
+    return tmp_path / "script"

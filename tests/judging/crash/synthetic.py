@@ -2,6 +2,7 @@
 
 import random
 
+from bento.judging.crash.dialogue import Transcript
 from bento.judging.crash.pools import Pools
 from bento.judging.crash.recording import Recording
 from bento.judging.model import parse_program
@@ -77,4 +78,4 @@ def recording_of(events, folder, size=4 * 4096, initial=b"", pools=("pool",)):
         for event in events:
             writer.add(event)
     trace = read_trace(folder / "trace")
-    return Recording(trace, b"." * len(events), Pools(trace, folder, {}))
+    return Recording(trace, Transcript(b"." * len(events)), Pools(trace, folder, {}))

@@ -17,21 +17,21 @@ from tests.judging.crash.synthetic import as_model_state, offset_of, random_prog
 INCOMPLETE = "a committed record is incomplete"
 MISSING = "an acknowledged record is missing"
 BUGS = {
-    "missing-flush": INCOMPLETE,
-    "missing-fence": INCOMPLETE,
-    "missing-last-line": INCOMPLETE,
-    "wrong-line": INCOMPLETE,
-    "flush-before-store": INCOMPLETE,
-    "fence-before-flush": INCOMPLETE,
-    "lfence-for-sfence": INCOMPLETE,
-    "fence-in-another-thread": INCOMPLETE,
-    "swapped-stores": INCOMPLETE,
-    "unfenced-non-temporal": INCOMPLETE,
-    "unflushed-string": INCOMPLETE,
-    "torn-16-bytes": "the pair is torn",
-    "missing-commit-flush": MISSING,
-    "missing-commit-fence": MISSING,
-    "early-acknowledgement": MISSING,
+    "missing-flush": (INCOMPLETE, "missing-flush", "record"),
+    "missing-fence": (INCOMPLETE, "missing-fence", "record"),
+    "missing-last-line": (INCOMPLETE, "missing-flush", "record"),
+    "wrong-line": (INCOMPLETE, "missing-flush", "record"),
+    "flush-before-store": (INCOMPLETE, "missing-flush", "record"),
+    "fence-before-flush": (INCOMPLETE, "missing-fence", "record"),
+    "lfence-for-sfence": (INCOMPLETE, "missing-fence", "record"),
+    "fence-in-another-thread": (INCOMPLETE, "missing-fence", "record"),
+    "swapped-stores": (INCOMPLETE, "wrong-order", "record"),
+    "unfenced-non-temporal": (INCOMPLETE, "missing-fence", "stream"),
+    "unflushed-string": (INCOMPLETE, "missing-flush", "string"),
+    "torn-16-bytes": ("the pair is torn", "not-atomic", "pair"),
+    "missing-commit-flush": (MISSING, "missing-flush", "commit"),
+    "missing-commit-fence": (MISSING, "missing-fence", "commit"),
+    "early-acknowledgement": (MISSING, "missing-fence", "commit"),
 }
 PMEM = {"PMEM_IS_PMEM_FORCE": "1"}
 
@@ -59,8 +59,10 @@ def command(program):
 
 
 @pytest.mark.parametrize("bug", BUGS)
-def test_a_seeded_bug_is_caught(journal, bug):
-    assert journal(bug).failure.message == BUGS[bug]
+def test_a_seeded_bug_is_caught(journal, line_of, bug):
+    failure, (message, kind, comment) = journal(bug).failure, BUGS[bug]
+    assert (failure.message, failure.cause.kind) == (message, kind)
+    assert failure.cause.place.own_frame.line == line_of("journal", comment)
 
 
 @pytest.mark.parametrize("way", ["", "-non-temporal", "-string", "-msync", "-locked"])

@@ -2,7 +2,7 @@ from contextlib import closing
 
 from bento.judging.crash.checker import Rejection
 from bento.judging.crash.oracle import Oracle
-from bento.judging.crash.search import Candidate, Search, Workload
+from bento.judging.crash.search import Candidate, Search, Subject
 from bento.judging.model import crash_states
 from bento.running.events import Kind
 from tests.judging.crash.synthetic import KINDS, as_model_state, random_program, recording_of
@@ -25,7 +25,7 @@ def search(program, allowed, folder, budget=10_000, executed=None):
         if step[:2] in KINDS
     ]
     with closing(Oracle(recording_of(program, folder), OnlyThese(allowed), folder)) as oracle:
-        return candidates, Search([Workload(oracle, 1)], "px86", budget, 0).run(candidates)
+        return candidates, Search([Subject(oracle, 1)], "px86", budget, 0).run(candidates)
 
 
 def edited(program, edits):

@@ -1,6 +1,6 @@
 import pytest
 
-from bento.judging.crash import states
+from bento.judging.crash import sampling
 from bento.judging.crash.checker import Rejection
 from bento.judging.crash.images import ImageFolder
 from bento.judging.crash.shrink import shrink
@@ -119,7 +119,7 @@ def test_shrinking_leaves_one_lost_write_and_the_earliest_crash(tmp_path):
 
 
 def test_a_sample_of_a_large_unflushed_copy_stays_small(tmp_path, monkeypatch):
-    monkeypatch.setattr(states, "_EFFORT", 10_000)
+    monkeypatch.setattr(sampling, "_EFFORT", 10_000)
     copy = Event(Kind.STORE, 0, 1, 1, flags=Flag.STRING, data=b"x" * 32768)
     timeline = Timeline(recording_of([copy], tmp_path, 32768))
     chosen = select_states(timeline, 200, 0)
@@ -153,8 +153,8 @@ def test_a_store_that_waits_longer_than_its_like_is_sampled_early(tmp_path):
     )
 
 
-def test_a_fence_after_streaming_and_an_unwatched_window_are_noted(tmp_path):
+def test_a_fence_after_streaming_is_noted(tmp_path):
     store, fence = events_of("nt a=1; SF")
-    events = [store, Event(Kind.UNWATCHED), fence._replace(flags=Flag.NON_TEMPORAL)]
+    events = [store, fence._replace(flags=Flag.NON_TEMPORAL)]
     recording = recording_of(events, tmp_path)
-    assert (recording.after_streaming, recording.has_unwatched_window) == ({Frame(1, 2)}, True)
+    assert recording.after_streaming == {2}

@@ -52,7 +52,7 @@ static void write_record(uint64_t index) {
     } else if (seeded("unflushed-string") || seeded("none-string")) {
         void *to = record, *from = draft;
         size_t words = WORDS;
-        __asm__ volatile("rep movsq" : "+D"(to), "+S"(from), "+c"(words) : : "memory");
+        __asm__ volatile("rep movsq" : "+D"(to), "+S"(from), "+c"(words)::"memory"); /* string */
     } else {
         for (int word = 0; word < WORDS; word++)
             store(record + word, draft[word]); /* record */

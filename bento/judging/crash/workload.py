@@ -1,0 +1,75 @@
+"""What is crash-tested: a command, its input, and who judges its images."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import get_args
+
+from bento.judging.crash.checker import DEFAULT_TIMEOUT, Checker
+from bento.judging.crash.script import Script
+from bento.judging.model import Reading
+from bento.running.launch import Launch, Server, View, swapped
+from bento.support.errors import BentoError
+from bento.support.files import StrPath
+
+
+@dataclass(frozen=True)
+class Sampling:
+    budget: int
+    seed: int
+    reading: Reading
+    jobs: int | None
+
+    def __post_init__(self) -> None:
+        if self.budget < 1 or (self.jobs is not None and self.jobs < 1):
+            raise BentoError("the budget and the number of jobs must be at least 1")
+        if self.reading not in get_args(Reading):
+            raise BentoError(f"unknown reading {self.reading!r}: use px86 or per-word")
+
+
+@dataclass(frozen=True)
+class Workload:
+    command: Sequence[str]
+    checker: Checker | None
+    script: Script | None = None
+    pm: Sequence[str] = ()
+    timeout: float = DEFAULT_TIMEOUT
+    env: Mapping[str, str] = field(default_factory=dict)  # added to this process's
+    server: Server | None = None
+    builds: Mapping[Path, Path] = field(default_factory=dict)  # to run in place of their originals
+    stdin: int | None = None
+    start_from: StrPath | None = None
+    lose_unsynced: bool = False
+    persistent_caches: bool = False
+
+    def __post_init__(self) -> None:
+        if self.checker is None and self.script is None:
+            raise BentoError("nothing would judge the images: give --script, --checker or both")
+        if "all" in self.pm:
+            raise BentoError("crash testing needs a pool file, so it cannot use --pm all")
+        if not self.timeout > 0:
+            raise BentoError("the time-out must be above zero")
+        if (image := self.start_from) is None:
+            return
+        if len(self.pm) != 1 or (set(self.pm[0]) & set("*?[") and not os.path.exists(self.pm[0])):
+            raise BentoError("--from needs one --pm, with the pool's exact path")
+        if not os.path.isfile(image):
+            raise BentoError(f"cannot start from {image}: it is not a file")
+
+    def prepare(self, view: View) -> None:
+        if self.start_from is not None:
+            view.place(os.path.realpath(self.pm[0]), self.start_from)
+
+    @contextmanager
+    def launch(self, view: View) -> Iterator[Launch]:
+        launch = Launch(
+            self.command,
+            env={**os.environ, **self.env},
+            stdin=self.stdin,
+            server=self.server,
+            view=view,
+        )
+        with swapped(launch, self.builds) as ready:
+            yield ready
