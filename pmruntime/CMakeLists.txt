@@ -1,7 +1,9 @@
 cmake_minimum_required(VERSION 3.20)
 project(pmruntime VERSION 1.0.0 LANGUAGES C)
 
-# bento's wheel needs only the routines that `bento patch --redirect` carries to be compiled.
+# bento's wheel needs only two parts compiled: the library that `bento window` preloads, and the
+# routines that `bento patch --redirect` carries.
+add_subdirectory(preload)
 if(DEFINED BENTO_DATA_DIR)
   set(routines ${PROJECT_SOURCE_DIR}/redirect/routines.S)
   add_custom_command(OUTPUT redirect.o
@@ -40,6 +42,7 @@ set(sources
   src/pool_mapped.c
   src/popcount.c
   src/region.c
+  src/region_list.c
   src/status.c
   src/stream.c
   src/window/kind.c

@@ -1,6 +1,7 @@
 /* A crash-safe key-value store: a log of changes in front of a failure-atomic snapshot.
  *
  *     kvstore FILE [put KEY VALUE | get KEY | remove KEY | list]...
+ *     kvstore FILE -          the same commands, one a line, from standard input
  *
  * A change costs one append. When the log is full, the table goes to the snapshot page and the log
  * is truncated. A crash between those two is harmless: replaying the log again changes nothing. */
@@ -124,14 +125,30 @@ static int run(char **words, int count) {
     return 1;
 }
 
+static void run_lines(void) {
+    for (char line[256]; fgets(line, sizeof line, stdin);) {
+        char *words[3];
+        int count = 0;
+        while (count < 3 && (words[count] = strtok(count ? NULL : line, " \t\r\n")))
+            count++;
+        if (count == 2 && !find(words[1]))
+            puts("there is no such key");
+        else if (count)
+            run(words, count);
+    }
+}
+
 int main(int argc, char **argv) {
     if (argc < 2)
         fail("usage: kvstore FILE [put KEY VALUE | get KEY | remove KEY | list]...");
     setvbuf(stdout, NULL, _IOLBF, 0);
     open_store(argv[1]);
     load_table();
-    for (int next = 2; next < argc;)
-        next += run(argv + next, argc - next);
+    if (argc == 3 && strcmp(argv[2], "-") == 0)
+        run_lines();
+    else
+        for (int next = 2; next < argc;)
+            next += run(argv + next, argc - next);
     pmr_log_close(changes);
     pmr_pages_close(snapshot);
     check(pmr_pool_close(pool));

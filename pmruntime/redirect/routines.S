@@ -10,25 +10,27 @@
     .section .text.\name, "ax", @progbits
 .endm
 
-/* What mfence gives, without its wait for flushes: the byte is below the red zone, so it is dead. */
+/* What mfence gives, without its wait for flushes. */
 .macro full_fence
     sfence
-    lock not byte ptr [rsp - 136]
+    lock or dword ptr [rsp], 0
 .endm
 
 /* Writes back the lines of rsi bytes at rdi. */
 .macro flush_range
+    test rsi, rsi /* an empty range's pointer may point anywhere */
+    jz 3f
     mov [rsp - 8], rdi
     mov [rsp - 16], rsi
     add rsi, rdi
     and rdi, -64
-    jmp 2f
 1:  clwb [rdi]
     add rdi, 64
-2:  cmp rdi, rsi
+    cmp rdi, rsi
     jb 1b
     mov rdi, [rsp - 8]
     mov rsi, [rsp - 16]
+3:
 .endm
 
 /* Copies rcx bytes, fewer than a line and within one, from rsi to rdi, and advances both. */

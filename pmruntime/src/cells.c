@@ -3,7 +3,6 @@
 
 #include <stdlib.h>
 
-#define CELLS_MAGIC "PMRCELL"
 enum { DEFAULT_LOG_ENTRIES = 1024 };
 
 static const struct cell_format *const formats[] = {

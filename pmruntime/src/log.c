@@ -5,7 +5,6 @@
 
 #include <stdlib.h>
 
-#define LOG_MAGIC "PMR_LOG"
 enum { DEFAULT_MAX_ENTRY = 1 << 20 };
 
 static const pmr_log_config default_config = {PMR_LOG_POPLOG, false, 0};

@@ -5,7 +5,6 @@
 
 #include <stdlib.h>
 
-#define PAGES_MAGIC "PMRPAGE"
 #define NO_SLOT UINT32_MAX
 
 enum {
@@ -84,6 +83,14 @@ static pmr_status place_slot(pmr_pages *pages, uint32_t slot) {
     return PMR_OK;
 }
 
+/* Only a lane's first spare has no tag, and only until the lane's first copy. Any other zero is a
+ * lost tag, and the stale copy of its page would pass for the current one. */
+static pmr_status check_spare(pmr_pages *pages, size_t page) {
+    bool never_copied = load_word(tag_of(pages, lane_of(pages, page)->spare)) == 0;
+    return never_copied && load_word(tag_of(pages, page)) != slot_tag(page, 0) ? PMR_ERR_DAMAGED
+                                                                               : PMR_OK;
+}
+
 static const uint64_t *logged_bitmap(const char *log) { return (const uint64_t *)(log + PMR_LINE); }
 
 static pmr_status check_microlog(const pmr_pages *pages, const char *log) {
@@ -97,6 +104,8 @@ static pmr_status check_microlog(const pmr_pages *pages, const char *log) {
 static pmr_status recover(pmr_pages *pages) {
     for (size_t slot = 0; slot < slot_count(pages); slot++)
         TRY(place_slot(pages, slot));
+    for (size_t page = 0; page < pages->config.page_count; page++)
+        TRY(check_spare(pages, page));
     /* A process that died before its barrier leaves writes that are visible but not durable. */
     for (size_t lane = 0; lane < pages->config.lanes; lane++) {
         TRY(check_microlog(pages, microlog_of(pages, lane)));

@@ -1,6 +1,8 @@
 /* The inside of a pool, and the seam at which a new kind of pool plugs in. */
 #pragma once
 
+#include <stdint.h>
+
 #include "status.h"
 
 #include <pmruntime/pool.h>
@@ -13,6 +15,9 @@
 /* A word after the header's line. It holds "UNSAVED" while a save-window pool is partly saved. */
 #define POOL_MARK_OFFSET PMR_LINE
 #define POOL_MIXED_MARK 0x44455641534e55
+
+/* The rest of the header lists the regions that have been created. */
+#define POOL_LIST_OFFSET (2 * PMR_LINE)
 
 /* How a pool's bytes are mapped and made durable. */
 struct pool_kind {
@@ -37,6 +42,7 @@ struct pmr_pool {
     void *state; /* the kind's own */
     pthread_mutex_t regions_lock;
     struct region *regions; /* the open ones */
+    uint64_t *region_list;  /* null unless the kind maps the file's header */
 };
 
 /* The file itself, mapped: with MAP_SYNC where that works, and otherwise with msync. */

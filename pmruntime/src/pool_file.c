@@ -113,8 +113,10 @@ static pmr_status lock_and_check(pmr_pool *pool, const char *layout) {
 
     struct pool_header header = {0};
     TRY(checked((int)pread(pool->fd, &header, sizeof header, 0)));
-    if (memcmp(header.magic, POOL_MAGIC, sizeof header.magic) != 0)
-        return PMR_ERR_FOREIGN;
+    if (memcmp(header.magic, POOL_MAGIC, sizeof header.magic) != 0) {
+        memcpy(header.magic, POOL_MAGIC, sizeof header.magic);
+        return header.checksum == header_checksum(&header) ? PMR_ERR_DAMAGED : PMR_ERR_FOREIGN;
+    }
     if (header.checksum != header_checksum(&header))
         return PMR_ERR_DAMAGED;
     if (header.version > POOL_VERSION)

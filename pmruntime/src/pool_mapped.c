@@ -54,6 +54,7 @@ static pmr_status map(pmr_pool *pool, const void *settings) {
     if (file == MAP_FAILED)
         return pmri_status_from_errno(errno);
     pool->data = file + POOL_HEADER_SIZE;
+    pool->region_list = (uint64_t *)(file + POOL_LIST_OFFSET);
     if (pool->flags & PMR_POOL_PREFAULT)
         prefault(pool);
     return PMR_OK;

@@ -1,6 +1,7 @@
 #include "region.h"
 
 #include "barrier.h"
+#include "pages.h"
 
 enum { REGION_VERSION = 1 };
 _Static_assert(sizeof(struct descriptor) == PMR_LINE, "the descriptor is one line");
@@ -49,13 +50,53 @@ void pmri_region_release(struct region *region) {
     region->pool = NULL;
 }
 
+/* Whether the body holds no more than creation writes, so that creating it again loses nothing. */
+static bool is_unused(const char *start, size_t size, const char *magic) {
+    bool has_tags = strcmp(magic, PAGES_MAGIC) == 0;
+    for (size_t line = 1; line < size / PMR_LINE; line++) {
+        const char *bytes = start + line * PMR_LINE;
+        size_t first_tag = has_tags && load_word(bytes) == slot_tag(line - 1, 0) ? WORD : 0;
+        if (pmri_written_length(bytes, PMR_LINE) > first_tag)
+            return false;
+    }
+    return true;
+}
+
+/* PMR_OK if the first word names a primitive. Otherwise, what the line is instead. */
+static pmr_status identify(pmr_pool *pool, size_t offset) {
+    static const char magics[][WORD] = {LOG_MAGIC, PAGES_MAGIC, CELLS_MAGIC};
+    const char *start = pool->data + offset;
+    uint64_t first = load_word(start);
+    if (first == load_word(VACANT_MAGIC))
+        return PMR_ERR_UNFORMATTED;
+    struct descriptor mended;
+    memcpy(&mended, start, PMR_LINE);
+    mended.version = REGION_VERSION;
+    for (size_t kind = 0; kind < sizeof magics / WORD; kind++) {
+        if (first == load_word(magics[kind]))
+            return PMR_OK;
+        memcpy(mended.magic, magics[kind], WORD);
+        /* Version 1.0 of the library left the magic zero until creation committed. */
+        if (mended.checksum == descriptor_checksum(&mended) &&
+            (first || check_range(pool, offset, mended.size) != PMR_OK ||
+             !is_unused(start, mended.size, magics[kind])))
+            return PMR_ERR_DAMAGED;
+    }
+    if (pmri_region_is_listed(pool, offset))
+        return PMR_ERR_DAMAGED;
+    return first ? PMR_ERR_FOREIGN : PMR_ERR_UNFORMATTED;
+}
+
 pmr_status pmri_region_begin(struct region *region, pmr_pool *pool, size_t offset, size_t size) {
     TRY(check_range(pool, offset, size));
     TRY(pool_writable(pool));
     TRY(claim(region, pool, offset, size));
-    if (load_word(region->start) != 0)
-        return PMR_ERR_EXISTS;
-    pmri_wipe(region->start, size);
+    pmr_status found = identify(pool, offset);
+    if (found != PMR_ERR_UNFORMATTED)
+        return found == PMR_ERR_DAMAGED ? found : PMR_ERR_EXISTS;
+    store_word(region->start, load_word(VACANT_MAGIC));
+    pmri_region_unlist(pool, offset, size);
+    pmri_wipe(region_body(region), size - PMR_LINE);
     return PMR_OK;
 }
 
@@ -65,18 +106,22 @@ pmr_status pmri_region_commit(struct region *region, const char magic[8]) {
     descriptor->version = REGION_VERSION;
     descriptor->checksum = descriptor_checksum(descriptor);
 
-    stream_bytes(region->start + WORD, (const char *)descriptor + WORD, PMR_LINE - WORD);
+    /* Plain stores to one line persist in order, so none of these can precede VACANT_MAGIC. */
+    for (size_t at = WORD; at < PMR_LINE; at += WORD)
+        store_word(region->start + at, load_word((const char *)descriptor + at));
+    flush_lines(region->start, PMR_LINE);
     TRY(barrier(region->pool, STREAMED, region->start, descriptor->size));
     stream_word(region->start, load_word(magic));
-    return barrier(region->pool, STREAMED, region->start, WORD);
+    TRY(barrier(region->pool, STREAMED, region->start, WORD));
+    pmri_region_list(region->pool, region->start - region->pool->data);
+    return PMR_OK;
 }
 
 pmr_status pmri_region_open(struct region *region, pmr_pool *pool, size_t offset,
                             const char magic[8]) {
     TRY(check_range(pool, offset, PMR_LINE));
     struct descriptor *descriptor = memcpy(&region->descriptor, pool->data + offset, PMR_LINE);
-    if (load_word(descriptor->magic) == 0)
-        return PMR_ERR_UNFORMATTED;
+    TRY(identify(pool, offset));
     if (memcmp(descriptor->magic, magic, WORD) != 0)
         return PMR_ERR_FOREIGN;
     if (descriptor->checksum != descriptor_checksum(descriptor))
@@ -95,8 +140,10 @@ pmr_status pmr_pool_erase(pmr_pool *pool, size_t offset) {
     TRY(check_range(pool, offset, PMR_LINE));
     TRY(pool_writable(pool));
     TRY(claim(&region, pool, offset, PMR_LINE));
-    pmri_wipe(region.start, WORD);
-    pmr_status status = barrier(pool, FLUSHED, region.start, WORD);
+    _mm_stream_si64((long long *)region.start, (long long)load_word(VACANT_MAGIC));
+    pmri_region_unlist(pool, offset, PMR_LINE);
+    const char *first = pool->region_list ? (char *)pool->region_list : region.start;
+    pmr_status status = barrier(pool, FLUSHED, first, region.start + WORD - first);
     pmri_region_release(&region);
     return status;
 }

@@ -53,6 +53,18 @@ def test_pools_of_every_format_version_still_open(sanitized, tmp_path, sample):
         run(sanitized.workload(), "check", subject, tmp_path / f"{subject}.pool", "-" + 10 * ".")
 
 
+@pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.name)
+def test_a_stored_region_whose_magic_is_zeroed_is_damaged(sanitized, tmp_path, sample):
+    shutil.unpack_archive(sample, tmp_path)
+    for subject in SUBJECTS:
+        pool = tmp_path / f"{subject}.pool"
+        damaged = bytearray(pool.read_bytes())
+        damaged[4096:4104] = bytes(8)
+        pool.write_bytes(damaged)
+        done = run(sanitized.workload(), "run", subject, pool, 1, status=1)
+        assert "PMR_ERR_DAMAGED" in done.stderr and pool.read_bytes() == damaged
+
+
 @pytest.mark.parametrize("setting", ["PMR_FLUSH=clwbb", "PMR_SIMD=avx", "PMR_STREAM=yes"])
 def test_a_misspelt_setting_is_an_error(sanitized, tmp_path, setting):
     name, value = setting.split("=")

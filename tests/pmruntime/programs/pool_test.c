@@ -145,6 +145,78 @@ CASE(regions_do_not_overlap) {
     OK(pmr_pool_close(pool));
 }
 
+static pmr_status open_or_create(pmr_pool *pool, int primitive, bool creates) {
+    pmr_log *log = NULL;
+    pmr_pages *pages = NULL;
+    pmr_cells *cells = NULL;
+    pmr_pages_config pages_config = {64, 2, 1};
+    pmr_cells_config cells_config = {PMR_CELLS_COW, 8, 2, 0};
+    pmr_status status;
+    if (primitive == 0)
+        status = creates ? pmr_log_create(pool, 0, 1024, NULL, &log) : pmr_log_open(pool, 0, &log);
+    else if (primitive == 1)
+        status = creates ? pmr_pages_create(pool, 0, &pages_config, &pages)
+                         : pmr_pages_open(pool, 0, &pages);
+    else
+        status = creates ? pmr_cells_create(pool, 0, &cells_config, &cells)
+                         : pmr_cells_open(pool, 0, &cells);
+    pmr_log_close(log), pmr_pages_close(pages), pmr_cells_close(cells);
+    return status;
+}
+
+static void expect_damaged_and_untouched(pmr_pool *pool, int primitive) {
+    char before[8192], *file = (char *)pmr_pool_data(pool) - 4096;
+    memcpy(before, file, sizeof before);
+    FAILS(PMR_ERR_DAMAGED, open_or_create(pool, primitive, false));
+    FAILS(PMR_ERR_DAMAGED, open_or_create(pool, primitive, true));
+    EXPECT(memcmp(before, file, sizeof before) == 0);
+}
+
+CASE(a_damaged_region_does_not_pass_for_a_new_one) {
+    for (int primitive = 0; primitive < 3; primitive++) {
+        pmr_pool *pool = fresh_pool(4096);
+        for (size_t length = 1; length <= 4096; length *= 8) {
+            OK(open_or_create(pool, primitive, true));
+            memset(pmr_pool_data(pool), 0, length);
+            expect_damaged_and_untouched(pool, primitive);
+            OK(pmr_pool_erase(pool, 0));
+            FAILS(PMR_ERR_UNFORMATTED, open_or_create(pool, primitive, false));
+        }
+        /* Once erased, the range is the program's own again. */
+        memset(pmr_pool_data(pool), 0, 4096);
+        FAILS(PMR_ERR_UNFORMATTED, open_or_create(pool, primitive, false));
+        OK(pmr_pool_close(pool));
+    }
+}
+
+CASE(an_unlisted_region_with_a_zero_magic_is_new_only_while_unused) {
+    for (int primitive = 0; primitive < 3; primitive++) {
+        pmr_pool *pool = fresh_pool(4096);
+        char *data = pmr_pool_data(pool);
+        OK(open_or_create(pool, primitive, true));
+        /* As version 1.0 left a creation that a crash cut short. */
+        memset(data - 4096 + 128, 0, 4096 - 128 + WORD);
+        FAILS(PMR_ERR_UNFORMATTED, open_or_create(pool, primitive, false));
+        data[2 * PMR_LINE + WORD] = 1;
+        expect_damaged_and_untouched(pool, primitive);
+        OK(pmr_pool_close(pool));
+    }
+}
+
+CASE(a_zeroed_tag_does_not_bring_an_old_page_back) {
+    for (int writes = 2; writes <= 3; writes++) {
+        pmr_pool *pool = fresh_pool(4096);
+        pmr_pages *pages;
+        OK(pmr_pages_create(pool, 0, &(pmr_pages_config){64, 1, 1}, &pages));
+        for (int count = 0; count < writes; count++)
+            OK(pmr_pages_write(pages, 0, (char[64]){count + 1}, 64));
+        pmr_pages_close(pages);
+        memset((char *)pmr_pool_data(pool) + (1 + writes % 2) * PMR_LINE, 0, WORD);
+        FAILS(PMR_ERR_DAMAGED, pmr_pages_open(pool, 0, &pages));
+        OK(pmr_pool_close(pool));
+    }
+}
+
 CASE(bad_files_get_named_errors) {
     pmr_pool *pool;
     FAILS(PMR_ERR_NOT_FOUND, pmr_pool_open("pool", NULL, 0, &pool));
@@ -161,6 +233,9 @@ CASE(bad_files_get_named_errors) {
 
     OK(pmr_pool_close(fresh_pool(4096)));
     FAILS(PMR_ERR_FOREIGN, pmr_pool_open("pool", "another", 0, &pool));
+    overwrite(0, &(uint64_t){0}, WORD);
+    FAILS(PMR_ERR_DAMAGED, pmr_pool_open("pool", NULL, 0, &pool));
+    overwrite(0, "PMRPOOL", WORD);
     EXPECT(truncate("pool", 5000) == 0);
     FAILS(PMR_ERR_SIZE, pmr_pool_open("pool", NULL, 0, &pool));
     char newer[56] = "PMRPOOL\0\2";

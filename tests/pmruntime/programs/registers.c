@@ -38,8 +38,8 @@ __asm__(
     "each_register after, save\n"
     ".irp name, r15,r14,r13,r12,rbp,rbx\n pop %\\name\n .endr\n"
     "vzeroupper\n ret\n .size call_helper, .-call_helper\n"
-    "function wide\n test %rsi, %rsi\n test %rdx, %rdx\n ret\n .size wide, .-wide\n"
-    "function narrow\n test %esi, %esi\n test %edx, %edx\n ret\n .size narrow, .-narrow\n");
+    "function wide\n test %rdi, %rsi\n test %rdx, %rdx\n ret\n .size wide, .-wide\n"
+    "function narrow\n test %rdi, %rdi\n test %esi, %edx\n ret\n .size narrow, .-narrow\n");
 
 static int fail(const char *what, size_t offset, size_t length) {
     printf("%s at offset %zu, length %zu\n", what, offset, length);
