@@ -29,7 +29,7 @@ def measure(settings: Settings) -> Result:
     load = [str(built("bench/flushing/flushing")), str(settings.pool / "flushing.pool")]
     output = settings.pool / "flushing.trace"
     trace = [sys.executable, "-m", "bento", "trace", "-o", str(output), "--"]
-    # One run first, as a user's second run finds it: bytecode compiled, and libc instrumented.
+    # One run first, as a user's second run finds it: bytecode compiled.
     caches = str(settings.pool / "caches")
     env = {"XDG_CACHE_HOME": caches, "PYTHONPYCACHEPREFIX": caches, "PYTHONDONTWRITEBYTECODE": ""}
     traced = partial(_seconds, *trace, env=env)
@@ -58,7 +58,9 @@ def measure(settings: Settings) -> Result:
         "trace_bytes_an_event": output.stat().st_size / (2 * updates),
     }
     for detail, events in ((Detail.FLUSHES, 2), (Detail.STORES, 3)):
-        outcome = record(Run([*load, "clwb", str(updates)], detail=detail), output).outcome
+        outcome = record(
+            Run([*load, "clwb", str(updates)], engine="ptrace", detail=detail), output
+        ).outcome
         assert outcome is not None
         name = f"ptrace_{detail.name.lower()}_microseconds_an_event"
         details[name] = outcome.seconds / (events * updates) * 1e6

@@ -1,2 +1,3 @@
 add_executable(flushing flushing.c)
 target_compile_definitions(flushing PRIVATE _GNU_SOURCE)
+add_executable(growing growing.c)

@@ -1,9 +1,16 @@
 """bento's own speed and memory."""
 
-from bench import crashing, patching, reporting, tracing
+from bench import crashing, hunting, patching, recording, reporting, tracing
 from bench.harness import Result, Settings
 
-_PARTS = (patching.measure, tracing.measure, reporting.measure, crashing.measure)
+_PARTS = (
+    patching.measure,
+    tracing.measure,
+    recording.measure,
+    reporting.measure,
+    crashing.measure,
+    hunting.measure,
+)
 
 
 def run(settings: Settings) -> Result:

@@ -66,18 +66,19 @@ def chosen_workloads(settings: Settings) -> list[Workload]:
     ]
     workloads = [
         replace(
-            workload,
-            recordcount=options["keys"] or workload.recordcount or keys,
+            workload.loading(options["keys"] or keys)
+            if options["keys"] or not workload.loaded
+            else workload,
             operationcount=options["operations"] or workload.operationcount or operations,
         )
         for workload in workloads
     ]
     if len({LOAD, *(workload.name for workload in workloads)}) <= len(workloads):
         raise BentoError(f"each workload file needs a name of its own, other than {LOAD}")
-    if len({(each.recordcount, each.insertorder, each.insertstart) for each in workloads}) > 1:
+    if len({(each.loaded, each.insertorder, each.insertstart) for each in workloads}) > 1:
         raise BentoError(
             "the workloads share one load, so they must agree on insertorder, insertstart "
-            "and recordcount (which --keys overrides)"
+            "and the number of records (which --keys overrides)"
         )
     return sorted(workloads, key=lambda workload: workload.scanproportion > 0)
 
@@ -87,7 +88,7 @@ def run(settings: Settings) -> Result:
     main_phase = workloads[0].name
     rounds = settings.options["rounds"] or (FEWEST_ROUNDS if settings.quick else 9)
     headline_rounds = settings.options["rounds"] or (11 if settings.quick else 51)
-    print(f"{workloads[0].recordcount:,} keys, {rounds} interleaved rounds")
+    print(f"{workloads[0].loaded:,} keys, {rounds} interleaved rounds")
     print("Patching, minimizing, tracing and verifying the targets...", flush=True)
     # The pool's folder may be small, or may not allow running programs.
     with tempfile.TemporaryDirectory(prefix="ycsb-", dir=BUILD) as scratch:
@@ -112,8 +113,8 @@ def run(settings: Settings) -> Result:
             if _runnable(target, phases[1:2])
         }
         _print_headline(headline, main_phase, headline_rounds)
-        inserts = max(workloads[0].recordcount // (10 if settings.quick else 4), 1)
-        load = write_phases([replace(workloads[0], recordcount=inserts)], folder / "pairs")[:1]
+        inserts = max(workloads[0].loaded // (10 if settings.quick else 4), 1)
+        load = write_phases([workloads[0].loading(inserts)], folder / "pairs")[:1]
         pairs = {
             target: bench.measure(with_every_pair(target), load, rounds) for target in _FIGURE_1
         }

@@ -59,7 +59,7 @@ def choose_records(random: np.random.Generator, workload: Workload, existing: Nu
 def _draw(
     random: np.random.Generator, workload: Workload, existing: Numbers, requests: int
 ) -> Numbers:
-    count, records = len(existing), workload.recordcount
+    count, records = len(existing), workload.loaded
     match workload.requestdistribution:
         case "zipfian":
             # Room for the coming inserts keeps the popular records the same as the table grows.

@@ -38,7 +38,7 @@ class Evidence:
 def traced_phases(workload: Workload, folder: Path, quick: bool = False) -> list[Phase]:
     """A short load and a short run of the workload."""
     count = _TRACED_OPERATIONS // 4 if quick else _TRACED_OPERATIONS
-    short = replace(workload, recordcount=count, operationcount=count)
+    short = replace(workload.loading(count), operationcount=count)
     return write_phases([short], folder / "traced")
 
 
@@ -57,7 +57,7 @@ def _count(program: Path, phases: Sequence[Phase], folder: Path) -> dict[str, Pe
     for phase in phases:
         words = [program, "time", "--keys", 2 * _TRACED_OPERATIONS, pool, phase.path]
         command = [str(word) for word in words]
-        trace = record(Run(command, "ptrace", stdout=subprocess.DEVNULL), folder / "trace")
+        trace = record(Run(command, stdout=subprocess.DEVNULL), folder / "trace")
         if trace.gaps or not trace.outcome or trace.outcome.status:
             cause = trace.gaps[0].message if trace.gaps else f"it {trace.outcome}"
             raise BentoError(f"could not trace the whole run of {program.name}: {cause}")

@@ -1,7 +1,7 @@
 """Generating operations ahead of time, so that a timed run pays only for the index."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
 
@@ -48,14 +48,14 @@ class Timing:
 def generate(workloads: Sequence[Workload], seed: int = 0) -> Iterator[NDArray[np.void]]:
     """The first workload's load, then each workload on the records that the earlier ones left."""
     random = np.random.default_rng(seed)
-    first, records = workloads[0], workloads[0].recordcount
+    first, records = workloads[0], workloads[0].loaded
     yield _operations(random, first, np.arange(records), np.full(records, Action.INSERT))
     for workload in workloads:
         weights = np.array(workload.proportions)
         actions = random.choice(len(weights), workload.operationcount, p=weights / weights.sum())
         inserts, scans = actions == Action.INSERT, actions == Action.SCAN
         existing = records + np.cumsum(inserts) - inserts
-        chosen = choose_records(random, replace(workload, recordcount=records), existing)
+        chosen = choose_records(random, workload.loading(records), existing)
         operations = _operations(random, first, np.where(inserts, existing, chosen), actions)
         operations["argument"][scans] = scan_lengths(random, workload, int(scans.sum()))
         records += int(inserts.sum())
@@ -65,7 +65,9 @@ def generate(workloads: Sequence[Workload], seed: int = 0) -> Iterator[NDArray[n
 def _operations(
     random: np.random.Generator, load: Workload, records: Numbers, actions: Numbers
 ) -> NDArray[np.void]:
-    numbers = records + load.insertstart
+    # As in YCSB, the records that a workload inserts are numbered from recordcount on.
+    gap = max(load.recordcount - load.insertstart - load.loaded, 0)
+    numbers = records + load.insertstart + gap * (records >= load.loaded)
     operations = np.empty(len(records), OPERATION)
     # The indexes reserve key 0.
     operations["key"] = (fnv_hash(numbers) if load.insertorder == "hashed" else numbers) + 1
@@ -85,7 +87,7 @@ def write_phases(workloads: Sequence[Workload], folder: Path) -> list[Phase]:
 
 def write_warm_up(load: Workload, folder: Path) -> Phase:
     """Reads of the first records, so that no phase is charged for what the last one evicted."""
-    records = np.arange(min(load.recordcount, _WARMED_RECORDS))
+    records = np.arange(min(load.loaded, _WARMED_RECORDS))
     reads = _operations(np.random.default_rng(0), load, records, np.full_like(records, Action.READ))
     return _write_phase("", folder / "warm-up.operations", reads)
 

@@ -3,7 +3,7 @@
 import difflib
 import math
 import re
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ class Workload:
     recordcount: int = 0
     operationcount: int = 0
     insertstart: int = 0
+    insertcount: int = 0
     insertorder: str = "hashed"
     readproportion: float = 0.95
     updateproportion: float = 0.05
@@ -38,6 +39,15 @@ class Workload:
     minscanlength: int = 1
     maxscanlength: int = 1000
     scanlengthdistribution: str = "uniform"
+
+    @property
+    def loaded(self) -> int:
+        """How many records the load inserts, from number `insertstart` on; 0 if it is not said."""
+        return self.insertcount or max(self.recordcount - self.insertstart, 0)
+
+    def loading(self, records: int) -> "Workload":
+        """The same workload, on a load of another size."""
+        return replace(self, recordcount=self.insertstart + records, insertcount=0)
 
     @property
     def proportions(self) -> list[float]:
@@ -58,6 +68,7 @@ _CHOICES = {
     "scanlengthdistribution": ["uniform", "zipfian"],
 }
 _LIMITS = {
+    "insertcount": (1, LARGEST_COUNT),
     "hotspotdatafraction": (0, 1),
     "hotspotopnfraction": (0, 1),
     "exponential.percentile": (0.001, 99.999),
@@ -87,6 +98,8 @@ def read_workload(path: Path) -> Workload:
             raise ValueError("every proportion is 0")
         if workload.minscanlength > workload.maxscanlength:
             raise ValueError("minscanlength is above maxscanlength")
+        if 0 < workload.recordcount < workload.insertstart + max(workload.insertcount, 1):
+            raise ValueError("insertstart and insertcount name records beyond recordcount")
     except ValueError as error:
         raise BentoError(f"{path}: {error}") from error
     return workload

@@ -37,6 +37,13 @@ def test_a_files_counts_hold_unless_an_option_overrides_them(tmp_path):
     assert (first.recordcount, first.operationcount) == (25_000_000, 9)
 
 
+@pytest.mark.parametrize(("keys", "loaded"), [(None, 50), (5000, 5000)])
+def test_a_files_share_of_the_records_holds_unless_overridden(tmp_path, keys, loaded):
+    files = {"share": "recordcount=1000\ninsertstart=900\ninsertcount=50"}
+    phases = write_phases(chosen_workloads(settings_for(tmp_path, files, keys)), tmp_path)
+    assert phases[0].operations == loaded
+
+
 def test_the_ratios_are_geometric_means_and_the_worst_upper_bound():
     rows = [
         row_of(original=1, paper=2, safe=2, single=3, expert=2, host=0.9),

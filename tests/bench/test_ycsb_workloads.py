@@ -59,6 +59,9 @@ def test_reads_a_file_as_people_save_it(form, tmp_path):
         ("requestdistribution=normal", "choose from"),
         ("readproportoin=1", "did you mean readproportion"),
         ("minscanlength=9\nmaxscanlength=3", "above maxscanlength"),
+        ("recordcount=1000\ninsertstart=900\ninsertcount=101", "beyond recordcount"),
+        ("recordcount=1000\ninsertstart=1000", "beyond recordcount"),
+        ("insertcount=0", "from 1 to"),
         ("name=\\u12", "escape"),
         ("Dear all,", "sets no property"),
     ],
@@ -67,6 +70,25 @@ def test_a_bad_file_names_the_cause(text, cause, tmp_path):
     (tmp_path / "bad").write_text(text)
     with pytest.raises(BentoError, match=cause):
         read_workload(tmp_path / "bad")
+
+
+@pytest.mark.parametrize(
+    ("counts", "loaded", "first_inserted"),
+    [
+        ("recordcount=1000\ninsertstart=900\ninsertcount=50", range(900, 950), 1000),
+        ("recordcount=1000\ninsertstart=900", range(900, 1000), 1000),
+        ("recordcount=1000\ninsertcount=50", range(50), 1000),
+        ("insertstart=900\ninsertcount=50", range(900, 950), 950),
+    ],
+)
+def test_a_file_loads_only_its_share_of_the_records(counts, loaded, first_inserted, tmp_path):
+    mix = "insertorder=ordered\noperationcount=400\ninsertproportion=0.1"
+    (tmp_path / "share").write_text(f"{counts}\n{mix}")
+    load, operations = generate([read_workload(tmp_path / "share")])
+    assert (load["key"] - 1).tolist() == list(loaded)
+    inserted = (operations["key"][operations["action"] == Action.INSERT] - 1).tolist()
+    assert inserted == list(range(first_inserted, first_inserted + len(inserted)))
+    assert {*(operations["key"] - 1).tolist()} <= {*loaded, *inserted}
 
 
 def test_keys_are_those_of_ycsb():
