@@ -8,6 +8,7 @@ from bento.support.version import __version__
 
 # Loaded on first use, so that one command does not pay for the imports of all the others.
 _HOMES = {
+    "Server": "bento.running.launch",
     "trace": "bento.surface.commands.trace",
     "scan": "bento.surface.commands.scan",
     "patch": "bento.surface.commands.patch",
@@ -15,6 +16,8 @@ _HOMES = {
     "doctor": "bento.surface.commands.doctor",
     "tune": "bento.surface.commands.tune",
     "crashtest": "bento.surface.commands.crashtest",
+    "repair": "bento.surface.commands.repair",
+    "window": "bento.surface.commands.window",
     "minimize": "bento.surface.commands.minimize",
     "report": "bento.surface.commands.report",
     "verify": "bento.surface.commands.verify",

@@ -7,6 +7,7 @@ from bento.judging.gate.judge import total
 from bento.running.tracers import ENGINES
 from bento.support.text import printable
 from bento.surface.cli.output import FINDING, SUCCESS, paint, print_json, warn
+from bento.surface.cli.servers import server_options
 from bento.surface.commands.check import CheckResult, check
 from bento.surface.reporting.comparison import totals_table
 from bento.surface.reporting.text import aligned
@@ -41,8 +42,14 @@ def _limits(_context: object, _option: object, texts: tuple[str, ...]) -> dict[s
 @click.option(
     "--json", "as_json", is_flag=True, help="Print JSON; COMMAND's output goes to stderr."
 )
+@click.option(
+    "--durability/--no-durability",
+    default=None,
+    help="Record stores, and fail if more are never persisted. On by default.",
+)
+@server_options
 def command(as_json: bool, **options: Any) -> int:
-    """Trace COMMAND, and fail if it flushes or fences more than the baseline allows."""
+    """Trace COMMAND, and fail if it flushes, fences or loses more than the baseline allows."""
     result = check(**options, stdout=sys.stderr.fileno() if as_json else None)
     for warning in result.warnings:
         warn(warning)
@@ -63,5 +70,5 @@ def _print(result: CheckResult, update: bool) -> None:
         click.echo(f"{baseline} was {'written' if result.updated else 'not written'}")
     elif result.passed:
         click.echo(f"{paint('passed:', 'green', bold=True)} nothing grew past {baseline}")
-    elif any(each.rule == "growth" and not each.passed for each in result.checks):
+    elif any(each.rule in ("growth", "durability") and not each.passed for each in result.checks):
         click.echo(f"If the growth is meant, run again with --update and commit {baseline}.")

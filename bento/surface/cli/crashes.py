@@ -1,4 +1,4 @@
-"""The options and the text that `crashtest` and `minimize` share."""
+"""The options and the text that `crashtest`, `repair` and `minimize` share."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, get_args
@@ -6,36 +6,55 @@ from typing import Any, TypeVar, get_args
 import click
 
 from bento.judging.crash.checker import DEFAULT_TIMEOUT
-from bento.judging.crash.failure import Failure, Store
+from bento.judging.crash.failure import CrashStore, Failure
 from bento.judging.crash.keeping import DEFAULT_FOLDER
-from bento.judging.crash.pools import WORD
 from bento.judging.crash.result import CrashTestResult
-from bento.judging.crash.tester import DEFAULT_BUDGET, MAX_COUNT, Coverage
+from bento.judging.crash.tester import DEFAULT_BUDGET, DEFAULT_BUDGET_FOR_ALL, MAX_COUNT, Coverage
 from bento.judging.findings.places import describe
-from bento.judging.model import Reading
+from bento.judging.model import WORD, Reading
 from bento.support.text import counted, printable
 from bento.surface.cli.output import paint
+from bento.surface.cli.servers import server_options
+from bento.surface.reporting.crashes import crash_moment
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 _MESSAGE_LINES = 8
 
-_OPTIONS = [
+_OPTIONS: list[Callable[[Any], Any]] = [
+    click.option(
+        "--script",
+        metavar="FILE",
+        help="One operation a line, for standard input. It needs no checker.",
+    ),
+    click.option(
+        "--ignore-lines",
+        multiple=True,
+        metavar="REGEX",
+        help="Output lines that may differ, with --script.",
+    ),
+    click.option(
+        "--lose-unsynced",
+        is_flag=True,
+        help="A crash may also lose what ordinary files have not synced.",
+    ),
+    server_options,
     click.option(
         "--pm", multiple=True, metavar="GLOB", help="The pools.  [default: every shared file]"
     ),
     click.option(
         "--budget",
         type=click.IntRange(min=1),
-        default=DEFAULT_BUDGET,
-        show_default=True,
-        help="The most images to try; with more, a sample is taken.",
+        help=(
+            f"The most images to try.  [default: {DEFAULT_BUDGET}, or {DEFAULT_BUDGET_FOR_ALL} to "
+            "find all bugs]"
+        ),
     ),
     click.option("--seed", default=0, show_default=True, help="Chooses the sample."),
     click.option(
         "--timeout",
         default=DEFAULT_TIMEOUT,
         show_default=True,
-        help="Seconds that the checker has for one image.",
+        help="Seconds that a judge has for one image.",
     ),
     click.option(
         "--reading",
@@ -45,7 +64,7 @@ _OPTIONS = [
         help="Whether stores persist in order within a cache line, or only within a word.",
     ),
     click.option(
-        "-j", "--jobs", type=click.IntRange(min=1), help="Checkers at once.  [default: all cores]"
+        "-j", "--jobs", type=click.IntRange(min=1), help="Images at once.  [default: all cores]"
     ),
     click.option(
         "--keep", metavar="DIR", help=f"Where rejected images go.  [default: {DEFAULT_FOLDER}]"
@@ -70,9 +89,14 @@ def tried_of(coverage: Coverage) -> str:
 
 def result_lines(result: CrashTestResult) -> Iterator[str]:
     summary = f"tried {tried_of(result)} crash states"
-    if result.failure is not None:
-        yield f"{paint('FAILED', 'red', bold=True)}: {summary}"
-        yield from failure_lines(result.failure, "  ")
+    new = [failure for failure in result.failures if not failure.known]
+    for failure in (failure for failure in result.failures if failure.known):
+        yield printable(f"known: {failure.cause.kind}: {failure.cause.summary}")
+    if new:
+        found = f", and found {counted(len(new), 'bug')}" * (len(new) > 1)
+        yield f"{paint('FAILED', 'red', bold=True)}: {summary}{found}"
+        for failure in new:
+            yield from ["", *failure_lines(failure, "  ")][len(new) == 1 :]
         return
     if not result.exhaustive:
         paths = f"{result.call_paths_covered:,} of {counted(result.call_paths, 'call path')}"
@@ -82,8 +106,8 @@ def result_lines(result: CrashTestResult) -> Iterator[str]:
 
 def failure_lines(failure: Failure, indent: str) -> Iterator[str]:
     lines = [
-        f"after a crash with {counted(failure.output_bytes, 'byte')} of output, "
-        f"the checker {failure.reason}",
+        f"{failure.cause.kind}: {failure.cause.summary}",
+        f"after {crash_moment(failure)}, the {failure.judge} {failure.reason}",
         *(f"  | {line}" for line in failure.message.splitlines()[-_MESSAGE_LINES:]),
         *_stores("persisted, last of all:", failure.persisted),
         *_stores("not persisted:", failure.not_persisted),
@@ -98,11 +122,13 @@ def failure_lines(failure: Failure, indent: str) -> Iterator[str]:
         lines.append("every store so far had persisted, so no flush or fence can mend this")
         lines += _stores("not yet run:", [failure.next_store] if failure.next_store else [])
     if failure.image:
-        lines += [f"image: {failure.image}", f"check it again: {failure.reproduce}"]
+        lines.append(f"image: {failure.image}")
+    if failure.reproduce:
+        lines.append(f"check it again: {failure.reproduce}")
     return (indent + printable(line) for line in lines)
 
 
-def _stores(title: str, stores: list[Store]) -> Iterator[str]:
+def _stores(title: str, stores: list[CrashStore]) -> Iterator[str]:
     if stores:
         yield title
     for store in stores:

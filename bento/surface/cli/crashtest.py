@@ -12,21 +12,33 @@ from bento.surface.commands.crashtest import crashtest
 @click.command("crashtest", context_settings={"allow_interspersed_args": False})
 @click.option(
     "--checker",
-    required=True,
     metavar="'COMMAND {}'",
     help="Judges the image at {}. Status 0 means consistent.",
 )
 @crash_options
+@click.option("--all", is_flag=True, help="Go on after a failure, and report each bug once.")
+@click.option(
+    "--assume",
+    multiple=True,
+    type=click.Choice(["persistent-caches"]),
+    help="As for patch. What a patched file records is assumed anyway.",
+)
+@click.option("--baseline", metavar="FILE", help="Known bugs, which do not fail. It implies --all.")
+@click.option("--update", is_flag=True, help="Write this run's bugs to the baseline.")
+@click.option("--sarif", metavar="FILE", help="Write a SARIF report.")
+@click.option("--junit", metavar="FILE", help="Write a JUnit report.")
+@click.option("--html", metavar="FILE", help="Write a page with a picture of each bug.")
 @click.option("--keep-all", metavar="DIR", help="Keep every image that was tried.")
 @click.option(
     "--from", "start_from", metavar="IMAGE", help="Start with this in the pool that --pm names."
 )
 @click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True)
-def command(words: tuple[str, ...], checker: str, as_json: bool, **options: Any) -> int:
+def command(words: tuple[str, ...], checker: str | None, as_json: bool, **options: Any) -> int:
     """Check the pool images that a power cut could leave.
 
-    COMMAND runs once, and its pools are then put back as they were. The checker finds what COMMAND
-    had written to standard output at the crash in the file $BENTO_OUTPUT, and its length in
+    COMMAND runs in a private view, so your files are never written. With --script, it is started
+    again on each image, and must answer the rest of the script as a clean run does. A --checker
+    finds the output up to the crash in the file $BENTO_OUTPUT, and its length in
     $BENTO_OUTPUT_BYTES.
     """
     with progress("crash states") as update:

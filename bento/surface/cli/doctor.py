@@ -33,7 +33,8 @@ def command(measure: bool, pool: str | None, as_json: bool) -> int:
     for name, is_there in diagnosis.instructions.items():
         click.echo(f"  {name:<16} {paint('yes', 'green') if is_there else paint('no', 'red')}")
     if not diagnosis.instructions["clwb"]:
-        click.echo("  This CPU lacks clwb: bento can patch here, but the output will not run here.")
+        click.echo("  This CPU lacks clwb: a patched file runs its original code here.")
+    click.echo(printable(f"Persistence domain: {_domain(diagnosis.persistence_domains)}"))
     click.echo("Optional tools")
     for name, path in diagnosis.tools.items():
         click.echo(printable(f"  {name:<16} {path or f'not found; needed for {_USES[name]}'}"))
@@ -55,3 +56,11 @@ def _print_measurement(measurement: Measurement) -> None:
     if not measurement.rewrites:
         click.echo("  Every rewrite needs clwb, so none could be timed.")
     click.echo(printable(f"Stored in {measurement_path()}, for --cpu host."))
+
+
+def _domain(regions: dict[str, str]) -> str:
+    if not regions:
+        return "the kernel knows no PM region, so --assume persistent-caches rests on your word"
+    listed = ", ".join(f"{name} is {domain}" for name, domain in regions.items())
+    holds = set(regions.values()) == {"cpu_cache"}
+    return f"{listed}; --assume persistent-caches {'holds' if holds else 'runs the safe code'} here"

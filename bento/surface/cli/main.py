@@ -27,7 +27,9 @@ COMMANDS = [
     "trace",
     "doctor",
     "crashtest",
+    "repair",
     "minimize",
+    "window",
 ]
 
 

@@ -29,7 +29,6 @@ _FAILURES = {
 @click.option(
     "--checker",
     "checkers",
-    required=True,
     multiple=True,
     metavar="'COMMAND {}'",
     help="As for crashtest. Give one for all workloads, or one for each.",
@@ -62,10 +61,10 @@ def command(
     as_json: bool,
     **options: Any,
 ) -> int:
-    """Remove every flush and fence that a checker does not need.
+    """Remove every flush and fence that no crash test needs.
 
-    The result is only as good as the checker and the workloads. For a library, ARGS is the whole
-    command.
+    The result is only as good as the checker or script, and the workloads. For a library, ARGS is
+    the whole command.
     """
     try:
         workloads = [*([words] if words or not more else []), *map(shlex.split, more)]

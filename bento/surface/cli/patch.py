@@ -5,12 +5,15 @@ import click
 
 from bento.rewriting.plan.selection import NOT_NAMED, SKIPPED
 from bento.rewriting.redirect import PRIMITIVES
-from bento.rewriting.rewriter.results import Change, PatchResult
+from bento.rewriting.rewriter.listing import Change
+from bento.rewriting.rewriter.results import PatchResult
+from bento.rewriting.rules.catalogue import PASS_NAMES
 from bento.support.text import printable
 from bento.surface.cli.output import SUCCESS, paint, print_json, warn
 from bento.surface.cli.sites import (
     describe_record,
     planning_options,
+    print_profile,
     print_sites,
     print_undecoded,
     summary,
@@ -31,6 +34,14 @@ from bento.surface.commands.patch import BACKENDS, patch
     multiple=True,
     help=f"Assert that a helper means one of {', '.join(PRIMITIVES)}, and use pmruntime's.",
 )
+@click.option(
+    "--dump-after",
+    metavar="PASS",
+    help=f"Show each function as this pass leaves it: {', '.join(PASS_NAMES)}.",
+)
+@click.option(
+    "--with-libraries", is_flag=True, help="Write a folder, OUT, with each library that gains too."
+)
 @planning_options
 def command(binary: str, output: str | None, as_json: bool, **options: Any) -> int:
     """Write a drop-in replacement for BINARY that persists faster."""
@@ -41,7 +52,7 @@ def command(binary: str, output: str | None, as_json: bool, **options: Any) -> i
     if as_json:
         print_json(result.to_json())
         return SUCCESS
-    for change in result.changes:
+    for change in result.dumps + result.changes:
         _print_change(change)
     skipped = [site for site in result.sites if site.action == "skipped"]
     print_sites([site for site in skipped if site.reason not in (SKIPPED, NOT_NAMED)])
@@ -50,8 +61,10 @@ def command(binary: str, output: str | None, as_json: bool, **options: Any) -> i
         click.echo(
             printable("redirected {symbol} at {address:#x} to {primitive}".format(**redirect))
         )
-    click.echo(f"{printable(binary)}: {summary(result)}")
-    click.echo(printable(_conclusion(result)))
+    for each in [*result.libraries, result]:
+        click.echo(f"{printable(str(each.binary))}: {summary(each)}")
+        print_profile(each)
+        click.echo(printable(_conclusion(each)))
     return SUCCESS
 
 
@@ -68,13 +81,23 @@ def _print_change(change: Change) -> None:
 
 
 def _conclusion(result: PatchResult) -> str:
+    if result.libraries and not result.is_changed and result.output:
+        return f"wrote {result.output}, which loads the libraries beside it"
     if not result.is_changed:
         why = describe_record(result.record) if result.record else "nothing to do"
         done = f"wrote an identical copy to {result.output}" if result.output else "wrote nothing"
-        hint = "" if result.sites else " (bento scan names the libraries that hold flushes)"
+        hint = (
+            ""
+            if result.sites
+            else (
+                " (bento scan names the libraries that hold flushes, and --with-libraries "
+                "patches them)"
+            )
+        )
         return f"{why}: {done}{hint}"
     facts = [f"rules {result.request.rule_set.name}"]
     facts += [f"assumes {name}" for name in sorted(result.request.settings.assumptions)]
+    facts += ["proved"] * result.is_proved
     facts += [f"needs a CPU with {feature}" for feature in result.requires]
     done = f"wrote {result.output}" if result.output else "dry run: wrote nothing"
     return f"{done} ({', '.join(facts)})"

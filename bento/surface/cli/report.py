@@ -23,15 +23,22 @@ from bento.surface.commands.report import DEFAULT_TOP, FORMATS, report
     show_default=True,
     help="How many sites and findings the text lists; 0 for all.",
 )
+@click.option("--config", metavar="FILE", help="Default: the nearest bento.toml or [tool.bento].")
 def command(
-    trace: str, format: str | None, as_json: bool, against: str | None, output: str | None, top: int
+    config: str | None,
+    trace: str,
+    format: str | None,
+    as_json: bool,
+    against: str | None,
+    output: str | None,
+    top: int,
 ) -> None:
     """Show where a trace's flushes and fences go, and which are wasted."""
     if as_json and format not in (None, "json"):
         raise click.UsageError(f"--json contradicts --format {format}")
     suffix = Path(output or "").suffix[1:].lower()
     format = format or ("json" if as_json else suffix if suffix in FORMATS else "text")
-    result = report(trace, against)
+    result = report(trace, against, config=config)
     for warning in result.warnings:
         warn(warning)
     if output in (None, "-"):

@@ -7,6 +7,7 @@ from bento.surface.cli.output import SUCCESS, paint, print_json
 from bento.surface.cli.sites import (
     describe_record,
     planning_options,
+    print_profile,
     print_sites,
     print_undecoded,
     summary,
@@ -34,6 +35,7 @@ def _print(result: ScanResult) -> None:
     click.echo(f"{paint(printable(str(result.binary)), bold=True)}: {summary(result)}")
     if result.record:
         click.echo(f"  {describe_record(result.record)}")
+    print_profile(result)
     for library in result.libraries:
         held = ", ".join(f"{number:,} {kind}" for kind, number in library.flushes.items())
         fact = library.problem or f"{library.path} holds {held}"

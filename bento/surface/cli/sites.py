@@ -9,17 +9,20 @@ from bento.binary.elf import Record
 from bento.rewriting.rewriter.results import SiteList, SiteReport
 from bento.rewriting.rules.cpu import CPU_NAMES
 from bento.rewriting.rules.draft import ASSUMPTIONS
-from bento.support.text import counted, printable
+from bento.support.text import counted, duration, printable
 from bento.surface.cli.output import paint
 
 _Command = TypeVar("_Command", bound=Callable[..., int])
 _COLOURS = {"rewritten": "green", "removed": "green", "skipped": "yellow"}
+_BUSIEST_SHOWN = 10
 _GLOB = "a symbol, mangled or not, or an address. Repeatable."
 
 
 def planning_options(command: _Command) -> _Command:
     options = [
-        click.option("--rules", default="safe", metavar="safe|paper|FILE", help="The rule set."),
+        click.option(
+            "--rules", default="safe", metavar="safe|overlap|paper|FILE", help="The rule set."
+        ),
         click.option("--only", multiple=True, metavar="GLOB", help=f"Edit only these: {_GLOB}"),
         click.option("--skip", multiple=True, metavar="GLOB", help=f"Leave these alone: {_GLOB}"),
         click.option(
@@ -36,6 +39,7 @@ def planning_options(command: _Command) -> _Command:
             type=click.Choice(CPU_NAMES),
             help="The processor to be fast on.",
         ),
+        click.option("--profile", metavar="TRACE", help="Say what each rule gains on this run."),
         click.option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
     ]
     for option in reversed(options):
@@ -75,6 +79,8 @@ def summary(result: SiteList) -> str:
     calls = {copy.call for site in result.sites for copy in site.copies}
     if calls:
         text += f"; {counted(len(calls), 'helper call')} inlined"
+    if changed := sum(call.action in ("rewritten", "removed") for call in result.calls):
+        text += f"; {counted(changed, 'library call')} changed"
     if result.undecoded:
         text += f"; {counted(len(result.undecoded), 'range')} not decoded"
     return text
@@ -85,3 +91,29 @@ def describe_record(record: Record) -> str:
     return printable(
         f"already patched by bento {record.version} with rules {record.rules}{assumed}"
     )
+
+
+def print_profile(result: SiteList) -> None:
+    if (profile := result.profile) is None:
+        return
+    ran, saved = profile["ran"], profile["saved_ns"]
+    click.echo(f"  in the profile, {len(ran):,} of {profile['rewritten']:,} rewritten sites ran")
+    functions = {site.address: site.function for site in result.sites} | {
+        c.address: c.function for c in result.calls
+    }
+    for each in sorted(ran, key=lambda each: -each["executed"])[:_BUSIEST_SHOWN]:
+        click.echo(
+            printable(
+                f"    {each['executed']:12,} times  {each['address']:#x} in "
+                f"{functions[each['address']]}"
+            )
+        )
+    for rule, nanoseconds in saved.items():
+        click.echo(f"  {rule} saves about {duration(nanoseconds)}")
+    if not saved:
+        click.echo("  Patching this file gains nothing on this run, under the assumptions given.")
+    if best := profile["best_assumption"]:
+        click.echo(
+            f"  --assume {best} would gain most, if it holds: about "
+            f"{duration(profile['assumptions_ns'][best])} more"
+        )

@@ -4,11 +4,14 @@ import sys
 
 import click
 
-from bento.running.events import Outcome
+from bento.judging.findings.missing_flushes import no_flush_advice
+from bento.running.events import Outcome, read_trace
+from bento.running.launch import Server
 from bento.running.tracers import ENGINES
 from bento.support.files import write_atomically
 from bento.support.text import counted, printable
 from bento.surface.cli.output import FINDING, SUCCESS, warn
+from bento.surface.cli.servers import server_options
 from bento.surface.commands.trace import TraceResult, trace
 
 
@@ -17,7 +20,7 @@ from bento.surface.commands.trace import TraceResult, trace
 @click.option(
     "--engine",
     type=click.Choice(list(ENGINES)),
-    help="probe (the default) is fast; ptrace runs the unmodified binary; pin needs PIN_ROOT.",
+    help="probe (the default) is fast; ptrace is the reference; pin needs PIN_ROOT.",
 )
 @click.option(
     "--pm",
@@ -25,7 +28,7 @@ from bento.surface.commands.trace import TraceResult, trace
     metavar="GLOB|all",
     help="The mapped files that are PM, or all memory. By default, every shared file mapping.",
 )
-@click.option("--stores", is_flag=True, help="Record PM stores too. Uses the ptrace engine.")
+@click.option("--stores", is_flag=True, help="Record PM stores too.")
 @click.option("--no-aslr", is_flag=True, help="Turn address randomisation off for the command.")
 @click.option(
     "--timeout",
@@ -34,6 +37,7 @@ from bento.surface.commands.trace import TraceResult, trace
     help="Stop the command after this long.",
 )
 @click.option("--summary", metavar="FILE", help="Write the result there as JSON.")
+@server_options
 @click.argument("words", nargs=-1, required=True, metavar="-- COMMAND...")
 def command(
     output: str,
@@ -43,6 +47,7 @@ def command(
     no_aslr: bool,
     timeout: float | None,
     summary: str | None,
+    server: Server | None,
     words: tuple[str, ...],
 ) -> None:
     """Record each flush and fence of a run.
@@ -52,12 +57,19 @@ def command(
     if summary and os.path.realpath(summary) == os.path.realpath(output):
         raise click.UsageError("--summary and -o name the same file")
     result = trace(
-        words, output, engine=engine, pm=pm, stores=stores, no_aslr=no_aslr, timeout=timeout
+        words,
+        output,
+        engine=engine,
+        pm=pm,
+        stores=stores,
+        no_aslr=no_aslr,
+        timeout=timeout,
+        server=server,
     )
     for gap in result.gaps:
         warn(gap.message)
     if not result.flushes:
-        warn("no flush was seen; PMDK flushes an ordinary file only with PMEM_IS_PMEM_FORCE=1")
+        warn(f"no flush was seen. {no_flush_advice(read_trace(output))}")
     click.echo(printable(_summarise(result)), err=True)
     if summary:
         write_atomically(summary, json.dumps(result.to_json(), indent=2) + "\n")

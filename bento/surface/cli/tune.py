@@ -3,8 +3,10 @@ import sys
 import click
 
 from bento.judging.tuning.contest import ORIGINAL
+from bento.running.launch import Server
 from bento.support.text import printable
 from bento.surface.cli.output import FINDING, paint, print_json, progress, warn
+from bento.surface.cli.servers import server_options
 from bento.surface.commands.tune import DEFAULT_ROUNDS, TuneResult, tune
 
 
@@ -20,7 +22,9 @@ from bento.surface.commands.tune import DEFAULT_ROUNDS, TuneResult, tune
 @click.option("--prepare", metavar="COMMAND", help="Run this, untimed, before every run.")
 @click.option("--stdin", metavar="FILE", help="Give every run this as its standard input.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+@server_options
 def command(
+    server: Server | None,
     binary: str,
     arguments: tuple[str, ...],
     output: str | None,
@@ -46,6 +50,7 @@ def command(
             rounds=rounds,
             prepare=prepare,
             stdin=stdin,
+            server=server,
             progress=update,
         )
     if result.candidates and not result.outputs_compared:

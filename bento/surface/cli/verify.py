@@ -11,9 +11,13 @@ from contextlib import contextmanager
 
 import click
 
+from bento.judging.verification.verdict import VerifyResult
+from bento.running.launch import Server
 from bento.support.text import counted, printable
 from bento.surface.cli.output import BAD_INPUT, FINDING, SUCCESS, paint, print_json, warn
-from bento.surface.commands.verify import ASSUMPTIONS, VerifyResult, verify
+from bento.surface.cli.prove import show
+from bento.surface.cli.servers import server_options
+from bento.surface.commands.verify import ASSUMPTIONS, verify
 from bento.surface.reporting.comparison import totals_table
 from bento.surface.reporting.text import aligned
 
@@ -35,8 +39,11 @@ _PATIENCE_SECONDS = 1
 @click.option("--stdin", metavar="FILE", help="Each run's input. By default, bento's own.")
 @click.option("--ignore-output", is_flag=True, help="For a program that prints timings.")
 @click.option("--timeout", type=click.FloatRange(0, min_open=True), help="Seconds for each run.")
+@click.option("--static", is_flag=True, help="Run nothing: prove it from the two files alone.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@server_options
 def command(
+    server: Server | None,
     original: str,
     patched: str,
     arguments: tuple[str, ...],
@@ -45,12 +52,18 @@ def command(
     stdin: str | None,
     ignore_output: bool,
     timeout: float | None,
+    static: bool,
     as_json: bool,
 ) -> int:
     """Run both files, and check that PATCHED keeps every guarantee of ORIGINAL.
 
     ARGS are the program's arguments. For two libraries, they are the whole command.
+    PATCHED may be a folder from `patch --with-libraries`.
     """
+    if static:
+        if arguments:
+            raise click.UsageError("--static runs nothing, so it takes no ARGS")
+        return show(verify(original, patched, assume=assume, static=True), as_json)
     with _replayable_input(stdin) as source:
         result = verify(
             original,
@@ -61,6 +74,7 @@ def command(
             stdin=source,
             ignore_output=ignore_output,
             timeout=timeout,
+            server=server,
         )
     for warning in result.warnings:
         warn(warning)
@@ -106,9 +120,26 @@ def _print(result: VerifyResult) -> None:
             click.echo(textwrap.indent(printable(line), "  "))
     if len(result.violations) > _VIOLATIONS_SHOWN:
         click.echo(f"\n... and {len(result.violations) - _VIOLATIONS_SHOWN:,} more; see --json.")
+    click.echo()
+    if result.sites:
+        click.echo(
+            f"{result.sites['ran']:,} of "
+            f"{counted(result.sites['rewritten'], 'rewritten site')} ran."
+        )
+    nouns = {"pm_bytes": "PM byte", "output_lines": "output line", "streams": "whole output stream"}
+    if masked := [counted(count, nouns[name]) for name, count in result.masked.items() if count]:
+        click.echo(f"Masked, since the original's own runs disagree: {', '.join(masked)}.")
     if result.passed:
+        compared = ", ".join(
+            each for each in result.evidence if each not in ("guarantees", "proof")
+        )
+        grounds = (
+            "the runs cannot be compared store by store, so the guarantees rest on the static proof"
+            if "proof" in result.evidence
+            else f"as much durable at each of {counted(result.points, 'point')} of this run"
+        )
         assuming = f", assuming {' and '.join(result.assume)}" if result.assume else ""
         click.echo(
-            f"\n{paint('verified:', 'green', bold=True)} the same results, and as much durable "
-            f"at each of {counted(result.points, 'point')} of this run{assuming}"
+            f"{paint('verified:', 'green', bold=True)} the same results ({compared}); "
+            f"{grounds}{assuming}"
         )

@@ -1,4 +1,4 @@
-"""`bento check`: the CI step that fails when flushes or fences grow."""
+"""`bento check`: the CI step that fails when flushes, fences or unpersisted stores grow."""
 
 import os
 import tempfile
@@ -8,24 +8,27 @@ from pathlib import Path
 from typing import Any
 
 from bento.judging.findings.analysis import Analysis
-from bento.judging.findings.catalog import KINDS
 from bento.judging.findings.counts import every_metric
-from bento.judging.findings.silence import no_flush_seen
+from bento.judging.findings.missing_flushes import no_flush_advice, no_flush_seen
+from bento.judging.findings.sites import counts_by_function
 from bento.judging.gate.baseline import (
     Baseline,
+    ByFunction,
     read_baseline,
     refuse_to_replace_other_file,
     write_baseline,
 )
-from bento.judging.gate.judge import Check, check_growth, check_limits, total
+from bento.judging.gate.judge import Check, check_durability, check_growth, check_limits, total
 from bento.judging.gate.settings import (
-    Settings,
+    ProjectSettings,
     find_settings,
     parse_limits,
     parse_tolerance,
     read_settings,
 )
-from bento.running.tracers import Run, record
+from bento.running.events import Detail
+from bento.running.launch import Server
+from bento.running.tracers import Run, UnrecordableStoresError, record
 from bento.support.errors import BentoError
 from bento.support.files import StrPath, write_atomically
 from bento.support.text import counted
@@ -34,7 +37,7 @@ from bento.surface.reporting import gate as outputs
 
 SCHEMA = 1
 # Gaps that are known to hide flushes or fences, so that a count would be too low.
-_MISSED_CODE = ("dlopen", "unprobed", "threads", "user")
+_MISSED_CODE = ("dlopen", "unprobed", "threads", "user", "exec")
 
 
 @dataclass(frozen=True)
@@ -42,9 +45,10 @@ class CheckResult:
     checks: list[Check]
     baseline: Path
     updated: bool
-    before: Baseline | None
-    functions: Baseline
+    before: ByFunction | None
+    functions: ByFunction
     warnings: list[str]
+    unpersisted_bytes: Mapping[str, int] | None = None
 
     @property
     def passed(self) -> bool:
@@ -63,6 +67,7 @@ class CheckResult:
             "totals": self.totals,
             "baseline_totals": None if self.before is None else every_metric(total(self.before)),
             "functions": {name: every_metric(c) for name, c in sorted(self.functions.items())},
+            "unpersisted_bytes": self.unpersisted_bytes,
             "checks": [asdict(check) for check in self.checks],
             "warnings": self.warnings,
         }
@@ -82,6 +87,8 @@ def check(
     sarif: StrPath | None = None,
     markdown: StrPath | None = None,
     stdout: int | None = None,
+    durability: bool | None = None,
+    server: Server | None = None,
 ) -> CheckResult:
     """Arguments override the settings. `stdout` is a descriptor for the command's output."""
     settings = read_settings(Path(config)) if config else find_settings(Path.cwd())
@@ -93,6 +100,7 @@ def check(
         limits={**settings.limits, **parse_limits(limits or {})},
         engine=engine or settings.engine,
         pm=tuple(pm) or settings.pm,
+        durability=settings.durability if durability is None else durability,
         **given,
     )
     path = settings.baseline
@@ -104,21 +112,56 @@ def check(
         refuse_to_replace_other_file(path)
     before = None if update else read_baseline(path)
 
-    with tempfile.TemporaryDirectory(prefix="bento-check-") as folder:
-        words = [os.fspath(word) for word in command]
-        run = Run(words, engine=settings.engine, pm=settings.pm, stdout=stdout)
-        analysis = Analysis(record(run, Path(folder, "run.trace")))
-    now = analysis.functions
-    checks = [*_check_run(analysis), *check_limits(now, settings)]
+    warnings: list[str] = []
+    wants_stores = settings.durability and (before is None or before.unpersisted is not None)
+    words = [os.fspath(word) for word in command]
+    run = Run(words, engine=settings.engine, pm=settings.pm, stdout=stdout, server=server)
+    try:
+        analysis, lost = _analyse(run, wants_stores)
+    except UnrecordableStoresError as error:
+        if not update:
+            raise BentoError(f"{error}; --no-durability checks the counts alone") from None
+        warnings.append(f"the baseline will not guard durability: {error}")
+        analysis, lost = _analyse(run, with_stores=False)
+    # What `bento patch` adds is the price of the flushes that it has made cheaper.
+    judged = counts_by_function([row for row in analysis.sites if not row.is_added])
+    checks = [*_check_run(analysis), *check_limits(analysis.functions, settings)]
     if before is not None:
-        checks += check_growth(before, now, settings)
+        checks += _check_against(before, Baseline(judged, lost), settings)
+        warnings += _fall_warning(before.functions, judged) if lost is None else []
     updated = update and all(each.passed for each in checks)
     if updated:
-        write_baseline(path, now)
-    warnings = [*(gap.message for gap in analysis.trace.gaps), *analysis.places.warnings]
-    result = CheckResult(checks, path, updated, before, now, warnings)
+        write_baseline(path, Baseline(judged, lost))
+    warnings += [*(gap.message for gap in analysis.trace.gaps), *analysis.places.warnings]
+    earlier = before.functions if before else None
+    result = CheckResult(checks, path, updated, earlier, analysis.functions, warnings, lost)
     _write_reports(result, analysis, settings)
     return result
+
+
+def _analyse(run: Run, with_stores: bool) -> tuple[Analysis, dict[str, int] | None]:
+    with tempfile.TemporaryDirectory(prefix="bento-check-") as folder:
+        detail = Detail.STORES if with_stores else Detail.FLUSHES
+        analysis = Analysis(record(replace(run, detail=detail), Path(folder, "run.trace")))
+    return analysis, analysis.unpersisted_bytes
+
+
+def _check_against(before: Baseline, now: Baseline, settings: ProjectSettings) -> Iterator[Check]:
+    # Without stores, more flushes look redundant.
+    is_alike = (before.unpersisted is None) == (now.unpersisted is None)
+    skipped = () if is_alike else ("redundant_flushes",)
+    yield from check_growth(before.functions, now.functions, settings, skipped)
+    if before.unpersisted is not None and now.unpersisted is not None:
+        yield from check_durability(before.unpersisted, now.unpersisted, settings)
+
+
+def _fall_warning(before: ByFunction, now: ByFunction) -> Iterator[str]:
+    old, new = total(before)["flushes"], total(now)["flushes"]
+    if old and 2 * new <= old:
+        yield (
+            f"flushes fell from {old:,} to {new:,}, and counts alone cannot tell whether stores "
+            "are now lost: record a baseline with --update, from a build that you trust"
+        )
 
 
 def _check_run(analysis: Analysis) -> Iterator[Check]:
@@ -126,17 +169,21 @@ def _check_run(analysis: Analysis) -> Iterator[Check]:
     succeeded = outcome is not None and outcome.status == 0
     yield Check("command-failed", "command", succeeded, f"the command {outcome or 'did not end'}")
     seen = f"saw {counted(analysis.totals['flushes'], 'flush', 'flushes')}"
-    silence = no_flush_seen(analysis.trace, analysis.tally)
-    message = f"{silence}. {KINDS['no-flush'].advice}" if silence else seen
-    yield Check("no-flush", "flushes seen", silence is None, message)
+    missing = no_flush_seen(analysis.trace, analysis.tally)
+    message = f"{missing}. {no_flush_advice(analysis.trace)}" if missing else seen
+    yield Check("no-flush", "flushes seen", missing is None, message)
     missed = (gap.message for gap in analysis.trace.gaps if gap.kind in _MISSED_CODE)
     if cause := damage or next(missed, None):
         yield Check("incomplete-trace", "trace", False, cause)
 
 
-def _write_reports(result: CheckResult, analysis: Analysis, settings: Settings) -> None:
+def _write_reports(result: CheckResult, analysis: Analysis, settings: ProjectSettings) -> None:
     checks = result.checks
     places = {row.origin.owner: row.origin for row in reversed(analysis.sites)}
+    lossy = {loss.owner: loss.origin for loss in reversed(analysis.losses) if loss.origin}
+    places = (
+        places | lossy if any(c.rule == "durability" and not c.passed for c in checks) else places
+    )
     markdown = outputs.as_markdown(checks, result.before, result.functions, result.warnings)
     for path, text in (
         (settings.junit, outputs.as_junit(checks)),

@@ -2,40 +2,113 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
-from bento.judging.crash.capture import Launch, Settings, recorded
+from bento.judging.crash.capture import recorded
 from bento.judging.crash.checker import DEFAULT_TIMEOUT, Checker
 from bento.judging.crash.keeping import require_usable
+from bento.judging.crash.known_bugs import read_known_bugs, which_are_known, write_known_bugs
 from bento.judging.crash.oracle import Progress
 from bento.judging.crash.result import CrashTestResult, crash_test
-from bento.judging.crash.tester import DEFAULT_BUDGET
+from bento.judging.crash.script import Script
+from bento.judging.crash.tester import DEFAULT_BUDGET, DEFAULT_BUDGET_FOR_ALL
+from bento.judging.crash.workload import Sampling, Workload
 from bento.judging.model import Reading
-from bento.support.files import StrPath
+from bento.running.launch import Server
+from bento.support.documents import unknown_name
+from bento.support.errors import BentoError
+from bento.support.files import StrPath, write_atomically
+from bento.support.userfiles import refuse_to_overwrite
+from bento.surface.reporting import crashes
+
+CheckerCommand = str | Sequence[StrPath]
 
 
 def crashtest(
     command: Sequence[StrPath],
-    checker: str | Sequence[StrPath],
+    checker: CheckerCommand | None = None,
     *,
-    pm: Sequence[StrPath] = (),
-    budget: int = DEFAULT_BUDGET,
+    budget: int | None = None,
     seed: int = 0,
-    timeout: float = DEFAULT_TIMEOUT,
     reading: Reading = "px86",
     jobs: int | None = None,
     keep: StrPath | None = None,
     keep_all: StrPath | None = None,
-    start_from: StrPath | None = None,
-    env: Mapping[str, str] | None = None,
     progress: Progress | None = None,
+    all: bool = False,
+    assume: Sequence[str] = (),
+    baseline: StrPath | None = None,
+    update: bool = False,
+    sarif: StrPath | None = None,
+    junit: StrPath | None = None,
+    html: StrPath | None = None,
+    **options: Any,
 ) -> CrashTestResult:
-    """Run `command`, then `checker` on the pool images that a power cut could have left.
+    """Run `command`, and judge the pool images that a power cut could have left.
 
-    `{}` in the checker stands for an image's path. `env` adds variables for both programs.
+    `workload_of` gives the other options.
     """
-    settings = Settings([os.fspath(word) for word in pm], budget, seed, reading, jobs)
+    for name in set(assume) - {"persistent-caches"}:
+        raise BentoError(unknown_name("assumption", name, ["persistent-caches"]))
+    if update and baseline is None:
+        raise BentoError("--update needs --baseline FILE")
+    find_all = all or baseline is not None
+    usual = DEFAULT_BUDGET_FOR_ALL if find_all else DEFAULT_BUDGET
+    sampling = Sampling(usual if budget is None else budget, seed, reading, jobs)
+    workload = replace(workload_of(command, checker, **options), persistent_caches=bool(assume))
+    reports = {sarif: crashes.as_sarif, junit: crashes.as_junit, html: crashes.as_html}
     require_usable(keep)
     require_usable(keep_all)
-    launch = Launch([os.fspath(word) for word in command], env or {}, start_from=start_from)
-    with recorded(launch, Checker(checker, timeout, env), settings) as oracle:
-        return crash_test(oracle, settings, keep, keep_all, progress)
+    bugs = read_known_bugs(Path(baseline), to_replace=update) if baseline else []
+    with recorded(workload, jobs) as oracle:
+        inputs = [
+            baseline,
+            options.get("script"),
+            *(pool.path for pool in oracle.recording.pools.all),
+        ]
+        for report in filter(None, reports):
+            refuse_to_overwrite(report, filter(None, inputs))
+        result, _ = crash_test(oracle, sampling, keep, keep_all, progress, find_all)
+    if baseline and update:
+        write_known_bugs(Path(baseline), result.failures)
+    known = zip(result.failures, which_are_known(result.failures, bugs), strict=True)
+    result = replace(
+        result, failures=[replace(each, known=update or is_known) for each, is_known in known]
+    )
+    for path, render in reports.items():
+        if path:
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, render(result))
+    return result
+
+
+def workload_of(
+    command: Sequence[StrPath],
+    checker: CheckerCommand | None,
+    *,
+    script: StrPath | None = None,
+    ignore_lines: Sequence[str] | str = (),
+    pm: Sequence[StrPath] = (),
+    timeout: float = DEFAULT_TIMEOUT,
+    start_from: StrPath | None = None,
+    env: Mapping[str, str] | None = None,
+    server: Server | None = None,
+    lose_unsynced: bool = False,
+) -> Workload:
+    """`{}` in the checker stands for an image's path. `env` adds variables for every program."""
+    patterns = [ignore_lines] if isinstance(ignore_lines, str) else ignore_lines
+    if patterns and script is None:
+        raise BentoError("--ignore-lines needs --script")
+    return Workload(
+        [os.fspath(word) for word in command],
+        None if checker is None else Checker(checker, timeout, env),
+        None if script is None else Script(script, patterns),
+        [os.fspath(word) for word in pm],
+        timeout,
+        env or {},
+        server,
+        start_from=start_from,
+        lose_unsynced=lose_unsynced,
+    )

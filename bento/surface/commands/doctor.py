@@ -12,9 +12,10 @@ from bento.rewriting.backends.e9patch import find_e9patch
 from bento.rewriting.device.measurement import Measurement, load, store
 from bento.rewriting.device.payoffs import measure_payoffs
 from bento.rewriting.device.stopwatch import stopwatch
-from bento.rewriting.rules.cpu import cpu_named, read_host
+from bento.rewriting.rules.cpu import cpu_named
 from bento.support.errors import BentoError
 from bento.support.files import StrPath, shipped
+from bento.support.host import persistence_domains, read_host
 from bento.support.version import __version__
 
 SCHEMA = 1
@@ -33,6 +34,7 @@ class Diagnosis:
     pmruntime: str  # the folder of its sources
     measurement: Measurement | None
     warnings: list[str]
+    persistence_domains: dict[str, str]  # by PM region
 
     def to_json(self) -> dict[str, Any]:
         measurement = self.measurement and self.measurement.to_json()
@@ -76,4 +78,5 @@ def doctor(
         str(shipped("pmruntime")),
         measurement,
         warnings,
+        persistence_domains(),
     )

@@ -4,28 +4,28 @@ import os
 import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
+from subprocess import DEVNULL
+from tempfile import TemporaryDirectory
+from typing import Any
 
-from bento.binary.elf import load_image
-from bento.judging.crash.capture import Settings
-from bento.judging.crash.checker import DEFAULT_TIMEOUT, Checker
 from bento.judging.crash.keeping import require_usable
 from bento.judging.crash.minimized import MinimizeResult
-from bento.judging.crash.minimizer import CrashTestFailed, Job, Minimizer
+from bento.judging.crash.minimizer import CrashTestFailed, Minimizer
 from bento.judging.crash.oracle import Progress
 from bento.judging.crash.tester import DEFAULT_BUDGET
+from bento.judging.crash.workload import Sampling
 from bento.judging.model import Reading
-from bento.judging.verification.runs import is_library
 from bento.rewriting.rewriter.results import PatchResult
+from bento.running.launch import command_for
 from bento.support.errors import BentoError
 from bento.support.files import StrPath, atomic_output
-from bento.support.standin import stand_in
 from bento.support.userfiles import refuse_to_overwrite
+from bento.surface.commands.crashtest import CheckerCommand, workload_of
 from bento.surface.commands.patch import patch
 
 NO_RULES = "none"
-
-CheckerCommand = str | Sequence[StrPath]
 
 
 def minimize(
@@ -35,43 +35,42 @@ def minimize(
     workloads: Sequence[Sequence[StrPath]] = ((),),
     *,
     checkers: Sequence[CheckerCommand] = (),
-    pm: Sequence[StrPath] = (),
     rules: StrPath = "safe",
     assume: Sequence[str] = (),
     force: bool = False,
-    budget: int = DEFAULT_BUDGET,
+    budget: int | None = None,
     seed: int = 0,
-    timeout: float = DEFAULT_TIMEOUT,
     reading: Reading = "px86",
     jobs: int | None = None,
     keep: StrPath | None = None,
-    env: dict[str, str] | None = None,
     progress: Progress | None = None,
+    **options: Any,
 ) -> MinimizeResult:
-    """Patch `binary`, then remove each flush and fence whose loss the checker does not mind.
+    """Patch `binary`, then remove each flush and fence whose loss no judge minds.
 
     A workload is the binary's arguments, or a whole command if it is a library. Give one `checker`
-    for all workloads, or `checkers`, one for each.
+    for all workloads, or `checkers`, one for each. The other options are those of `crashtest`.
     """
-    binary, library = Path(binary), is_library(load_image(binary))
-    judges = [Checker(each, timeout, env) for each in ([checker] if checker else checkers)]
+    binary = Path(binary)
+    judges: Sequence[CheckerCommand | None] = [checker] if checker or not checkers else checkers
     if not workloads or len(judges) not in (1, len(workloads)):
         raise BentoError("give at least one workload, and one checker for all or one for each")
-    if library and not all(workloads):
-        raise BentoError(f"{binary} is a library: give the whole command after --")
-    program = [] if library else [str(binary)]
     work = [
-        Job(program + [os.fspath(word) for word in words], judges[n % len(judges)])
+        replace(
+            workload_of(command_for(binary, words), judges[n % len(judges)], **options),
+            stdin=DEVNULL,
+        )
         for n, words in enumerate(workloads)
     ]
-    settings = Settings([os.fspath(word) for word in pm], budget, seed, reading, jobs)
+    settings = Sampling(DEFAULT_BUDGET if budget is None else budget, seed, reading, jobs)
     require_usable(keep)
     result = MinimizeResult(binary, os.fspath(rules), sorted(assume))
-    minimizer = Minimizer(result, work, settings, library, env or {}, keep, progress)
+    minimizer = Minimizer(result, work, settings, keep, progress)
 
     with suppress(CrashTestFailed), ExitStack() as stack:
         draft = stack.enter_context(atomic_output(output))
-        start, minimized = (stack.enter_context(stand_in(binary, library)) for _ in range(2))
+        folder = Path(stack.enter_context(TemporaryDirectory(prefix="bento-")))
+        start, minimized = folder / "patched", folder / "minimized"
         # Even with no rules, this refuses a false assumption, and finds flushes that invalidate.
         rule_set = "safe" if rules == NO_RULES else rules
         patched = patch(binary, start, rules=rule_set, assume=assume, force=force)

@@ -3,10 +3,12 @@
 import json
 from collections.abc import Iterator
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from bento.judging.findings.analysis import Analysis
 from bento.judging.findings.counts import every_metric
+from bento.judging.gate.settings import find_settings, read_settings
 from bento.running.events import read_trace
 from bento.support.documents import unknown_name
 from bento.support.errors import BentoError
@@ -51,6 +53,7 @@ class ReportResult:
             **self._analysis.summary_json(),
             "sites": self.sites,
             "findings": self.findings,
+            "suppressed": [finding.to_json() for finding in self._analysis.suppressed],
             "notes": self._analysis.notes,
         }
         if self._before:
@@ -94,7 +97,11 @@ class ReportResult:
                 raise BentoError(unknown_name("format", format, FORMATS))
 
 
-def report(trace: StrPath, against: StrPath | None = None) -> ReportResult:
+def report(
+    trace: StrPath, against: StrPath | None = None, *, config: StrPath | None = None
+) -> ReportResult:
     """Analyse a trace. `against` is an earlier trace to compare it with."""
     earlier = None if against is None else read_trace(against)
-    return ReportResult(Analysis(read_trace(trace)), Analysis(earlier) if earlier else None)
+    settings = read_settings(Path(config)) if config else find_settings(Path.cwd())
+    analysis = Analysis(read_trace(trace), settings.suppress)
+    return ReportResult(analysis, Analysis(earlier, settings.suppress) if earlier else None)

@@ -6,12 +6,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from bento.binary.elf import Image, load_image, resolve_libraries, source_frames
+from bento.binary.elf import Image, debug_file, load_image, resolve_libraries, source_frames
 from bento.binary.flow import Program
-from bento.rewriting.backends.native import NativeBackend
 from bento.rewriting.plan.request import Request
-from bento.rewriting.rewriter.driver import fit
-from bento.rewriting.rewriter.results import ALREADY_PATCHED, SiteList, site_reports
+from bento.rewriting.rewriter.results import ALREADY_PATCHED, SiteList, call_reports, site_reports
 from bento.support.errors import BentoError
 from bento.support.files import StrPath
 from bento.support.memory import collector_paused
@@ -55,6 +53,7 @@ def scan(
     assume: Iterable[str] = (),
     cpu: str = "intel",
     force: bool = False,
+    profile: StrPath | None = None,
 ) -> ScanResult:
     """List every flush and fence, with what `patch` would do there and why."""
     request = Request.parse(rules, only, skip, assume, cpu, force)
@@ -62,18 +61,27 @@ def scan(
     with collector_paused():
         program = Program(image)
         result = ScanResult(image.path, undecoded=program.undecoded, record=program.layout.record)
-        if reason := ALREADY_PATCHED if result.record else request.refusal(program):
+        if (
+            reason := ALREADY_PATCHED
+            if result.record and not result.record.has_only_repairs
+            else request.refusal(program)
+        ):
             result.sites = site_reports(program, reason)
         else:
             planner = request.planner(program)
-            fit(NativeBackend(program), planner)
             result.sites = site_reports(program, planner)
+            result.calls = call_reports(program, planner)
+            if profile is not None:
+                # Loaded only here, since it needs the whole of the trace machinery.
+                from bento.surface.commands.profiles import load_profile
+
+                result.profile = load_profile(profile)(program, request, result)
         found = (_library(name, library) for name, library in resolve_libraries(image).items())
         result.libraries = [library for library in found if library.flushes or library.problem]
     origins = [
         result.record.origin_of(s.address) if result.record else s.address for s in result.sites
     ]
-    frames = source_frames(image.path, origins)
+    frames = source_frames(debug_file(image), origins)
     for site, origin in zip(result.sites, origins, strict=True):
         # An intrinsic's header says nothing, so take the first frame outside one.
         for frame in frames.get(origin, []):

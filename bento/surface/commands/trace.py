@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from bento.running.events import FENCES, FLUSHES, Detail, Gap, Kind, Outcome
+from bento.running.launch import Server
 from bento.running.tracers import Run, record
 from bento.support.files import StrPath
 
@@ -44,16 +45,18 @@ def trace(
     no_aslr: bool = False,
     env: Mapping[str, str] | None = None,
     timeout: float | None = None,
+    server: Server | None = None,
 ) -> TraceResult:
-    """Run `command` and write its trace. The engine is probe, or ptrace if `stores` is set."""
+    """Run `command` and write its trace. The default engine is probe."""
     run = Run(
         command,
-        engine or ("ptrace" if stores else "probe"),
+        engine=engine or "probe",
         pm=(pm,) if isinstance(pm, str) else pm,
         detail=Detail.STORES if stores else Detail.FLUSHES,
         aslr=not no_aslr,
         env=env,
         timeout=timeout,
+        server=server,
     )
     recorded = record(run, output)
     kinds = [*FLUSHES, *FENCES, *([Kind.STORE] if stores else [])]

@@ -4,8 +4,9 @@ import hashlib
 import os
 import shlex
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -14,10 +15,9 @@ from typing import Any
 from bento.binary.elf import load_image
 from bento.judging.tuning.contest import ORIGINAL, Contest, Standing, Verdict
 from bento.judging.tuning.runner import Runner
-from bento.judging.verification.runs import is_library
+from bento.running.launch import Launch, Server, command_for, is_library
 from bento.support.errors import BentoError
 from bento.support.files import StrPath, atomic_output
-from bento.support.standin import stand_in
 from bento.support.timing import FEWEST_ROUNDS, Estimate
 from bento.surface.commands.patch import patch
 
@@ -52,6 +52,7 @@ def tune(
     rounds: int = DEFAULT_ROUNDS,
     prepare: str | None = None,
     stdin: StrPath | None = None,
+    server: Server | None = None,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> TuneResult:
     """For a library, `arguments` is a whole command that uses it."""
@@ -63,13 +64,13 @@ def tune(
         raise BentoError(f"{binary} is a library: give a command that uses it after --")
     if stdin and not Path(stdin).is_file():
         raise BentoError(f"{stdin} is not a regular file, which every run could read afresh")
-    command = [os.fspath(word) for word in (arguments if library else [binary, *arguments])]
-    runner = Runner(command, library, _split(prepare), Path(stdin) if stdin else None)
+    launch = Launch(command_for(binary, arguments), server=server)
+    runner = Runner(launch, binary, _split(prepare), Path(stdin) if stdin else None)
 
     with ExitStack() as scratch:
         draft = scratch.enter_context(atomic_output(output))
         builds = _distinct_builds(
-            binary, assume, force, lambda: scratch.enter_context(stand_in(binary, library))
+            binary, assume, force, lambda: scratch.enter_context(_file_beside(binary))
         )
         verdict = Verdict(ORIGINAL, [], None, outputs_compared=False)
         if len(builds) > 1:
@@ -89,11 +90,28 @@ def tune(
 
 def _candidates(assume: Sequence[str]) -> Iterator[tuple[str, str, Sequence[str]]]:
     """Rules, CPU and assumptions. Each is sound under what the user has asserted."""
-    for assumed in [(), assume] if assume else [()]:
-        for cpu in ["intel", "amd"]:
-            yield "safe", cpu, assumed
+    one_thread = [name for name in assume if name in ("single-threaded", "line-order")]
+    others = [name for name in assume if name not in one_thread]
+    sets = [(), one_thread, *([*one_thread, name] for name in others), assume]
+    for assumed in dict.fromkeys(map(tuple, sets)):
+        yield from (("safe", cpu, assumed) for cpu in ("intel", "amd"))
+        yield "overlap", "intel", assumed
     if "single-threaded" in assume:
-        yield "paper", "intel", assume
+        yield "paper", "intel", one_thread
+
+
+@contextmanager
+def _file_beside(binary: Path) -> Iterator[Path]:
+    """If possible, since $ORIGIN and /proc/self/exe must lead to the binary's other files."""
+    folder = binary.resolve().parent
+    descriptor, name = tempfile.mkstemp(
+        prefix=".bento-", dir=folder if os.access(folder, os.W_OK) else None
+    )
+    os.close(descriptor)
+    try:
+        yield Path(name)
+    finally:
+        Path(name).unlink(missing_ok=True)
 
 
 def _distinct_builds(

@@ -1,135 +1,170 @@
 """`bento verify`: does a patched file do what the original did, and persist it as early?"""
 
 import os
-import tempfile
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, overload
 
 from bento.binary.elf import Image, Record, load_image, read_record
-from bento.judging.findings.catalog import KINDS
+from bento.binary.elf.libraries import resolve_libraries
 from bento.judging.findings.counts import every_metric
-from bento.judging.findings.silence import no_flush_seen
-from bento.judging.verification.comparison import Comparison, compare
-from bento.judging.verification.replay import Assumptions
-from bento.judging.verification.runs import Observation, Workload, is_library
+from bento.judging.findings.missing_flushes import no_flush_advice, no_flush_seen
+from bento.judging.proof import Proof, prove
+from bento.judging.verification.runs import RecordedRun, observe
+from bento.judging.verification.verdict import Judge, VerifyResult
 from bento.judging.verification.violations import Violation
-from bento.running.events import FLUSHES, Kind, Trace
+from bento.running.events import FLUSHES, Detail, Kind, Trace
+from bento.running.launch import (
+    PinNoticedError,
+    Pins,
+    Server,
+    ServingError,
+    command_for,
+    is_library,
+)
+from bento.running.tracers import Run
 from bento.support.documents import unknown_name
 from bento.support.errors import BentoError
 from bento.support.files import StrPath
-from bento.support.text import counted
 
-SCHEMA = 1
-ASSUMPTIONS = ("single-threaded", "line-order")
-# Threads that race may take the same turns twice by chance.
-_REPEATS_WITH_THREADS = 4
-# These only warn. A range that was not decoded is nearly always data among the code.
-_MINOR_GAPS = ("undecoded", "paths", "pm")
+ASSUMPTIONS = ("single-threaded", "line-order", "persistent-caches", "unordered-copies")
 
 
-@dataclass
-class VerifyResult:
-    before: dict[str, int]
-    after: dict[str, int]
-    assume: list[str]
-    violations: list[Violation] = field(default_factory=list)
-    cause: str | None = None
-    """Why the runs prove nothing, if that is so."""
-    points: int = 0
-    warnings: list[str] = field(default_factory=list)
-
-    @property
-    def verdict(self) -> str:
-        return "violation" if self.violations else "inconclusive" if self.cause else "verified"
-
-    @property
-    def passed(self) -> bool:
-        return self.verdict == "verified"
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "schema": SCHEMA,
-            "verdict": self.verdict,
-            "cause": self.cause,
-            "assume": self.assume,
-            "points": self.points,
-            "before": self.before,
-            "after": self.after,
-            "violations": [violation.to_json() for violation in self.violations],
-            "warnings": self.warnings,
-        }
-
-
+@overload
 def verify(
-    original: StrPath,
-    patched: StrPath,
-    arguments: Sequence[StrPath] = (),
+    original: StrPath, patched: StrPath, *, static: Literal[True], assume: Sequence[str] = ()
+) -> Proof: ...
+@overload
+def verify(
+    original: StrPath, patched: StrPath, arguments: Sequence[StrPath] = (), **options: Any
+) -> VerifyResult: ...
+def verify(
+    original: StrPath, patched: StrPath, arguments: Sequence[StrPath] = (), **options: Any
+) -> VerifyResult | Proof:
+    """With `static=True` nothing is run. `compare_runs` gives the other options."""
+    builds = _builds(Path(original), Path(patched))
+    if not options.pop("static", False):
+        return compare_runs(builds, arguments, **options)
+    assumed = _assumptions(options.get("assume", ()), [])
+    first, *others = (prove(old, new, assumed) for old, new in builds.items())
+    for proof in others:
+        first.functions += proof.functions
+        first.faults += (f"{proof.patched}: {fault}" for fault in proof.faults)
+        first.assume, first.trusted = (
+            sorted({*first.assume, *proof.assume}),
+            sorted({*first.trusted, *proof.trusted}),
+        )
+        first.cause = first.cause or proof.cause
+    return first
+
+
+def compare_runs(
+    builds: dict[Path, Path],
+    arguments: Sequence[StrPath],
     *,
     pm: Sequence[str] = (),
     assume: Sequence[str] = (),
     stdin: StrPath | None = None,
     ignore_output: bool = False,
     timeout: float | None = None,
+    server: Server | None = None,
 ) -> VerifyResult:
     """`arguments` are the program's, or the whole command if the two files are libraries."""
-    old_image, new_image = load_image(original), load_image(patched)
+    old_image, new_image = map(load_image, next(iter(builds.items())))
     _check_pair(old_image, new_image)
-    record = read_record(new_image)
-    assumed = _assumptions(assume, record)
-    calls = _redirected_calls(record)
-    with tempfile.TemporaryDirectory(prefix="bento-verify-") as folder:
-        words = [os.fspath(word) for word in arguments]
-        source = Path(stdin or os.devnull)
-        workload = Workload(old_image, words, tuple(pm), source, timeout, Path(folder))
-        old = workload.observe(old_image.path, "original", calls)
-        new = workload.observe(new_image.path, "patched", calls)
-        result = VerifyResult(
-            every_metric(old.tally.totals), every_metric(new.tally.totals), assumed
-        )
-        result.warnings = _warnings(old, new)
-        if "single-threaded" in assumed and _threads_share_pm(new.trace):
-            result.assume = []
-            result.warnings.append("several threads used PM, so one thread was not assumed")
-        result.cause = _nothing_to_compare(old, new, is_library(old_image))
-        if result.cause:
-            return result
+    library = is_library(old_image)
+    command = command_for(old_image.path, arguments)
+    records = [read_record(load_image(build)) for build in builds.values()]
+    assumed, calls = _assumptions(assume, records), _redirected_calls(records[0])
+    engine = "ptrace" if calls else "probe"
+    run = Run(
+        command,
+        engine=engine,
+        pm=tuple(pm),
+        detail=Detail.ORDER,
+        aslr=False,
+        timeout=timeout,
+        server=server,
+    )
 
-        model = Assumptions(*(name in result.assume for name in ASSUMPTIONS))
-        found = compare(old, new, model, not ignore_output)
-        result.points = found.points
-        if found.unwatched:
-            result.warnings.append(
-                f"the fence came too late to follow for {counted(found.unwatched, 'store')}: "
-                "stores to other memory in those windows were not all compared"
+    def attempt(pins: Pins, cleanup: ExitStack) -> VerifyResult:
+        def run_of(chosen: dict[Path, Path]) -> RecordedRun:
+            return observe(
+                replace(run, pins=pins), chosen, Path(stdin or os.devnull), calls, cleanup
             )
-        if found.differences or found.weakenings:
-            noise: list[Violation] = []
-            for _ in range(_REPEATS_WITH_THREADS if len(old.trace.threads) > 1 else 1):
-                if not noise:
-                    again = workload.observe(old_image.path, "again", calls)
-                    control = compare(old, again, model, not ignore_output)
-                    noise = [*control.differences, *control.weakenings]
-            _blame(result, found, noise)
-        elif not found.stores:
-            result.cause = "the original flushed, but stored nothing to PM"
-        elif unseen := _unseen(old) or _unseen(new):
-            result.cause = f"part of the run was not observed: {unseen}"
+
+        originals = {path: path for path in builds}
+        old = run_of(originals)
+        result = VerifyResult(
+            every_metric(old.tally.totals),
+            every_metric(Counter()),
+            assumed,
+            pinned=list(pins.names),
+        )
+        try:
+            new = run_of(builds)
+        except ServingError as error:
+            result.violations = [Violation("different-status", f"with the patched file, {error}")]
+            return result
+        result.after, result.warnings = every_metric(new.tally.totals), _warnings(old, new)
+        result.sites = _sites_that_ran(old, records)
+        if result.sites and not result.sites["ran"]:
+            result.warnings.append(
+                "none of the rewritten sites ran, so this run says nothing about them"
+            )
+        if "single-threaded" in assumed and _threads_share_pm(new.trace):
+            result.assume = [name for name in assumed if name not in ASSUMPTIONS[:2]]
+            result.warnings.append("several threads used PM, so one thread was not assumed")
+        result.cause = _nothing_to_compare(old, library)
+        if not result.cause:
+            judge = Judge(
+                old,
+                new,
+                result,
+                lambda: run_of(originals),
+                lambda: [prove(*pair, assume) for pair in builds.items()],
+            )
+            judge.decide(ignore_output)
         return result
 
+    pins = Pins()
+    while True:
+        try:
+            with ExitStack() as cleanup:
+                return attempt(pins, cleanup)
+        except PinNoticedError as noticed:
+            pins = Pins(tuple(name for name in pins.names if name != str(noticed)))
 
-def _blame(result: VerifyResult, found: Comparison, noise: list[Violation]) -> None:
-    """The patch is to blame only for what a second run of the original does not show too."""
-    only_output = all(each.kind == "different-output" for each in noise)
-    if not noise:
-        result.violations = [*found.weakenings, *found.differences]
-    elif found.weakenings and only_output:
-        result.violations = found.weakenings
-    else:
-        hint = "; --ignore-output compares all the rest" if only_output else ""
-        result.cause = f"the original's run is not repeatable: {noise[0].message}{hint}"
+
+def _builds(original: Path, patched: Path) -> dict[Path, Path]:
+    """A folder from `patch --with-libraries` holds the program and some of its libraries."""
+    if not patched.is_dir():
+        return {original: patched}
+    needed = resolve_libraries(load_image(original))
+    found = {
+        image.path: patched / name
+        for name, image in needed.items()
+        if image and (patched / name).is_file()
+    }
+    return {original: patched / original.name, **found}
+
+
+def _sites_that_ran(old: RecordedRun, records: list[Record | None]) -> dict[str, int] | None:
+    if not any(records):
+        return None
+    rewritten = {
+        (subject, site["address"])
+        for subject, record in zip(old.subjects, records, strict=True)
+        for site in (record.sites if record else ())
+        if site.get("action") in ("rewritten", "removed")
+    }
+    ran = {
+        (old.file_of(site), old.trace.sites[site].address) for site in old.tally.executed_sites()
+    }
+    return {"rewritten": len(rewritten), "ran": len(rewritten & ran)}
 
 
 def _check_pair(original: Image, patched: Image) -> None:
@@ -140,14 +175,16 @@ def _check_pair(original: Image, patched: Image) -> None:
             raise BentoError(f"{image.path}: it is not executable")
 
 
-def _assumptions(asked: Sequence[str], record: Record | None) -> list[str]:
+def _assumptions(asked: Sequence[str], records: list[Record | None]) -> list[str]:
     for name in asked:
         if name not in ASSUMPTIONS:
             raise BentoError(unknown_name("assumption", name, ASSUMPTIONS))
-    given = {*asked, *(record.assume if record else ())}
+    given = {*asked, *(name for record in records if record for name in record.assume)}
     if "line-order" in asked and "single-threaded" not in given:
         raise BentoError("--assume line-order needs --assume single-threaded as well")
-    return [name for name in ASSUMPTIONS if name in given and "single-threaded" in given]
+    if "single-threaded" not in given:
+        given.discard("line-order")
+    return [name for name in ASSUMPTIONS if name in given]
 
 
 def _redirected_calls(record: Record | None) -> list[int]:
@@ -166,34 +203,22 @@ def _threads_share_pm(trace: Trace) -> bool:
     return any(count > 1 for count in Counter(trace.threads[n].pid for n in users).values())
 
 
-def _nothing_to_compare(old: Observation, new: Observation, library: bool) -> str | None:
+def _nothing_to_compare(old: RecordedRun, library: bool) -> str | None:
     totals, outcome = old.tally.totals, old.trace.outcome
-    if silence := no_flush_seen(old.trace, old.tally):
+    if missing := no_flush_seen(old.trace, old.tally):
         if outcome and outcome.status:
             lines = old.streams["error"].read_bytes().decode(errors="replace").strip().splitlines()
             said = f", saying {lines[-1][:200]!r}" if lines else ""
-            return f"{silence}: the original {outcome}{said}"
-        return f"{silence}. {KINDS['no-flush'].advice}"
+            return f"{missing}: the original {outcome}{said}"
+        return f"{missing}. {no_flush_advice(old.trace)}"
     if totals["flushes"] == totals["flushes_outside_pm"]:
         return "no flush was of PM: check --pm, or give --pm all if PM is emulated on the heap"
-    if library and old.subject != new.subject and old.subject in _flushing_files(new):
-        return f"the command loads {old.subject} by its path, so it cannot be swapped"
-    if library and old.subject not in _flushing_files(old):
-        return f"the command ran no flush or fence of {old.subject}"
+    if library and old.subjects[0] not in map(old.file_of, old.tally.executed_sites()):
+        return f"the command ran no flush or fence of {old.subjects[0]}"
     return None
 
 
-def _flushing_files(run: Observation) -> set[str]:
-    return set(map(run.file_of, run.tally.executed_sites()))
-
-
-def _warnings(old: Observation, new: Observation) -> list[str]:
+def _warnings(old: RecordedRun, new: RecordedRun) -> list[str]:
     outcome = old.trace.outcome
     failure = [f"the original {outcome}"] if outcome and outcome.status else []
     return [*failure, *dict.fromkeys(gap.message for run in (old, new) for gap in run.trace.gaps)]
-
-
-def _unseen(run: Observation) -> str | None:
-    """A gap in the trace that could hide a lost guarantee."""
-    serious = (gap.message for gap in run.trace.gaps if gap.kind not in _MINOR_GAPS)
-    return next(serious, run.trace.damage)

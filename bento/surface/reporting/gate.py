@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from xml.etree import ElementTree
 
 from bento.judging.findings.places import Place
-from bento.judging.gate.baseline import Baseline
+from bento.judging.gate.baseline import ByFunction
 from bento.judging.gate.judge import RULES, Check, total
 from bento.support.text import printable
 from bento.surface.reporting.comparison import changed_functions, functions_table, totals_table
@@ -14,9 +14,9 @@ from bento.surface.reporting.sarif import sarif_log, sarif_result
 _FUNCTIONS_SHOWN = 20
 
 
-def as_junit(checks: Sequence[Check]) -> str:
+def as_junit(checks: Sequence[Check], name: str = "bento check") -> str:
     failures = sum(not check.passed for check in checks)
-    summary = {"name": "bento check", "tests": str(len(checks)), "failures": str(failures)}
+    summary = {"name": name, "tests": str(len(checks)), "failures": str(failures)}
     root = ElementTree.Element("testsuites", summary)
     suite = ElementTree.SubElement(root, "testsuite", summary, errors="0", skipped="0")
     for check in checks:
@@ -50,7 +50,7 @@ def as_sarif(checks: Sequence[Check], places: Mapping[str, Place], fallback: str
 
 
 def as_markdown(
-    checks: Sequence[Check], before: Baseline | None, now: Baseline, warnings: Sequence[str]
+    checks: Sequence[Check], before: ByFunction | None, now: ByFunction, warnings: Sequence[str]
 ) -> str:
     failed = [check for check in checks if not check.passed]
     blocks = [f"## bento check: {'failed' if failed else 'passed'}"]

@@ -22,19 +22,21 @@ Json = dict[str, Any]
 
 def as_sarif(analysis: Analysis) -> str:
     results = []
-    for finding in analysis.findings:
-        site = finding.site
+    for finding in [*analysis.findings, *analysis.suppressed]:
         result = sarif_result(
             finding.kind,
-            KINDS[finding.kind].level,
+            finding.level,
             f"{finding.message} {finding.advice}",
-            site.origin if site else None,
-            identity=site.origin.owner if site else "",
+            finding.origin,
+            identity=finding.owner,
             fallback=str(analysis.trace.path),
         )
-        if site and site.caller:
-            helper = {"text": f"The {site.kind} is here."}
-            result["relatedLocations"] = [{**_location(site.place), "id": 1, "message": helper}]
+        related = {"The line was written here.": finding.dirtied_by}
+        if finding.rows and finding.rows[0].place != finding.origin:
+            related = {f"The {finding.rows[0].kind} is here.": finding.rows[0].place, **related}
+        result |= related_locations(related)
+        if finding in analysis.suppressed:
+            result["suppressions"] = [{"kind": "external"}]
         result["properties"] = {
             "count": finding.count,
             "estimatedCostNs": finding.cost_ns,
@@ -50,7 +52,12 @@ def sarif_log(
 ) -> str:
     """`rules` gives each rule's title and help."""
     described = [
-        {"id": name, "shortDescription": {"text": title}, "help": {"text": advice}}
+        {
+            "id": name,
+            "shortDescription": {"text": title},
+            "fullDescription": {"text": advice},
+            "help": {"text": advice},
+        }
         for name, (title, advice) in rules.items()
     ]
     notifications = [{"level": "warning", "message": _message(text)} for text in notices]
@@ -67,7 +74,9 @@ def sarif_result(
 ) -> Json:
     """`identity` names the result across rebuilds, and `fallback` is its file without a place."""
     digest = hashlib.sha256(ascii((rule, identity)).encode()).hexdigest()[:32]
-    nowhere = {"physicalLocation": {"artifactLocation": {"uri": _uri(fallback)}}}
+    nowhere = {
+        "physicalLocation": {"artifactLocation": {"uri": _uri(fallback)}, "region": _region(1)}
+    }
     return {
         "ruleId": rule,
         "level": level,
@@ -75,6 +84,20 @@ def sarif_result(
         "locations": [_location(place) if place else nowhere],
         "partialFingerprints": {"bentoFunction/v1": digest},
     }
+
+
+def related_locations(places: Mapping[str, Place | None]) -> Json:
+    known = [(text, place) for text, place in places.items() if place]
+    related = [
+        {**_location(place), "id": number, "message": _message(text)}
+        for number, (text, place) in enumerate(known, 1)
+    ]
+    return {"relatedLocations": related} if related else {}
+
+
+def _region(line: int) -> Json:
+    """GitHub shows no result that lacks a line."""
+    return {"startLine": line}
 
 
 def _message(text: str) -> Json:
@@ -85,9 +108,8 @@ def _message(text: str) -> Json:
 def _location(place: Place) -> Json:
     frame = place.own_frame
     physical: Json = {"artifactLocation": {"uri": _uri(frame.file or place.module)}}
-    if frame.file and frame.line:
-        physical["region"] = {"startLine": frame.line}
-    else:
+    physical["region"] = _region(frame.line or 1)
+    if not (frame.file and frame.line):
         physical["address"] = {"absoluteAddress": place.address}
     location: Json = {"physicalLocation": physical}
     if frame.function:
@@ -96,8 +118,10 @@ def _location(place: Place) -> Json:
 
 
 def _uri(file: str) -> str:
-    """Relative to the current folder where possible, which is how code scanning finds a file."""
-    path = Path(os.path.normpath(file))
-    if path.is_relative_to(Path.cwd()):
-        path = path.relative_to(Path.cwd())
+    """Relative to the top of the repository, which is how code scanning finds a file."""
+    here = Path.cwd()
+    top = next((folder for folder in (here, *here.parents) if (folder / ".git").exists()), here)
+    path = Path(os.path.abspath(file))
+    if path.is_relative_to(top):
+        path = path.relative_to(top)
     return path.as_uri() if path.is_absolute() else quote(os.fsencode(path))

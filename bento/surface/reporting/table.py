@@ -18,9 +18,10 @@ def as_csv(analysis: Analysis, before: Analysis | None) -> str:
     writer = csv.writer(output, lineterminator="\n")
     writer.writerow(_COLUMNS)
     for each in [before, analysis] if before else [analysis]:
-        kinds: dict[SiteRow | None, list[str]] = {}
+        kinds: dict[SiteRow, list[str]] = {}
         for finding in each.findings:
-            kinds.setdefault(finding.site, []).append(finding.kind)
+            for row in finding.rows:
+                kinds.setdefault(row, []).append(finding.kind)
         for row in each.sites:
             cells = [
                 *(str(each.trace.path), row.kind, row.count, row.redundant, row.outside_pm),

@@ -4,9 +4,10 @@ import shlex
 import textwrap
 from collections.abc import Callable, Container, Iterator
 
-from bento.judging.findings.analysis import Analysis, Finding
-from bento.judging.findings.catalog import FIXES, KINDS
-from bento.support.text import counted, printable
+from bento.judging.findings.analysis import Analysis
+from bento.judging.findings.catalog import FIXES
+from bento.judging.findings.finding import Finding
+from bento.support.text import counted, duration, printable
 from bento.surface.reporting.comparison import changed_functions, functions_table, totals_table
 
 Emphasis = Callable[[str], str]
@@ -27,15 +28,22 @@ def as_text(analysis: Analysis, before: Analysis | None, top: int, bold: Emphasi
         ]
         table = aligned([["executed", "redundant", "kind", "site"], *rows], left=(2, 3))
         blocks.append([bold("Sites"), *table, *_more(len(analysis.sites), top)])
-    findings = analysis.findings
+    findings = [finding for finding in analysis.findings if not (top and finding.is_minor)]
     blocks.append(
-        [bold("Findings, by estimated cost" if findings else "No wasted work was found.")]
+        [bold("Findings, by estimated cost" if analysis.findings else "No wasted work was found.")]
     )
     advised: set[str] = set()
     for rank, finding in enumerate(findings[:limit], 1):
         blocks.append(list(_finding(rank, finding, finding.kind not in advised, bold)))
         advised.add(finding.kind)
-    blocks += [_more(len(findings), top), *(textwrap.wrap(n, _WIDTH) for n in analysis.notes)]
+    blocks.append(_more(len(findings), top))
+    if folded := len(analysis.findings) - len(findings):
+        blocks.append([f"{counted(folded, 'minor finding')} not shown; --top 0 lists all."])
+    if analysis.suppressed:
+        blocks.append(
+            [f"{counted(len(analysis.suppressed), 'finding')} suppressed by the settings."]
+        )
+    blocks += (textwrap.wrap(note, _WIDTH) for note in analysis.notes)
     return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
 
 
@@ -46,13 +54,6 @@ def headline(analysis: Analysis) -> str:
     return (
         f"{command}: {counted(analysis.tally.events, 'event')}, {threads}, {header.engine} engine"
     )
-
-
-def duration(nanoseconds: int) -> str:
-    for unit, size in (("s", 10**9), ("ms", 10**6), ("us", 10**3)):
-        if nanoseconds >= size:
-            return f"{nanoseconds / size:,.1f} {unit}"
-    return f"{nanoseconds} ns"
 
 
 def aligned(table: list[list[str]], left: Container[int] = (0,)) -> list[str]:
@@ -69,16 +70,8 @@ def aligned(table: list[list[str]], left: Container[int] = (0,)) -> list[str]:
 
 def _finding(rank: int, finding: Finding, with_advice: bool, bold: Emphasis) -> Iterator[str]:
     cost = f"about {duration(finding.cost_ns)}; " if finding.cost_ns else ""
-    yield f"{rank:2}. {bold(KINDS[finding.kind].title)} ({cost}{FIXES[finding.fix]})"
-    if site := finding.site:
-        for label, place in (("at", site.place), ("called from", site.caller)):
-            if place:
-                yield printable(f"    {label} {place}")
-            if place and len(place.frames) > 1:
-                chain = (
-                    f"{f.function} ({f.file.rpartition('/')[2]}:{f.line})" for f in place.frames
-                )
-                yield printable(f"      inlined: {' in '.join(chain)}")
+    yield f"{rank:2}. {bold(finding.title)} ({cost}{FIXES[finding.fix]})"
+    yield from (printable(f"    {line}") for line in finding.whereabouts())
     for text in [finding.message, finding.advice] if with_advice else [finding.message]:
         yield textwrap.fill(
             printable(text), _WIDTH, initial_indent="    ", subsequent_indent="    "

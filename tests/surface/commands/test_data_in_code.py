@@ -13,7 +13,7 @@ BODIES = {
     "table_beside_a_tail_call": (
         "lea rdi, [rip+9f]; clflush [rsp]; mov rax, [rip+checker]; jmp rax; 9: .long 0xc338ae0f, 0"
     ),
-    "data_after_a_call": ("clflush [rsp]; call 1f; .long 0xc338ae0f; 1: pop rdi; jmp check"),
+    "data_after_a_call": ("clflush [rsp]; nop; call 1f; .long 0xc338ae0f; 1: pop rdi; jmp check"),
 }
 CHECKER = (
     function("check", "mov eax, [rdi]; sub eax, 0xc338ae0f; ret") + ".data\nchecker: .quad check\n"

@@ -130,6 +130,11 @@ def test_no_readable_trace_breaks_a_writer(tmp_path_factory, name, address, even
         writer.define(Thread(1, 1))
         writer.define(Mapping(name))
         for event in events:
+            event = (
+                event._replace(offset=0)
+                if event.kind in (Kind.FILE_RENAME, Kind.FILE_LINK)
+                else event
+            )
             writer.add(event._replace(data=bytes(9)) if event.kind == Kind.STORE else event)
     result = bento.report(path)
     assert result.totals["clwb"] == sum(event.kind == Kind.CLWB for event in events)

@@ -18,7 +18,6 @@ _LONGEST_LINE = 200
 class Excerpts:
     def __init__(self, binaries: dict[str, Binary]) -> None:
         self._binaries = binaries
-        self._lines = lru_cache(maxsize=32)(_source_lines)
 
     def of(self, place: Place, label: str) -> Element:
         frames = (tag("li", f"{f.function} ({f.file}:{f.line})") for f in place.frames)
@@ -26,20 +25,7 @@ class Excerpts:
             "div",
             tag("h4", f"{label} {place}"),
             tag("ul", *frames, class_="frames") if len(place.frames) > 1 else None,
-            tag("div", self._source(place), self._disassembly(place), class_="pair"),
-        )
-
-    def _source(self, place: Place) -> Element:
-        _, file, line = place.own_frame
-        if not file:
-            return _absent("No source line: that needs a build with -g, and llvm-symbolizer.")
-        lines = self._lines(file)
-        if not 0 < line <= len(lines):
-            return _absent(f"{file}:{line} is not on this machine.")
-        numbers = range(max(line - _CONTEXT, 1), min(line + _CONTEXT, len(lines)) + 1)
-        texts = textwrap.dedent("\n".join(lines[n - 1] for n in numbers)).split("\n")
-        return _listing(
-            "source", ((str(n), t, n == line) for n, t in zip(numbers, texts, strict=True))
+            tag("div", source_listing(place), self._disassembly(place), class_="pair"),
         )
 
     def _disassembly(self, place: Place) -> Element:
@@ -50,6 +36,19 @@ class Excerpts:
         return _listing("disassembly", ((f"{at:x}", text, here) for at, text, here in code))
 
 
+def source_listing(place: Place) -> Element:
+    _, file, line = place.own_frame
+    if not file:
+        return _absent("No source line: that needs a build with -g, and llvm-symbolizer.")
+    lines = _source_lines(file)
+    if not 0 < line <= len(lines):
+        return _absent(f"{file}:{line} is not on this machine.")
+    numbers = range(max(line - _CONTEXT, 1), min(line + _CONTEXT, len(lines)) + 1)
+    texts = textwrap.dedent("\n".join(lines[n - 1] for n in numbers)).split("\n")
+    return _listing("source", ((str(n), t, n == line) for n, t in zip(numbers, texts, strict=True)))
+
+
+@lru_cache(maxsize=32)
 def _source_lines(file: str) -> list[str]:
     try:
         path = Path(file)

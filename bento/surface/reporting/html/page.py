@@ -6,15 +6,17 @@ from collections.abc import Iterator
 from importlib.resources import files
 from xml.etree.ElementTree import Element, tostring
 
-from bento.judging.findings.analysis import Analysis, Finding
-from bento.judging.findings.catalog import FIXES, KINDS
+from bento.judging.findings.analysis import Analysis
+from bento.judging.findings.catalog import FIXES
 from bento.judging.findings.counts import METRICS, change
+from bento.judging.findings.finding import Finding
 from bento.judging.findings.sites import SiteRow
+from bento.support.text import duration
 from bento.surface.reporting.comparison import changed_functions, functions_table, totals_table
 from bento.surface.reporting.html.charts import heat_map, timeline
 from bento.surface.reporting.html.elements import Child, plain_table, tag
 from bento.surface.reporting.html.excerpts import Excerpts
-from bento.surface.reporting.text import duration, headline
+from bento.surface.reporting.text import headline
 
 _OPEN_FINDINGS = 8
 _MOST_EXCERPTS = 300
@@ -22,7 +24,8 @@ _MOST_HEAT_MAPS = 8
 _CARDS = ("flushes", "redundant_flushes", "fences", "redundant_fences", "flushes_outside_pm")
 
 
-def as_html(analysis: Analysis, before: Analysis | None) -> str:
+def document(title: str, *content: Child) -> str:
+    """A page that loads nothing, and runs no script but its own."""
     style, script = _asset("style", "page.css"), _asset("script", "page.js")
     policy = f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}"
     head = tag(
@@ -30,16 +33,21 @@ def as_html(analysis: Analysis, before: Analysis | None) -> str:
         tag("meta", charset="utf-8"),
         tag("meta", http_equiv="Content-Security-Policy", content=policy),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", f"bento report: {analysis.trace.path.name}"),
+        tag("title", title),
         style,
     )
-    found = [finding.site for finding in analysis.findings if finding.site]
+    page = tag("html", head, tag("body", *content, script), lang="en")
+    return f"<!DOCTYPE html>\n{tostring(page, 'unicode', 'html')}\n"
+
+
+def as_html(analysis: Analysis, before: Analysis | None) -> str:
+    found = [finding.rows[0] for finding in analysis.findings if finding.rows]
     shown = list(dict.fromkeys([*found, *analysis.sites]))[:_MOST_EXCERPTS]
     anchors = {row: f"site{number}" for number, row in enumerate(shown)}
     runs = [("Before: ", before), ("After: ", analysis)] if before else [("", analysis)]
     warnings = [f"{label}{warning}" for label, run in runs for warning in run.warnings]
-    body = tag(
-        "body",
+    return document(
+        f"bento report: {analysis.trace.path.name}",
         tag("h1", "bento report"),
         *(tag("p", label + headline(run), class_="muted") for label, run in runs),
         *(tag("p", warning, class_="warning") for warning in warnings),
@@ -51,9 +59,7 @@ def as_html(analysis: Analysis, before: Analysis | None) -> str:
         _section("Heat map", *(chart for label, run in runs for chart in _heat_maps(run, label))),
         _section("Source and disassembly", *_excerpts(analysis, anchors)),
         tag("footer", *(tag("p", note.replace("`", "")) for note in analysis.notes)),
-        script,
     )
-    return f"<!DOCTYPE html>\n{tostring(tag('html', head, body, lang='en'), 'unicode', 'html')}\n"
 
 
 def _asset(name: str, file: str) -> Element:
@@ -84,6 +90,8 @@ def _cards(analysis: Analysis, before: Analysis | None) -> Element:
 
 def _comparison(analysis: Analysis, before: Analysis) -> Iterator[Element]:
     yield plain_table(totals_table(before.totals, analysis.totals))
+    if note := analysis.leading_fence_note:
+        yield tag("p", note.replace("`", ""))
     if changes := changed_functions(before.functions, analysis.functions):
         yield plain_table(functions_table(changes))
 
@@ -92,22 +100,26 @@ def _findings(analysis: Analysis, anchors: dict[SiteRow, str]) -> Iterator[Eleme
     cards = [_finding(finding, anchors) for finding in analysis.findings]
     if not cards:
         yield tag("p", "No wasted work was found.")
-    yield from cards[:_OPEN_FINDINGS]
-    if rest := cards[_OPEN_FINDINGS:]:
+    shown = min(sum(not finding.is_minor for finding in analysis.findings), _OPEN_FINDINGS)
+    yield from cards[:shown]
+    if rest := cards[shown:]:
         yield tag("details", tag("summary", f"{len(rest):,} more"), *rest)
+    if hidden := [_finding(finding, anchors) for finding in analysis.suppressed]:
+        yield tag("details", tag("summary", f"{len(hidden):,} suppressed"), *hidden)
 
 
 def _finding(finding: Finding, anchors: dict[SiteRow, str]) -> Element:
-    kind = KINDS[finding.kind]
+    lines = list(finding.whereabouts())
     cost = tag("small", f"about {duration(finding.cost_ns)}") if finding.cost_ns else None
     fix = tag("span", FIXES[finding.fix], class_=f"fix {finding.fix}")
     return tag(
         "article",
-        tag("h3", kind.title, cost, fix),
-        tag("p", _link(finding.site, str(finding.site), anchors)) if finding.site else None,
+        tag("h3", finding.title, cost, fix),
+        tag("p", _link(finding.rows[0], lines[0], anchors)) if lines else None,
+        *(tag("p", line, class_="muted") for line in lines[1:]),
         tag("p", finding.message),
         tag("p", finding.advice, class_="muted"),
-        class_=f"level-{kind.level}",
+        class_=f"level-{finding.level}",
     )
 
 

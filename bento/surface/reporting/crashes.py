@@ -1,0 +1,166 @@
+"""A crash test's failures as SARIF, JUnit XML and a page."""
+
+import shlex
+from xml.etree.ElementTree import Element
+
+from bento.judging.crash.causes import KINDS
+from bento.judging.crash.failure import CrashStore, Failure
+from bento.judging.crash.result import CrashTestResult
+from bento.judging.gate.judge import Check
+from bento.support.text import counted
+from bento.surface.reporting import gate
+from bento.surface.reporting.html.elements import tag
+from bento.surface.reporting.html.excerpts import source_listing
+from bento.surface.reporting.html.page import document
+from bento.surface.reporting.sarif import related_locations, sarif_log, sarif_result
+
+_LONGEST_LABEL = 40
+
+
+def crash_moment(failure: Failure) -> str:
+    if operation := failure.cause.operation:
+        text = f" ({operation['text'][:80]})" if operation["text"] else ""
+        return f"a crash at line {operation['line']:,} of the script{text}"
+    return f"a crash with {counted(failure.output_bytes, 'byte')} of output"
+
+
+def _story(failure: Failure) -> str:
+    summary = failure.cause.summary
+    said = f": {failure.message.splitlines()[-1]}" if failure.message else ""
+    return (
+        f"{summary[0].upper()}{summary[1:]}. After {crash_moment(failure)}, the {failure.judge} "
+        f"{failure.reason}{said}"
+    )
+
+
+def as_sarif(result: CrashTestResult) -> str:
+    results = []
+    for failure in result.failures:
+        cause = failure.cause
+        found = sarif_result(
+            cause.kind,
+            "error",
+            _story(failure),
+            cause.place,
+            identity=cause.place.owner,
+            fallback=result.command[0],
+        )
+        found |= related_locations(
+            {"This store overtook it.": cause.overtaken_by.origin if cause.overtaken_by else None}
+        )
+        results.append(found | ({"suppressions": [{"kind": "external"}]} if failure.known else {}))
+    return sarif_log({kind: (kind, text) for kind, text in KINDS.items()}, results, result.warnings)
+
+
+def as_junit(result: CrashTestResult) -> str:
+    checks = [
+        Check(f.cause.kind, f"{f.cause.kind} at {f.cause.place}", f.known, _story(f))
+        for f in result.failures
+    ]
+    passed = Check("crashtest", "crash states", True, f"tried {result.tried:,} crash states")
+    return gate.as_junit(checks or [passed], "bento crashtest")
+
+
+def as_html(result: CrashTestResult) -> str:
+    found = counted(len(result.failures), "bug") if result.failures else "no bug"
+    return document(
+        "bento crashtest",
+        tag("h1", "bento crashtest"),
+        tag(
+            "p",
+            f"{shlex.join(result.command)}: {found} in {result.tried:,} crash states",
+            class_="muted",
+        ),
+        *(tag("p", warning, class_="warning") for warning in result.warnings),
+        *map(_article, result.failures),
+    )
+
+
+def _article(failure: Failure) -> Element:
+    cause = failure.cause
+    other = cause.overtaken_by or (failure.next_store if cause.kind == "not-atomic" else None)
+    return tag(
+        "article",
+        tag(
+            "h3",
+            cause.kind,
+            tag("small", str(cause.place)),
+            tag("span", "known", class_="fix") if failure.known else None,
+        ),
+        tag("p", _story(failure)),
+        _picture(failure),
+        tag(
+            "div",
+            source_listing(cause.place),
+            source_listing(other.origin) if other else None,
+            class_="pair",
+        ),
+        tag("p", failure.reproduce or f"The image is {failure.image}.", class_="muted"),
+        class_="level-note" if failure.known else "level-error",
+    )
+
+
+def _picture(failure: Failure) -> Element:
+    """Two rows in program order, with time running right. The crash falls between the moments
+    at which the two become durable."""
+    cause = failure.cause
+    rows: list[tuple[CrashStore | None, bool]] = [(cause.store, False), (cause.overtaken_by, True)]
+    if cause.kind == "not-atomic" and not cause.overtaken_by:
+        rows = [(cause.store, True), (failure.next_store, False)]
+    elif not cause.mendable:
+        rows.reverse()
+    parts = []
+    for row, (store, is_durable) in enumerate(rows):
+        y, has_run = (
+            44 + 56 * row,
+            is_durable
+            or cause.mendable
+            or (cause.kind == "not-atomic" and bool(cause.overtaken_by)),
+        )
+        start, end = (340 + 90 * row if has_run else 690), 560 if is_durable else 800
+        name = (
+            str(store.origin)
+            if store
+            else "the acknowledgement"
+            if is_durable
+            else "the end of the run"
+        )
+        fate = (
+            "durable"
+            if is_durable and store
+            else "seen"
+            if is_durable
+            else "lost"
+            if has_run
+            else "never ran"
+        )
+        name = name if len(name) <= _LONGEST_LABEL else f"…{name[-_LONGEST_LABEL:]}"
+        parts += [
+            tag("text", name, x=0, y=y),
+            tag(
+                "text",
+                f"{store.pool.rpartition('/')[2]}+{store.offset:#x}"[-_LONGEST_LABEL:]
+                if store
+                else "",
+                x=0,
+                y=y + 18,
+                class_="detail",
+            ),
+            tag("line", x1=start, x2=end, y1=y, y2=y, class_="kept" if is_durable else "lost"),
+            tag("circle", cx=start, cy=y, r=6, class_="kept" if is_durable else "lost"),
+            tag("text", "store" if store else "", x=start - 16, y=y + 24, class_="detail"),
+            tag("text", fate, x=end + 8, y=y + 5, class_="kept" if is_durable else "lost"),
+        ]
+    crash = [
+        tag("line", x1=650, x2=650, y1=22, y2=128, class_="cut"),
+        tag("text", "power cut", x=618, y=14),
+    ]
+    return tag(
+        "svg",
+        *parts,
+        *crash,
+        viewBox="0 0 900 134",
+        role="img",
+        aria_label=cause.summary,
+        class_="race",
+    )
