@@ -3,15 +3,14 @@
 import math
 from bisect import bisect_left
 from collections import defaultdict
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from bento.judging.crash.lines import LineOrder
+from bento.judging.crash.recording import Recording
 from bento.judging.model import WORDS_PER_LINE
-
-if TYPE_CHECKING:
-    from bento.judging.crash.timeline import Timeline
 
 # Counting is exact up to this many writes. Its cost grows faster than the run.
 _MOST_COUNTED = 20_000
@@ -19,12 +18,24 @@ _ROWS_PER_PASS = 1 << 20
 _FLOAT_BITS = 52
 
 
+class _Timeline(Protocol):
+    recording: Recording
+    order: LineOrder
+    last_unsafe: NDArray[np.int32]
+
+    @property
+    def crash_points(self) -> NDArray[np.int32]: ...
+
+    @property
+    def external_steps(self) -> list[int]: ...
+
+
 class Census(NamedTuple):
     total: int
     sizes: list[float] | None  # the logarithm of the count at each crash point, if it is exact
 
 
-def take_census(timeline: "Timeline") -> Census:
+def take_census(timeline: _Timeline) -> Census:
     if len(timeline.recording.writes) > _MOST_COUNTED:
         return Census(_estimate(timeline), None)
     recording, last_unsafe = timeline.recording, timeline.last_unsafe.tolist()
@@ -61,7 +72,7 @@ def take_census(timeline: "Timeline") -> Census:
     return Census(total, sizes)
 
 
-def _estimate(timeline: "Timeline") -> int:
+def _estimate(timeline: _Timeline) -> int:
     """Treats the writes that one barrier makes durable in one line as independent of all others."""
     writes, points = timeline.recording.writes, timeline.crash_points
     growth = np.zeros(len(points) + 1)
