@@ -1,6 +1,7 @@
 """Building and running programs, for all tests."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -25,6 +26,13 @@ def run(*command, status=0, env=None, **options):
 
 def bento(*arguments, **options):
     return run(sys.executable, "-m", "bento", *arguments, **options)
+
+
+def run_page(page, folder):
+    """Runs the `sh` blocks of a page of the manual, and returns what they print."""
+    script = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL))
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    return run("bash", "-ec", script, cwd=folder, env={"PATH": path}, input="").stdout
 
 
 def compile_program(output, *arguments, compiler="gcc"):

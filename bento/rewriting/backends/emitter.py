@@ -1,4 +1,4 @@
-"""Turns a draft's graph into code for the assembler. docs/backends.md shows each sequence."""
+"""Turns a draft's graph into code for the assembler."""
 
 from enum import Enum, auto
 

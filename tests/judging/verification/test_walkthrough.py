@@ -1,9 +1,7 @@
 """The libpmemobj walk-through, run as docs/verifying.md prints it."""
 
-import os
 import re
 import shutil
-import sys
 
 import pytest
 
@@ -18,10 +16,7 @@ def walked(tmp_path_factory):
     folder = tmp_path_factory.mktemp("walkthrough")
     shutil.copy(tools.ROOT / "docs" / "examples" / "counter.c", folder)
     section = PAGE.read_text().partition("## A libpmemobj program")[2].partition("\n## ")[0]
-    script = "".join(re.findall(r"```sh\n(.*?)```", section, re.DOTALL))
-    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
-    done = tools.run("bash", "-ec", script, cwd=folder, env={"PATH": path}, input="")
-    return folder, done.stdout
+    return folder, tools.run_page(section, folder)
 
 
 def test_the_program_is_traced_reported_patched_and_verified(walked):
