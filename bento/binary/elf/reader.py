@@ -52,4 +52,4 @@ class Reader:
             value = self.integer(FIXED_SIZES[form], signed=form > 8)
         else:
             raise self._image.damaged(f"unknown unwind encoding {encoding:#x} at {place:#x}")
-        return value + place if value and encoding & 0x70 == PC_RELATIVE else value
+        return (value + place) % (1 << 64) if value and encoding & 0x70 == PC_RELATIVE else value

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from bento.binary.elf import abi
 from bento.binary.elf.image import Image, Span
 from bento.binary.elf.notes import UNWIND_SECTION
-from bento.binary.elf.reader import OMITTED, Reader
+from bento.binary.elf.reader import OMITTED, PC_RELATIVE, Reader
 
 _SEARCH_TABLE_ENCODING = 0x3B
 
@@ -70,16 +70,30 @@ class UnwindTable:
             return None
         reader = Reader(self._image, entry.exception_table)
         encoding = reader.integer(1)
-        base = entry.start if encoding == OMITTED else reader.encoded(encoding)
+        has_base = encoding != OMITTED
+        base = reader.encoded(encoding) if has_base else entry.start
         type_encoding = reader.integer(1)
         types_end = 0 if type_encoding == OMITTED else reader.leb128() + reader.address
         encoding = reader.integer(1)
         end, sites = reader.leb128() + reader.address, []
-        while reader.address < end:
+        while reader.address < end and not (
+            has_base and self._is_sibling(reader.address, base, end)
+        ):
             start, size, pad = (reader.encoded(encoding) for _ in range(3))
             start += entry.start
             sites.append(CallSite(start, start + size, pad, reader.leb128()))
         return ExceptionTable(base, sites, end, type_encoding, types_end)
+
+    def _is_sibling(self, address: int, base: int, end: int) -> bool:
+        """With a section for each block, the next block's table starts within this one's length."""
+        for start in (address, address + -address % 4):
+            encoding = self._image.read(start, 1)[0] if start + 9 < end else OMITTED
+            if (
+                encoding in (0, PC_RELATIVE)
+                and Reader(self._image, start + 1).encoded(encoding) == base
+            ):
+                return True
+        return False
 
     def all_entries(self) -> tuple[int, NDArray[np.int64]] | None:
         """The address of .eh_frame, and each function's start with the address of its entry."""

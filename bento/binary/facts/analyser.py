@@ -191,7 +191,9 @@ class Analyser:
         if function is None or function.landing_pads:
             return None
         graph = self._look_into(function)
-        if len(graph.nodes) > MAX_HELPER_SIZE or not all(map(_can_be_inlined, graph.nodes)):
+        if len(graph.nodes) > MAX_HELPER_SIZE or not all(
+            _can_be_inlined(node, self.calls) for node in graph.nodes
+        ):
             return None
         if not any(n.instruction and n.instruction.flow is Flow.RETURN for n in graph.nodes):
             return None
@@ -245,13 +247,14 @@ class Analyser:
 _CALLS_AND_JUMPS = (Flow.CALL, Flow.JUMP, Flow.COMPUTED_JUMP)
 
 
-def _can_be_inlined(node: Node) -> bool:
+def _can_be_inlined(node: Node, calls: Calls) -> bool:
     instruction = node.instruction
     if instruction is None:
         return not node.predecessors
     if node.is_call:
         # If it does return, it is to the original helper, whose frame is all there.
-        return instruction.address in node.context.function.dead_ends
+        is_last = instruction.address in node.context.function.dead_ends
+        return is_last and not calls.may_unwind_shadow_stack(instruction)
     if instruction.flow is Flow.RETURN:
         return instruction.data in _PLAIN_RETURNS
     if instruction.flow is Flow.NEXT:
@@ -265,6 +268,7 @@ class _Transfers:
         self._depth = depth
         self.decisions: Decisions = {}
         self.stays = analyser.calls.stays
+        self.checks_return_addresses = analyser.calls.checks_return_addresses
 
     def helper(self, address: int, key: tuple[int, ...]) -> Function | None:
         helper = self._analyser.helper_at(address) if self._depth.helpers else None

@@ -16,6 +16,9 @@ COPY_CALLS = frozenset(
     spelling for name in ("memcpy", "memmove", "memset") for spelling in (name, f"__{name}_chk")
 )
 _RETURNS_TWICE = re.compile(r"_*((sig)?setjmp|vfork|getcontext|savectx)")
+_ENDS_PROCESS = re.compile(r"_*(abort|exit|Exit|assert_fail|stack_chk_fail|v?errx?)")
+# GNU_PROPERTY_X86_FEATURE_1_AND, of four bytes, with the bit for shadow stacks.
+_FEATURES, _SHADOW_STACK = bytes.fromhex("020000c004000000"), 2
 _PROLOGUE = 32
 _SLOT = 8
 
@@ -25,7 +28,7 @@ class Calls:
         self._program = program
         self._can_move = can_move
         self._uses_return_address = cache(self._find_use_of_return_address)
-        self._checks_return_addresses = cache(_checks_return_addresses)
+        self.checks_return_addresses = cache(_checks_return_addresses)
 
     def stays(self, function: Function, instruction: Instruction) -> bool:
         """Whether only the original may run it, since its address or return address matters."""
@@ -42,7 +45,7 @@ class Calls:
             or following.flow is Flow.RETURN
             or (target is not None and target != function.start and target in function)
             or (target is not None and self._uses_return_address(target))
-            or self._checks_return_addresses(function)
+            or self.checks_return_addresses(function)
         )
 
     def slot(self, instruction: Instruction) -> int | None:
@@ -57,6 +60,16 @@ class Calls:
 
     def imported(self, instruction: Instruction) -> str | None:
         return self._program.layout.imports.get(self.slot(instruction) or 0)
+
+    def may_unwind_shadow_stack(self, call: Instruction) -> bool:
+        """An inlined call has a frame, but no entry on CET's stack, so it cannot be unwound."""
+        image = self._program.image
+        note = image.segment(abi.PT_GNU_PROPERTY)
+        features = image.read(note.address, note.file_size).partition(_FEATURES)[2] if note else b""
+        name = self._program.layout.callee_name(call.target) if call.target else self.imported(call)
+        return bool(features and features[0] & _SHADOW_STACK) and not _ENDS_PROCESS.fullmatch(
+            name or ""
+        )
 
     def may_return_twice(self, call: Instruction) -> bool:
         name = self._program.layout.callee_name(call.target) if call.target else None

@@ -105,6 +105,8 @@ class Transfers(Protocol):
 
     def stays(self, function: Function, instruction: Instruction) -> bool: ...
 
+    def checks_return_addresses(self, function: Function) -> bool: ...
+
     def contract(self, instruction: Instruction) -> str | None: ...
 
 
@@ -172,7 +174,11 @@ class Graph:
                 after = node_at(instruction.end) if instruction.flow is Flow.CALL else resume
                 _link(node, *self._expand(node.callee, [helper.start], after))
             elif instruction.flow is Flow.CALL:
-                node.is_call, node.contract = True, transfers.contract(instruction)
+                is_checked = transfers.checks_return_addresses(function)
+                node.is_call, node.contract = (
+                    True,
+                    None if is_checked else transfers.contract(instruction),
+                )
                 node.leaves = not node.contract and transfers.stays(function, instruction)
                 if not node.leaves:
                     _link(node, node_at(instruction.end))

@@ -1,14 +1,15 @@
 """Whether the status flags or r11 may be changed at a place, since nothing reads what they hold.
 
 The search follows direct calls, and returns to every direct caller, since a compiler that sees
-both ends may keep a value there. It assumes only that neither carries anything through a pointer,
-whose other end no compiler can see.
+both ends may keep a value there. The flags are taken to carry nothing through a pointer. r11 may:
+gcc keeps it across a call through a register when it knows the callee, as in the large code model.
 """
 
+import re
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, cached_property
 
-from iced_x86 import OpAccess, OpKind, Register, RegisterExt, RflagsBits
+from iced_x86 import Mnemonic, OpAccess, OpKind, Register, RegisterExt, RflagsBits
 
 from bento.binary import isa
 from bento.binary.facts.graph import Node
@@ -22,6 +23,11 @@ _SHIFTS = isa.mnemonics("SHL", "SHR", "SAL", "SAR", "ROL", "ROR", "RCL", "RCR")
 _MAX_STEPS = 20_000
 _MAX_CALLS = 8
 _CALL_SIZE = 5
+_STORE_AT_RSP = re.compile(rb"[\x48\x4c]\x89[\x04\x0c\x14\x1c\x24\x2c\x34\x3c]\x24")
+# Only a relocation of the large code model leaves a small number in a `movabs`.
+_LARGE_MODEL = re.compile(
+    rb"[\x48\x49][\xb8-\xbf]...(?:[\0-\x7f]\0{4}|[\x80-\xff]\xff{4})", re.DOTALL
+)
 
 # An address, the return addresses above it, the function that they start from, and the flags
 # that nothing has overwritten yet.
@@ -32,6 +38,7 @@ class Liveness:
     def __init__(self, program: Program) -> None:
         self._program = program
         self._decode = cache(lambda address: decode_one(program.image.read(address, 15), address))
+        self._hides_callers = cache(self._may_keep_r11_for_unseen_callers)
         self._dead_states: set[_State] = set()
 
     def are_flags_dead_at(self, address: int, function: int) -> bool:
@@ -58,22 +65,33 @@ class Liveness:
             reads, overwrites = (_use_of_r11 if needed == _R11 else _use_of_flags)(instruction)
             if reads & needed or len(returns) > _MAX_CALLS or len(seen) > _MAX_STEPS:
                 return False
+            if needed == _R11 and not overwrites and self._loses_track(instruction, returns, home):
+                return False
             if needed := needed & ~overwrites:
-                for place in self._onward(instruction, returns, home):
+                for place in self._onward(instruction, returns, home, needed == _R11):
                     if (following := (*place, needed)) not in seen:
                         seen.add(following)
                         waiting.append(following)
         self._dead_states |= seen
         return True
 
+    def _loses_track(self, instruction: Instruction, returns: tuple[int, ...], home: int) -> bool:
+        """At a return to callers that cannot all be seen, or at the jump of a retpoline."""
+        if instruction.flow is Flow.RETURN:
+            return not returns and self._hides_callers(home)
+        is_store = _STORE_AT_RSP.fullmatch(instruction.data)
+        return bool(is_store) and self._decode(instruction.end).flow is Flow.RETURN
+
     def _onward(
-        self, instruction: Instruction, returns: tuple[int, ...], home: int
+        self, instruction: Instruction, returns: tuple[int, ...], home: int, is_r11: bool
     ) -> Iterator[tuple[int, tuple[int, ...], int]]:
         flow, target = instruction.flow, instruction.target
-        if flow in (Flow.NEXT, Flow.BRANCH):
+        is_by_register = flow is Flow.CALL and target is None and instruction.rip_target is None
+        if flow in (Flow.NEXT, Flow.BRANCH) or (is_r11 and is_by_register):
             yield instruction.end, returns, home
         if target is not None:
-            yield target, (*returns, instruction.end) if flow is Flow.CALL else returns, home
+            comes_back = flow is Flow.CALL and not _drops_return_address(self._decode(target))
+            yield target, (*returns, instruction.end) if comes_back else returns, home
         elif flow is Flow.RETURN and returns:
             yield returns[-1], returns[:-1], home
         elif flow is Flow.RETURN:
@@ -82,6 +100,43 @@ class Liveness:
             if function := self._program.function_at(instruction.address):
                 for address in function.tables.get(instruction.address, ()):
                     yield address, returns, home
+
+    def _may_keep_r11_for_unseen_callers(self, start: int) -> bool:
+        function = self._program.function_at(start)
+        if self._changes_r11(start):
+            return False
+        is_main = start in self._program.layout.loader_entries
+        return (
+            function is None or is_main or self._program.is_taken(function) or self._is_large_model
+        )
+
+    @cached_property
+    def _is_large_model(self) -> bool:
+        image = self._program.image
+        spans = ((image.offset_of(start) or 0, end - start) for start, end in image.code)
+        return any(_LARGE_MODEL.search(image.data, at, at + size) for at, size in spans)
+
+    def _changes_r11(self, start: int) -> bool:
+        """Whether its compiler knew that it may: it sets r11, or calls into another file."""
+        seen, waiting = {start}, [start]
+        while waiting and len(seen) < _MAX_STEPS:
+            instruction = self._decode(waiting.pop())
+            flow, is_fixed = instruction.flow, instruction.rip_target is not None
+            if _use_of_r11(instruction)[1] or (
+                flow in (Flow.CALL, Flow.COMPUTED_JUMP) and is_fixed
+            ):
+                return True
+            following = {instruction.end} if flow in (Flow.NEXT, Flow.BRANCH) else set()
+            if flow is Flow.CALL and self._is_within(instruction.address, instruction.end):
+                following.add(instruction.end)
+            following = (following | {instruction.target or start}) - seen
+            seen |= following
+            waiting += following
+        return False
+
+    def _is_within(self, address: int, other: int) -> bool:
+        bounds = self._program.layout.bounds_at(address)
+        return bounds is not None and other < bounds.end
 
     def _returns_from(self, home: int, ret: int) -> Iterator[tuple[int, tuple[int, ...], int]]:
         """A function that jumps here returns through the same `ret`, to its own callers."""
@@ -102,6 +157,15 @@ class Liveness:
         for source, is_call in sources:
             if caller := layout.bounds_at(source):
                 yield source + _CALL_SIZE if is_call else ret, (), caller.start
+
+
+def _drops_return_address(first: Instruction) -> bool:
+    """As a return thunk does, whose `ret` then returns from the function that called it."""
+    decoded = first.decoded
+    steps_up = (
+        decoded.mnemonic in (Mnemonic.LEA, Mnemonic.ADD) and decoded.op0_register == Register.RSP
+    )
+    return (steps_up and first.data[-1] == 8) or decoded.mnemonic == Mnemonic.POP
 
 
 def _use_of_flags(instruction: Instruction) -> tuple[int, int]:

@@ -11,11 +11,12 @@ from bento.binary import isa
 from bento.binary.facts.calls import Calls
 from bento.binary.facts.graph import Likely
 from bento.binary.flow import Flow, Function, Instruction, Program
-from bento.binary.flow.instructions import ENDBR64, decoder_at
+from bento.binary.flow.instructions import ENDBR64, decoder_at, full_register
 from bento.binary.flow.layout import MAX_FUNCTION_SIZE, Bounds
 from bento.binary.flow.references import LEA
 
 _MAX_TARGETS = 4
+_MAX_GUESSED_CALLERS = 64
 # Past this much code, only pointers in fixed places are followed.
 _MAX_SEARCHED_CODE = 8 << 20
 _CHUNK = 1 << 20
@@ -46,23 +47,35 @@ class Pointers:
             return Likely()
         if slot is not None and (held := self._held_in(slot)):
             return Likely(held[:_MAX_TARGETS])
-        if self._taken and _is_among_flushes(function, instruction):
+        is_close = any(_kinds(function)) or function.start in self._close_callers
+        if self._taken and is_close and _may_flush(function, instruction):
             return Likely(self._taken[:_MAX_TARGETS])
         return Likely()
 
     def users(self) -> Iterator[Function]:
         """The functions that may call a helper through a pointer."""
         yield from self.callers_of_imports(self._exported)
+        yield from filter(None, map(self._program.function_at, self._pointer_callers))
+
+    @cached_property
+    def _pointer_callers(self) -> list[int]:
         image, layout = self._program.image, self._program.layout
         if not self._taken or sum(end - start for start, end in image.code) > _MAX_SEARCHED_CODE:
-            return
-        seen: set[Bounds | None] = {None}
-        for start, end in image.code:
-            for match in _POINTER_CALL.finditer(image.read(start, end - start)):
-                if (bounds := layout.bounds_at(start + match.start())) not in seen and bounds:
-                    seen.add(bounds)
-                    if self._calls_a_pointer(bounds):
-                        yield from filter(None, [self._program.function_at(bounds.start)])
+            return []
+        found = dict.fromkeys(
+            layout.bounds_at(start + match.start())
+            for start, end in image.code
+            for match in _POINTER_CALL.finditer(image.read(start, end - start))
+        )
+        return [bounds.start for bounds in found if bounds and self._calls_a_pointer(bounds)]
+
+    @cached_property
+    def _close_callers(self) -> set[int]:
+        """A helper's users are linked beside it, and the runtime's thousands lie further off."""
+        by_distance = sorted(
+            self._pointer_callers, key=lambda at: min(abs(at - h) for h in self._taken)
+        )
+        return set(by_distance[:_MAX_GUESSED_CALLERS])
 
     def callers_of_imports(self, names: Iterable[str]) -> Iterator[Function]:
         program, wanted = self._program, set(names)
@@ -134,6 +147,15 @@ class Pointers:
 
 def _kinds(function: Function) -> set[isa.Kind | None]:
     return {instruction.kind for instruction in function.instructions.values()}
+
+
+def _may_flush(function: Function, call: Instruction) -> bool:
+    """A flush helper returns nothing, so its caller does not go on to test a result."""
+    following = function.instructions.get(call.end) if call.flow is Flow.CALL else None
+    if following and following.decoded.mnemonic in (Mnemonic.TEST, Mnemonic.CMP):
+        if full_register(following.decoded.op0_register) == Register.RAX:
+            return False
+    return _is_among_flushes(function, call)
 
 
 def _is_among_flushes(function: Function, call: Instruction) -> bool:

@@ -12,7 +12,7 @@ from bento.judging.proof.ordering import HELD, OVERWRITTEN, STREAMING
 from bento.judging.proof.original import Original
 from bento.judging.proof.results import Risk, Unproved
 from bento.judging.proof.sequences import R10, R11, Alternative, Sequences
-from bento.judging.proof.values import Base, Value
+from bento.judging.proof.values import Base, Value, unknown
 from bento.judging.proof.walker import Cursor, Event, Walker
 
 _RAX, _RDI = 0, 7
@@ -20,6 +20,8 @@ _CALLS = (Flow.CALL, Flow.INDIRECT_CALL)
 _ROUTINES = {"memcpy": "stream_copy", "memmove": "stream_copy", "memset": "stream_set"}
 _FLUSHING_CALLS = ("pmem_flush", "pmem_persist")
 _MAX_INLINED_DEPTH = 16
+# r11 holds its line in an encoded form, so it is no address of that line.
+_HOLDING = unknown()
 # What a copying function leaves in the registers that it may change. No program can rely on it.
 _LEFT_OVER: dict[int, Value] = {number: (Base(), 0) for number in CHANGED_BY_A_CALL}
 
@@ -108,11 +110,11 @@ class CopyWalker(Walker):
             raise Unproved(Risk.RESULT, "the new code changes r11, which may be in use")
         if HELD in cursor.state.ordering.owed:
             raise Unproved(Risk.DURABILITY, "a line that r11 holds is never flushed")
-        cursor.state.registers[R11] = HELD
+        cursor.state.registers[R11] = _HOLDING
 
     def _flush_held_line(self, cursor: Cursor, following: Value | None) -> None:
         state = cursor.state
-        if state.registers[R11] != HELD:
+        if state.registers[R11] != _HOLDING:
             raise Unproved(Risk.RESULT, "r11 may not hold a line")
         self._require_cpu()
         self.change_flags(cursor)
@@ -276,6 +278,8 @@ class CopyWalker(Walker):
         cursor.state.run_unknown_code(CHANGED_BY_A_CALL)
         old = self._old[cursor.old]
         cursor.old = cursor.old + old.length if old.flow in _CALLS else RETURNING
+        if old.flow in _CALLS and _reads_below_stack(self._old[cursor.old]):
+            raise Unproved(Risk.RESULT, "a call has moved whose return address is read")
 
     def _is_same_transfer(self, old_at: int, new_at: int) -> bool:
         old, new = self._old[old_at], self._new[new_at]
@@ -335,11 +339,7 @@ class CopyWalker(Walker):
         if (
             (old.flow is Flow.CALL and is_inner)
             or following.flow is Flow.RETURN  # as with split stacks
-            or (
-                following.memory == Operand(RSP, NONE, 1, -8)
-                and following.register(0) is not None
-                and following.mnemonic == Mnemonic.MOV
-            )
+            or _reads_below_stack(following)
         ):
             raise Unproved(Risk.RESULT, "a call has moved whose return address may be read")
         name = self._original.imported(cursor.old)
@@ -352,3 +352,9 @@ class CopyWalker(Walker):
         else:
             self._callees.call(cursor.old, cursor.state)
         cursor.old, cursor.new = end, cursor.new + new.length
+
+
+def _reads_below_stack(instruction: Instruction) -> bool:
+    """As speculative load hardening does, to see the return address of the call before."""
+    is_load = instruction.mnemonic == Mnemonic.MOV and instruction.register(0) is not None
+    return is_load and instruction.memory == Operand(RSP, NONE, 1, -8)

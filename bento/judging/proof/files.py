@@ -89,6 +89,13 @@ def _headers(original: Image, patched: Image) -> list[range]:
     excused = [range(abi.HEADER.size)]
     if header.segments_offset == original.header.segments_offset:
         excused.append(range(header.segments_offset, table_end))
+    # The kernel reads these by offset, and the dynamic linker by address.
+    for segment in patched.segments:
+        is_table = segment.type == abi.PT_PHDR
+        if is_table or (segment.type in _MOVABLE_SEGMENTS and segment not in original.segments):
+            offset = header.segments_offset if is_table else segment.offset
+            if patched.offset_of(segment.address) != offset:
+                raise MismatchError("a program header's address and offset disagree")
     olds, news = (
         [s for s in i.segments if s.type not in _REBUILT_SEGMENTS] for i in (original, patched)
     )

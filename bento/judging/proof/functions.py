@@ -18,6 +18,8 @@ from bento.judging.proof.walker import Cursor
 DETOUR_SIZE = 5
 _ENDBR64 = bytes.fromhex("f30f1efa")
 _MAX_CODE, _MAX_TESTS = 16 << 20, 8
+# A gate may compare with these values. Each larger one then goes the way of the next two.
+_STATES_TRIED = 4
 _COPIED_ROLES = ("", "jump", "gate")
 _FIELD_SIZES = {startup.CPU: 1, startup.CACHES: 4}
 _EQUALITY = (ConditionCode.E, ConditionCode.NE)
@@ -51,6 +53,8 @@ class FunctionProver:
     @property
     def unguarded_deep_flushes(self) -> list[str]:
         """Once every function has been judged: those that may now reach code without flushes."""
+        if self._drops_flushes and self._original.hides_deep_flushes:
+            return ["pmem_deep_flush, which has no symbol here,"]
         deep = self._original.deep_flushes if self._drops_flushes else {}
         return [name for start, name in deep.items() if self._body(start) not in self._deep_detours]
 
@@ -116,7 +120,7 @@ class FunctionProver:
         outcomes: dict[int, tuple[bool, bool]] = {}
         # The two fields are written one after the other, and deep flushes count up from either.
         for cpu in (startup.NO_CLWB, startup.CLWB, startup.CLWB_ON_AMD):
-            for caches in range(4) if self._startup.asks_kernel else (0, 2):
+            for caches in range(_STATES_TRIED + 2) if self._startup.asks_kernel else (0, 2):
                 fields = {startup.CPU: cpu, startup.CACHES: caches}
                 copy = self._chosen(around, inner or gate, fields)
                 known = outcomes.get(copy, (True, True))
@@ -173,6 +177,8 @@ class FunctionProver:
             if test.mnemonic != Mnemonic.CMP or field not in fields or test.immediate(1) is None:
                 break
             if test.memory_size != _FIELD_SIZES[field] or branch.condition not in _EQUALITY:
+                break
+            if test.immediate(1) not in range(_STATES_TRIED):
                 break
             is_taken = (fields[field] == test.immediate(1)) == (branch.condition == ConditionCode.E)
             address = at + (branch.distance if is_taken else branch.length)

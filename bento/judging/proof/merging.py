@@ -9,10 +9,12 @@ from typing import TypeVar
 
 from bento.judging.proof.instructions import RSP
 from bento.judging.proof.ordering import Fresh, Ordering, Owed
+from bento.judging.proof.results import Risk, Unproved
 from bento.judging.proof.state import State
 from bento.judging.proof.values import CONSTANT, LINE, Base, Value, add, next_serial, plus, unknown
 
 _MAX_LAST_STORES = 8
+_PATIENCE, _MAX_OWED = 12, 96
 _SCALES = (1, 2, 4, 8)
 _Bindings = dict[Base, Value]
 _Fact = TypeVar("_Fact")
@@ -22,6 +24,7 @@ class Meeting:
     def __init__(self, state: State) -> None:
         self.state = state.copy()
         self._born = next_serial()
+        self._arrivals = 0  # that have changed the state
         self._owned: set[Base] = set()
         self._lost = unknown()  # a line that no register leads to any more
 
@@ -55,7 +58,9 @@ class Meeting:
         self._held = {base for base, _ in (*merged.registers, *merged.slots.values())}
         self._meet_orderings(merged.ordering, new.ordering)
         self.state = merged
-        return _contents(merged) != _contents(old)
+        is_changed = _contents(merged) != _contents(old)
+        self._arrivals += is_changed
+        return is_changed
 
     def _is_sum(self, old: Value, new: Value) -> bool:
         return old[0] not in self._owned and bool(old[0].summands or new[0].summands)
@@ -130,8 +135,13 @@ class Meeting:
     def _meet_orderings(self, merged: Ordering, new: Ordering) -> None:
         merged.flags |= new.flags
         if merged.owed or new.owed:
+            if len(new.owed) > _MAX_OWED:
+                raise Unproved(Risk.LIMIT, "too many of its flushes are open at once")
             owed: dict[Value, Owed] = {}
             for line, debt in self._either(merged.owed, new.owed):
+                # A loop that owes one more line in each round would never settle.
+                if self._arrivals > _PATIENCE and line not in merged.owed:
+                    line = self._lost
                 owed[line] = debt.merged(owed.get(line))
             merged.owed = owed
         if merged.last_stores is None or new.last_stores is None:

@@ -31,6 +31,13 @@ _STATUS = (
 _R11 = 1 << 40
 _SHIFTS = {getattr(Mnemonic, name) for name in "SHL SHR SAL SAR ROL ROR RCL RCR SHLD SHRD".split()}
 _DEEP_FLUSH = re.compile(rb"pmem_deep_|pmem2_deep_flush|pmem_msync")
+_DIRECT = (Flow.JUMP, Flow.BRANCH, Flow.CALL)
+# `lea rsp, [rsp+8]` and `add rsp, 8`, with which a return thunk discards its own return address.
+_DISCARDS = (bytes.fromhex("488d642408"), bytes.fromhex("4883c408"))
+_RELATIVE_LEA = re.compile(
+    rb"[\x48\x4c]\x8d[\x05\x0d\x15\x1d\x25\x2d\x35\x3d](?=(....))", re.DOTALL
+)
+_MOVABS = re.compile(rb"[\x48\x49][\xb8-\xbf](?=(.{8}))", re.DOTALL)
 _CHUNK = 1 << 20
 _MAX_STEPS, _MAX_CALLS, _MAX_FUNCTION = 40_000, 10, 4 << 20
 _SHORT_REACH, _PROLOGUE = 130, 32
@@ -43,6 +50,7 @@ class Original:
         self.actions: dict[Instruction, Action | None] = {}
         self.memory = Memory(image)
         self.uses_return_address = cache(self._find_use_of_return_address)
+        self._may_keep_r11 = cache(self._find_whether_r11_is_kept)
         self.sweep = cache(lambda within: sweep(image, within))
         self._symbols = Symbols(image)
         self._unwind = UnwindTable(image)
@@ -91,6 +99,16 @@ class Original:
             if "." not in symbol.name
         }
 
+    @cached_property
+    def hides_deep_flushes(self) -> bool:
+        """It holds libpmem's code, and has lost the names that tell which functions those are."""
+        is_stripped = self.image.section(".symtab") is None and not self.deep_flushes
+        return (
+            is_stripped
+            and not self.links_libpmem
+            and self.image.data.find(b"PMEM_NO_GENERIC_MEMCPY\0") >= 0
+        )
+
     def function_around(self, address: int) -> range | None:
         entry, _ = self._unwind.around(address)
         if entry and entry.start <= address < entry.end <= entry.start + _MAX_FUNCTION:
@@ -130,7 +148,7 @@ class Original:
         return self._is_dead((address, returns, function, _R11))
 
     def _is_dead(self, first: tuple[int, tuple[int, ...], range, int]) -> bool:
-        """It takes neither to carry anything through a pointer into another function."""
+        """It takes the flags to carry nothing through a pointer, and r11 to be no argument."""
         seen, waiting = {first}, [first]
         while waiting:
             address, returns, function, needed = place = waiting.pop()
@@ -140,22 +158,77 @@ class Original:
             if read & needed or len(seen) > _MAX_STEPS or len(returns) > _MAX_CALLS:
                 return False
             needed &= ~overwritten
-            for onward in self._onward(address, returns, function) if needed else ():
+            if needed == _R11 and self._goes_out_of_sight(address, returns, function):
+                return False
+            for onward in self._onward(address, returns, function, needed) if needed else ():
                 if (place := (*onward, needed)) not in seen:
                     seen.add(place)
                     waiting.append(place)
         self._dead |= seen
         return True
 
+    def _goes_out_of_sight(self, address: int, returns: tuple[int, ...], function: range) -> bool:
+        instruction = self.code[address]
+        if instruction.flow is Flow.RETURN:
+            return not returns and self._may_keep_r11(function)
+        is_store = instruction.mnemonic == Mnemonic.MOV and instruction.register(0) is None
+        if is_store and instruction.memory == Operand(RSP):
+            return self.code[address + instruction.length].flow is Flow.RETURN  # a retpoline
+        return False
+
+    def _find_whether_r11_is_kept(self, function: range) -> bool:
+        """For a caller that knows the function and calls it through a register, as gcc may."""
+        seen, waiting = {function.start}, [function.start]
+        while waiting and len(seen) < _MAX_STEPS:
+            instruction = self.code[address := waiting.pop()]
+            flow, end = instruction.flow, address + instruction.length
+            is_linked = flow in (Flow.INDIRECT_CALL, Flow.INDIRECT_JUMP) and instruction.is_relative
+            if is_linked or _r11_use(instruction) == (0, _R11):
+                return False
+            onward = {address + instruction.distance} if flow in _DIRECT else set()
+            if flow in (Flow.NEXT, Flow.NOP, Flow.BRANCH) or (
+                flow in (Flow.CALL, Flow.INDIRECT_CALL)
+                and end in (self.function_around(address) or ())
+            ):
+                onward.add(end)
+            waiting += onward - seen
+            seen |= onward
+        return self._is_named_by_code(function.start)
+
+    def _is_named_by_code(self, start: int) -> bool:
+        """A small number in a `movabs` shows the large code model, which can name anything."""
+        if self.stored_pointers(range(start, start + 1)):
+            return True
+        for first, end in self.image.code:
+            code = self.image.read(first, end - first)
+            numbers = (
+                int.from_bytes(found, "little", signed=True) for found in _MOVABS.findall(code)
+            )
+            if any(-1 << 31 <= number < 1 << 31 for number in numbers):
+                return True
+            if not self.image.is_position_independent:
+                if re.search(
+                    rb"[\xb8-\xbf\xc0-\xc7]" + re.escape(start.to_bytes(8, "little")[:4]), code
+                ):
+                    return True
+            for match in _RELATIVE_LEA.finditer(code):
+                distance = int.from_bytes(match[1], "little", signed=True)
+                if first + match.end(1) + distance == start:
+                    return True
+        return False
+
     def _onward(
-        self, address: int, returns: tuple[int, ...], function: range
+        self, address: int, returns: tuple[int, ...], function: range, needed: int
     ) -> Iterator[tuple[int, tuple[int, ...], range]]:
         instruction = self.code[address]
         flow, end = instruction.flow, address + instruction.length
-        if flow in (Flow.NEXT, Flow.NOP, Flow.BRANCH):
+        is_by_register = flow is Flow.INDIRECT_CALL and not instruction.is_relative
+        if flow in (Flow.NEXT, Flow.NOP, Flow.BRANCH) or (is_by_register and needed == _R11):
             yield end, returns, function
-        if flow in (Flow.JUMP, Flow.BRANCH, Flow.CALL):
-            deeper = (*returns, end) if flow is Flow.CALL else returns
+        if flow in _DIRECT:
+            first = self.code[address + instruction.distance]
+            is_thunk = first.data in _DISCARDS or first.mnemonic == Mnemonic.POP
+            deeper = (*returns, end) if flow is Flow.CALL and not is_thunk else returns
             yield address + instruction.distance, deeper, function
         elif flow is Flow.RETURN and returns:
             yield returns[-1], returns[:-1], function

@@ -22,6 +22,7 @@ from bento.rewriting.rules.draft import (
     UNORDERED_COPIES,
     Settings,
 )
+from bento.rewriting.rules.persistent_caches import hides_deep_flushes
 from bento.support.documents import unknown_name
 from bento.support.errors import BentoError
 from bento.support.files import StrPath
@@ -66,6 +67,12 @@ class Request(NamedTuple):
         if self.settings.assumptions & {PERSISTENT_CACHES, UNORDERED_COPIES}:
             if "paper" in self.rule_set.rules:
                 return "the paper's rule takes no assumption about caches or copies"
+        if PERSISTENT_CACHES in self.settings.assumptions and hides_deep_flushes(program):
+            return (
+                "it holds libpmem's code and no symbols, so the deep flushes that "
+                f"--assume {PERSISTENT_CACHES} must keep cannot be found; patch it before "
+                "it is stripped"
+            )
         if program.image.overlays:
             return "e9patch has rewritten it; patch the original instead"
         if is_go_program(program.image) and any(site.kind.is_flush for site in program.sites):

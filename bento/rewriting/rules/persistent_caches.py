@@ -26,6 +26,7 @@ from bento.rewriting.rules.draft import Draft, Insert, Replace, Step
 from bento.rewriting.rules.ops import Sfence, SkipToLastRound
 
 _DEEP_FLUSH = re.compile(rb"pmem_deep_|pmem2_deep_flush|pmem_msync")
+_SETTING_OF_LIBPMEM = b"PMEM_NO_GENERIC_MEMCPY\0"
 _COMPARISONS = (Code.CMP_RM64_R64, Code.CMP_R64_RM64, Code.CMP_RM64_IMM8, Code.CMP_RM64_IMM32)
 _OPPOSITES = {"B": "AE", "BE": "A", "NE": "E", "L": "GE", "LE": "G"}
 _OPPOSITES |= {second: first for first, second in _OPPOSITES.items()}
@@ -41,6 +42,15 @@ def deep_flushes(program: Program) -> list[Function]:
         s.address for s in symbols if _DEEP_FLUSH.match(s.name.encode()) and "." not in s.name
     }
     return list(filter(None, map(program.function_at, sorted(starts))))
+
+
+def hides_deep_flushes(program: Program) -> bool:
+    """Whether libpmem was linked in and then stripped of the names that `deep_flushes` needs."""
+    image = program.image
+    has_own_copy = image.data.find(_SETTING_OF_LIBPMEM) >= 0 and not any(
+        "libpmem.so" in name for name in image.needed
+    )
+    return has_own_copy and image.section(".symtab") is None and not deep_flushes(program)
 
 
 def drop_flushes(draft: Draft) -> Iterator[Step]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import bento
-from bento.binary.elf import load_image, read_record
+from bento.binary.elf import abi, load_image, read_record
 from tests import tools
 from tests.rewriting.rewriter.building import assembly_file, function
 
@@ -106,3 +106,20 @@ def test_damage_is_never_proved_by_accident_and_never_crashes(pair, tmp_path):
             )
         except bento.BentoError:
             continue
+
+
+def test_a_held_line_must_be_decoded_before_its_flush(tmp_path):
+    text = function("commit", "clflush [rdi]; clflush [rsi]; sfence; xor eax, eax; ret")
+    text += ".globl main\n" + function("main", "xor eax, eax; ret")
+    program = tools.compile_program(tmp_path / "main", assembly_file(tmp_path / "main.s", text))
+    tamper(output := bento.patch(program).output, "49f7db7405", "9090909090", -1)
+    assert bento.verify(program, output, static=True).unproved
+
+
+@pytest.mark.parametrize(("kind", "field"), [(abi.PT_PHDR, 16), (abi.PT_INTERP, 8)])
+def test_a_program_header_that_points_elsewhere_is_not_proved(pair, kind, field):
+    image = load_image(pair[1])
+    number, data = [segment.type for segment in image.segments].index(kind), bytearray(image.data)
+    data[image.header.segments_offset + number * abi.SEGMENT.size + field] ^= 8
+    (damaged := pair[1].with_name("damaged")).write_bytes(data)
+    assert not bento.verify(pair[0], damaged, static=True).passed
