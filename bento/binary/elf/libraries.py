@@ -52,13 +52,14 @@ def _cpu_subfolders() -> list[str]:
     return [*(f"glibc-hwcaps/{level}" for level in reversed(list(supported))), ""]
 
 
-def _search_path(image: Image, tag: int) -> list[str]:
+def with_origin(path: str, image: Image) -> str:
     origin = os.path.dirname(os.path.realpath(image.path))
-    return [
-        folder.replace("${ORIGIN}", origin).replace("$ORIGIN", origin)
-        for entry in image.dynamic_strings(tag)
-        for folder in entry.split(":")
-    ]
+    return path.replace("${ORIGIN}", origin).replace("$ORIGIN", origin)
+
+
+def _search_path(image: Image, tag: int) -> list[str]:
+    entries = image.dynamic_strings(tag)
+    return [with_origin(folder, image) for entry in entries for folder in entry.split(":")]
 
 
 def _find(name: str, folders: list[str]) -> Image | None:
@@ -85,7 +86,7 @@ def resolve_libraries(
         folders = ([] if runpath else rpath) + from_user + runpath + _system_folders()
         for name in user.needed:
             if name not in found:
-                found[name] = library = _find(name, folders)
+                found[name] = library = _find(with_origin(name, user), folders)
                 if library is not None:
                     waiting.append((library, rpath))
     return found

@@ -2,21 +2,23 @@
 
 import os
 import re
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from bento.binary.elf import Image, abi, resolve_libraries
+from bento.binary.elf import Image, abi, load_image, read_record, resolve_libraries
+from bento.binary.elf.libraries import with_origin
 from bento.binary.flow import Program
 from bento.rewriting.rewriter.results import PatchResult
 from bento.support.errors import BentoError
-from bento.support.files import atomic_output, copy_attributes
+from bento.support.files import atomic_output, copy_attributes, identity
 from bento.support.sparse import copy_file
 from bento.support.userfiles import refuse_to_overwrite
 
 # These must match the dynamic linker exactly, whatever a later upgrade makes of it.
 _PARTS_OF_LIBC = re.compile(r"ld-|lib(c|m|dl|rt|pthread)\.")
+_ORIGIN = re.compile(rb"\$\{?ORIGIN\b")
 # Given a file, where to write, and the search path that it needs there, if any.
 Patcher = Callable[[Path, Path, str | None], PatchResult]
 
@@ -25,67 +27,141 @@ def patch_with_libraries(image: Image, folder: Path, dry_run: bool, patch: Patch
     """Nothing appears in the folder until every file has been patched."""
     if folder.exists() and not folder.is_dir():
         raise BentoError(f"--with-libraries writes a folder, and {folder} is a file")
+    if reason := _why_it_cannot_move(image):
+        raise BentoError(f"{image.path} cannot move to a folder: {reason}")
     needed = resolve_libraries(image)
-    found = {
-        name: each
-        for name, each in needed.items()
-        if each and "/" not in name and not _PARTS_OF_LIBC.match(name)
-    }
-    with TemporaryDirectory(prefix="bento-") as scratch:
-        results, warnings = dict[str, PatchResult](), list[str]()
-        for name, library in found.items():
-            try:
-                if Program(library).sites or "libpmem.so.1" in library.needed:
-                    result = patch(
-                        library.path, Path(scratch, name), _search_path(library, is_program=False)
-                    )
-                    results |= {name: result} if result.is_changed else {}
-            except BentoError as error:
-                warnings.append(f"{name} is left as it is: {error}")
-        # A library with a DT_RUNPATH ignores the program's path, so it must come along too.
-        while blind := [
-            name
-            for name, each in found.items()
-            if name not in results
-            and abi.DT_RUNPATH in each.dynamic
-            and results.keys() & resolve_libraries(each).keys()
-        ]:
-            results |= {
-                n: patch(found[n].path, Path(scratch, n), _search_path(found[n], False))
-                for n in blind
-            }
-        program = patch(
-            image.path, Path(scratch, image.path.name), _search_path(image, bool(results))
-        )
+    found = {name: each for name, each in needed.items() if each and "/" not in name}
+    warnings = [f"{name} was not found" for name in needed if needed[name] is None]
+    with TemporaryDirectory(prefix="bento-") as made:
+        scratch = Path(made)
+        results = _patch_libraries(found, scratch, patch, warnings)
+        program = patch(image.path, scratch / image.path.name, _search_path(image, bool(results)))
         files = {image.path.name: program, **results}
+        links = _links(scratch / image.path.name, found, results)
         if not dry_run:
-            _install(files, Path(scratch), folder)
+            _install(files, links, _stale_files(folder, found, {*files, *links}), scratch, folder)
     for name, result in files.items():
         result.output = None if dry_run else folder / name
+        warnings += (f"{name}: {warning}" for warning in result.warnings if result is not program)
+        if _looks_beside_itself(load_image(result.binary)):
+            warnings.append(f"{name} may open files through $ORIGIN, which is now {folder}")
     program.libraries = list(results.values())
-    program.warnings += warnings + [
-        f"{name} was not found" for name in needed if needed[name] is None
-    ]
-    program.warnings += (
-        f"{name}: {warning}" for name in results for warning in results[name].warnings
-    )
+    program.warnings += warnings
     return program
+
+
+def _patch_libraries(
+    found: Mapping[str, Image], scratch: Path, patch: Patcher, warnings: list[str]
+) -> dict[str, PatchResult]:
+    """A file that is needed under two names is patched once, so that it is loaded once."""
+    first_names = {identity(found[name].path): name for name in reversed(list(found))}
+    candidates = [n for n in found if n in first_names.values() and not _PARTS_OF_LIBC.match(n)]
+    results: dict[str, PatchResult] = {}
+
+    def move(name: str) -> PatchResult:
+        if reason := _why_it_cannot_move(found[name]):
+            raise BentoError(f"{name} cannot move to a folder: {reason}")
+        return patch(found[name].path, scratch / name, _search_path(found[name], False))
+
+    def needs_a_copy(library: Image) -> bool:
+        copied = {identity(found[name].path) for name in results}
+        below = filter(None, resolve_libraries(library).values())
+        return any(identity(each.path) in copied for each in below)
+
+    for name in candidates:
+        try:
+            may_gain = Program(found[name]).sites or "libpmem.so.1" in found[name].needed
+            if may_gain and (result := move(name)).is_changed:
+                results[name] = result
+        except BentoError as error:
+            warnings.append(f"{name} is left as it is: {error}")
+    # A library with a DT_RUNPATH ignores the program's path, so it must come along too.
+    blind = [name for name in candidates if abi.DT_RUNPATH in found[name].dynamic]
+    while more := [name for name in blind if name not in results and needs_a_copy(found[name])]:
+        results |= {name: move(name) for name in more}
+    for name in set(candidates) - results.keys():
+        (scratch / name).unlink(missing_ok=True)
+    return results
+
+
+def _why_it_cannot_move(image: Image) -> str | None:
+    if name := next((n for n in image.needed if with_origin(n, image) != n), None):
+        return f"it needs {name}; patch each file in its place instead"
+    if "glibc-hwcaps" in image.path.parts:
+        return "it is the variant for this CPU alone"
+    return None
+
+
+def _looks_beside_itself(image: Image) -> bool:
+    paths = (path for tag in (abi.DT_RUNPATH, abi.DT_RPATH) for path in image.dynamic_strings(tag))
+    known = sum(len(_ORIGIN.findall(os.fsencode(path))) for path in paths)
+    loaded = (_ORIGIN.findall(image.data, s.offset, s.offset + s.file_size) for s in image.loads)
+    return sum(map(len, loaded)) > known
 
 
 def _search_path(image: Image, is_program: bool) -> str | None:
     """The new folder first, and then wherever the file looked before it moved."""
-    home = os.path.dirname(os.path.realpath(image.path))
     old = image.dynamic_strings(abi.DT_RUNPATH) or image.dynamic_strings(abi.DT_RPATH)
-    kept = [path.replace("${ORIGIN}", home).replace("$ORIGIN", home) for path in old]
+    kept = [with_origin(path, image) for path in old]
     return ":".join(["$ORIGIN", *kept]) if kept or is_program else None
 
 
-def _install(files: dict[str, PatchResult], scratch: Path, folder: Path) -> None:
+def _links(program: Path, found: Mapping[str, Image], copied: Iterable[str]) -> dict[str, str]:
+    """For each name that would not lead to the library that the original loads, or to its copy."""
+    copies = {identity(found[name].path): name for name in copied}
+    links: dict[str, str] = {}
+    while True:
+        now = resolve_libraries(load_image(program))
+        wrong = {}
+        for name in (now.keys() & found.keys()) - links.keys():
+            target = copies.get(identity(found[name].path), os.path.realpath(found[name].path))
+            if not (loaded := now[name]) or identity(loaded.path) != identity(
+                program.parent / target
+            ):
+                wrong[name] = target
+        if not wrong:
+            return links
+        for name, target in wrong.items():
+            (program.parent / name).symlink_to(target)
+        links |= wrong
+
+
+def _stale_files(folder: Path, found: Mapping[str, Image], written: set[str]) -> Iterator[Path]:
+    """What an earlier run left, and the program would load in place of today's library."""
+    for name, library in found.items():
+        path = folder / name
+        if name in written or not os.path.lexists(path) or identity(path) == identity(library.path):
+            continue
+        is_ours = path.is_symlink()
+        with suppress(BentoError):
+            is_ours = is_ours or read_record(load_image(path)) is not None
+        if not is_ours:
+            raise BentoError(f"{path} would be loaded in place of {library.path}: remove it")
+        yield path
+
+
+def _install(
+    files: Mapping[str, PatchResult],
+    links: Mapping[str, str],
+    stale: Iterable[Path],
+    scratch: Path,
+    folder: Path,
+) -> None:
+    unwanted = [*stale, *(folder / name for name in links)]
     for name, result in files.items():
         refuse_to_overwrite(folder / name, [result.binary])
+    for name in links:
+        if (folder / name).is_file() and not (folder / name).is_symlink():
+            raise BentoError(f"{folder / name} is in the way of a link: remove it")
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as drafts:
         for name in files:
+            if (folder / name).is_symlink():
+                (folder / name).unlink()
             draft = drafts.enter_context(atomic_output(folder / name))
             copy_file(scratch / name, draft)
             copy_attributes(scratch / name, draft, replaces=False)
+    for path in unwanted:
+        path.unlink(missing_ok=True)
+    for name, target in links.items():
+        (folder / name).symlink_to(target)
