@@ -3,6 +3,7 @@
 
 #include <fcntl.h>
 #include <limits.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 /* What a descriptor was last found to be. A stale answer can misplace a count, but never a debt,
@@ -138,6 +139,7 @@ ssize_t end_write(struct pending_write *write, int descriptor, off_t offset, ssi
                                       : pages_touched(log, offset, offset + result);
         log->last_end = offset + result;
         log->unsaved += dirtied;
+        process->explained += dirtied;
         log->writers--;
         process->member->unsaved -= write->reserved - dirtied;
         tally_of(log->device, log->inode)->finished += write->bytes;
@@ -172,6 +174,22 @@ static void explain_real_syncs(int descriptor, const char *reason) {
     char path[PATH_MAX];
     if (!atomic_exchange(&explained, true) && path_of_descriptor(descriptor, path))
         say("%s %s", path, reason);
+}
+
+static size_t bytes_dirtied(void) {
+    struct rusage usage;
+    return getrusage(RUSAGE_SELF, &usage) == 0 ? (size_t)usage.ru_oublock * 512 : 0;
+}
+
+/* A file's size and time do not show an uncounted write beside a counted one, but the kernel's
+ * count for the process does. That also covers other files, so it may err towards a real sync. */
+static bool has_dirtied_much_unseen(void) {
+    size_t dirtied = bytes_dirtied(), unseen = dirtied - process->dirtied;
+    unseen -= unseen < process->explained ? unseen : process->explained;
+    bool is_much = unseen > family->window / 8;
+    process->dirtied = is_much ? dirtied : dirtied - unseen;
+    process->explained = 0;
+    return is_much;
 }
 
 /* Whether the writes that were seen account for all that has happened to the file. */
@@ -231,8 +249,12 @@ int sync_descriptor(int descriptor, int (*real_sync)(int)) {
     struct log *log = log_for(descriptor, &now.file);
     if (log && !look_at(descriptor, log, &now))
         log = NULL;
-    bool deferred =
-        log && log->counted && may_defer() && is_accounted_for(log, &now.file, descriptor);
+    bool is_hiding = log && has_dirtied_much_unseen();
+    if (is_hiding && log->counted)
+        explain_real_syncs(descriptor, "gets a real sync whenever the program has written much "
+                                       "that the window cannot count, such as through stdio");
+    bool deferred = log && !is_hiding && log->counted && may_defer() &&
+                    is_accounted_for(log, &now.file, descriptor);
     unsigned uncounted_before = log ? log->uncounted_writes : 0;
     if (deferred) {
         remember(log, &now);

@@ -104,6 +104,7 @@ struct process {
         const char *_Atomic path;
         const struct stat *file;
     } opening;
+    size_t dirtied, explained; /* bytes of pages: by the kernel's count, and by counted writes */
     size_t pool_bytes, pool_bytes_since_failure;
     atomic_int logs_used;
     struct log logs[MOST_LOGS];

@@ -104,12 +104,39 @@ static void install(int number, int restart, struct sigaction *earlier) {
     NEXT(sigaction)(number, &ours, earlier);
 }
 
+/* These ask a program to end. Where it would simply die, it first saves what it owes. */
+static bool asks_to_end(int number) {
+    return number == SIGTERM || number == SIGINT || number == SIGHUP || number == SIGQUIT;
+}
+
+static void on_ending(int number) {
+    int error = errno;
+    barrier();
+    die_of(number);
+    errno = error;
+}
+
+static int set_ending(int number, struct sigaction *wanted, struct sigaction *earlier) {
+    if (wanted && wanted->sa_handler == SIG_DFL && power.taken && !is_in_borrowed_memory()) {
+        *wanted = (struct sigaction){.sa_handler = on_ending, .sa_flags = SA_RESTART | SA_ONSTACK};
+        sigfillset(&wanted->sa_mask);
+    }
+    int result = NEXT(sigaction)(number, wanted, earlier);
+    if (result == 0 && earlier && earlier->sa_handler == on_ending)
+        *earlier = (struct sigaction){.sa_handler = SIG_DFL};
+    return result;
+}
+
 void take_signal(int number) {
     struct disposition *disposition = number == SIGPWR ? &power : &fault;
     pthread_mutex_lock(&process->lock);
     if (!disposition->taken)
         install(number, SA_RESTART, &disposition->action);
     disposition->taken = true;
+    struct sigaction now;
+    for (int each = 1; number == SIGPWR && each <= SIGTERM; each++)
+        if (asks_to_end(each) && !set_ending(each, NULL, &now) && now.sa_handler == SIG_DFL)
+            set_ending(each, &now, NULL);
     pthread_mutex_unlock(&process->lock);
 }
 
@@ -119,6 +146,8 @@ EXPORT int sigaction(int number, const struct sigaction *wanted, struct sigactio
         action = *wanted;
         sigdelset(&action.sa_mask, SIGSEGV);
     }
+    if (asks_to_end(number))
+        return set_ending(number, wanted ? &action : NULL, earlier);
     struct disposition *disposition = disposition_of(number);
     if (!disposition || is_in_borrowed_memory())
         return NEXT(sigaction)(number, wanted ? &action : NULL, earlier);
@@ -141,8 +170,8 @@ static sighandler_t set_handler(int number, sighandler_t handler, int flags) {
 }
 
 EXPORT sighandler_t signal(int number, sighandler_t handler) {
-    return disposition_of(number) ? set_handler(number, handler, SA_RESTART)
-                                  : NEXT(signal)(number, handler);
+    return disposition_of(number) || asks_to_end(number) ? set_handler(number, handler, SA_RESTART)
+                                                         : NEXT(signal)(number, handler);
 }
 
 EXPORT sighandler_t bsd_signal(int number, sighandler_t handler) { return signal(number, handler); }
@@ -157,8 +186,9 @@ EXPORT sighandler_t __sysv_signal(int number, sighandler_t handler) {
 
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
 EXPORT sighandler_t sigset(int number, sighandler_t handler) {
-    return disposition_of(number) && handler != SIG_HOLD ? set_handler(number, handler, 0)
-                                                         : NEXT(sigset)(number, handler);
+    return (disposition_of(number) || asks_to_end(number)) && handler != SIG_HOLD
+               ? set_handler(number, handler, 0)
+               : NEXT(sigset)(number, handler);
 }
 
 EXPORT int sigignore(int number) { return set_handler(number, SIG_IGN, 0) == SIG_ERR ? -1 : 0; }
@@ -176,6 +206,11 @@ EXPORT int pthread_sigmask(int how, const sigset_t *set, sigset_t *earlier) {
     sigset_t copy;
     return NEXT(pthread_sigmask)(how, how == SIG_UNBLOCK ? set : without(SIGSEGV, set, &copy),
                                  earlier);
+}
+
+EXPORT int pthread_attr_setsigmask_np(pthread_attr_t *attributes, const sigset_t *set) {
+    sigset_t copy;
+    return NEXT(pthread_attr_setsigmask_np)(attributes, without(SIGSEGV, set, &copy));
 }
 
 EXPORT int sigprocmask(int how, const sigset_t *set, sigset_t *earlier) {

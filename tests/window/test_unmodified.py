@@ -109,11 +109,19 @@ def test_syncs_are_really_deferred(built, windowed):
     assert any(lost() == 19 for _ in range(5))
 
 
-@pytest.mark.parametrize("then", ["rename", "other", "exec", "exit", "dup", "stdio"])
+@pytest.mark.parametrize("then", ["rename", "other", "exec", "exit", "dup", "stdio", "term"])
 def test_deferred_syncs_complete_before(built, windowed, then):
     with windowed("log", built[1], "log", "20", then, size="1M") as process:
         acknowledged, kept = records_after(process)
     assert acknowledged == kept >= 20
+
+
+def test_a_counted_write_does_not_hide_those_through_stdio(built, windowed):
+    if tools.run("stat", "-fc", "%T", ".").stdout.strip() == "tmpfs":
+        pytest.skip("the kernel counts no dirty pages on tmpfs")
+    with windowed("log", built[1], "log", "300", "overwrite") as process:
+        assert records_after(process) == (301, 301)
+        assert b"cannot count" in process.stderr.read()
 
 
 def test_a_child_saves_its_own_writes(built, windowed):

@@ -66,11 +66,16 @@ int main(int count, char **words) {
         must(fprintf(stream, "%*s", RECORD, "") > 0 && !fflush(stream) && !fsync(file) &&
              write(1, ".", 1));
     }
+    if (strcmp(then, "overwrite") == 0) {
+        FILE *stream = fopen("log", "r+");
+        must(fprintf(stream, "%*s", atoi(words[2]) * RECORD, "") > 0 && !fflush(stream));
+        append(file, 1);
+    }
     if (strcmp(then, "read") == 0) {
         char *mapped = mmap(NULL, RECORD, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
         must(read(open(words[0], O_RDONLY), mapped, 4) == 4 && !msync(mapped, 4, MS_SYNC));
     }
     if (strcmp(then, "exit") == 0 || strcmp(then, "dup") == 0)
         return 0;
-    return raise(SIGKILL);
+    return raise(strcmp(then, "term") == 0 ? SIGTERM : SIGKILL);
 }
