@@ -1,6 +1,6 @@
 """Findings about stores that were never persisted, and their totals by function."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from typing import TypeVar
 
@@ -58,6 +58,12 @@ def lost_bytes_by_function(tally: Tally, places: Places) -> dict[str, int]:
         name: rows.distinct_bytes for name, rows in _grouped(tally.unpersisted, places, owner_of)
     }
     return {**dict.fromkeys(storing, 0), **lost}
+
+
+def losing_sites_by_function(tally: Tally, places: Places) -> Counter[str]:
+    """How many of each function's instructions made a store that was never persisted."""
+    paths = map(places.call_path, np.unique(tally.unpersisted.site).tolist())
+    return Counter(name for name, _ in {(owner_of(path), path.origin.address) for path in paths})
 
 
 def _call(path: CallPath) -> Hashable:

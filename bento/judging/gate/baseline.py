@@ -14,7 +14,7 @@ from bento.support.userfiles import read_user_text
 SCHEMA = 2
 _KIND = "bento baseline"
 _SUMS = ("flushes", "fences")
-_UNPERSISTED = "unpersisted_bytes"
+_UNPERSISTED, _LOSING_SITES = "unpersisted_bytes", "unpersisted_sites"
 
 ByFunction = Mapping[str, Counts]
 
@@ -23,6 +23,8 @@ class Baseline(NamedTuple):
     functions: ByFunction
     unpersisted: Mapping[str, int] | None = None
     """The bytes that each storing function left unpersisted, if stores were recorded."""
+    losing_sites: Mapping[str, int] | None = None
+    """How many of its instructions stored them."""
 
 
 def write_baseline(path: Path, baseline: Baseline) -> None:
@@ -30,6 +32,8 @@ def write_baseline(path: Path, baseline: Baseline) -> None:
     parts = [f'"kind": "{_KIND}"', f'"schema": {SCHEMA}', _table("functions", functions)]
     if baseline.unpersisted is not None:
         parts.append(_table(_UNPERSISTED, baseline.unpersisted))
+    if baseline.losing_sites is not None:
+        parts.append(_table(_LOSING_SITES, baseline.losing_sites))
     write_atomically(path, "{\n  " + ",\n  ".join(parts) + "\n}\n")
 
 
@@ -59,10 +63,14 @@ def read_baseline(path: Path) -> Baseline:
     functions = document.get("functions")
     if not isinstance(functions, dict):
         raise BentoError(f'{path} is damaged: it has no "functions" table')
-    lost = document.get(_UNPERSISTED)
-    if lost is not None and not (isinstance(lost, dict) and all(map(_is_count, lost.values()))):
-        raise BentoError(f'{path} is damaged: "{_UNPERSISTED}" is not a table of counts')
-    return Baseline({name: _loaded(path, name, counts) for name, counts in functions.items()}, lost)
+    losses = {title: document.get(title) for title in (_UNPERSISTED, _LOSING_SITES)}
+    for title, table in losses.items():
+        if table is not None and not (
+            isinstance(table, dict) and all(map(_is_count, table.values()))
+        ):
+            raise BentoError(f'{path} is damaged: "{title}" is not a table of counts')
+    counts = {name: _loaded(path, name, stored) for name, stored in functions.items()}
+    return Baseline(counts, *losses.values())
 
 
 def refuse_to_replace_other_file(path: Path) -> None:

@@ -1,17 +1,18 @@
 """Which of a run's counts fail the gate."""
 
 from collections import Counter
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 from bento.judging.findings.counts import METRICS, Counts, change
 from bento.judging.findings.suppression import is_suppressed
-from bento.judging.gate.baseline import ByFunction
+from bento.judging.gate.baseline import Baseline, ByFunction
 from bento.judging.gate.settings import ProjectSettings
 
 # clwb and sfence are judged only within flushes and fences: moving to them is an improvement.
 _WATCHED = [name for name in METRICS if name not in ("clwb", "sfence")]
 _CULPRITS_SHOWN = 3
+_BYTES_BY_CHANCE = 64
 
 RULES = {
     "command-failed": "The traced command must succeed.",
@@ -72,7 +73,7 @@ def check_growth(
 
 
 def check_durability(
-    before: Mapping[str, int], now: Mapping[str, int], settings: ProjectSettings
+    before: Baseline, now: Baseline, settings: ProjectSettings, has_threads: bool = False
 ) -> Iterator[Check]:
     """A rebuild that renames, inlines or splits a function moves its bytes to another.
 
@@ -82,13 +83,15 @@ def check_durability(
     old, new = (
         {
             n: lost
-            for n, lost in run.items()
+            for n, lost in (run.unpersisted or {}).items()
             if not is_suppressed(settings.suppress, "unpersisted-store", n)
         }
         for run in (before, now)
     )
     gone = sum(lost for name, lost in old.items() if name not in new)
     shrunk = sum(max(lost - new[name], 0) for name, lost in old.items() if name in new)
+    if 2 * sum(max(lost - old.get(name, 0), 0) for name, lost in new.items()) < gone:
+        gone = 0  # Those functions were deleted, since their bytes did not move.
     failed = False
     for name in sorted(new, key=lambda name: (name in old, new[name] - old.get(name, 0))):
         was = old.get(name, 0)
@@ -96,7 +99,18 @@ def check_durability(
         split_off = 0 if name in old else min(growth, shrunk)
         taken_over = min(growth - split_off, gone)
         shrunk, gone = shrunk - split_off, gone - taken_over
-        if _too_much(was + split_off + taken_over, new[name], settings):
+        excused = was + split_off + taken_over
+        has_new_site = before.losing_sites is not None and (now.losing_sites or {}).get(
+            name, 0
+        ) > before.losing_sites.get(name, 0)
+        if has_threads and was:  # A schedule decides how often it runs, and down which branch.
+            has_grown = _too_much(2 * excused + _BYTES_BY_CHANCE, new[name], settings)
+            has_grown |= has_new_site and _too_much(excused + _BYTES_BY_CHANCE, new[name], settings)
+        elif has_new_site:
+            has_grown = new[name] - excused > settings.slack
+        else:
+            has_grown = _too_much(excused, new[name], settings)
+        if has_grown:
             failed = True
             message = f"bytes stored and never persisted in {name}: {_movement(was, new[name])}"
             yield Check("durability", f"unpersisted bytes in {name}", False, message, name)

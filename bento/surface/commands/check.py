@@ -9,6 +9,7 @@ from typing import Any
 
 from bento.judging.findings.analysis import Analysis
 from bento.judging.findings.counts import every_metric
+from bento.judging.findings.losses import losing_sites_by_function
 from bento.judging.findings.missing_flushes import no_flush_advice, no_flush_seen
 from bento.judging.findings.sites import counts_by_function
 from bento.judging.gate.baseline import (
@@ -26,7 +27,7 @@ from bento.judging.gate.settings import (
     parse_tolerance,
     read_settings,
 )
-from bento.running.events import Detail
+from bento.running.events import Detail, Trace
 from bento.running.launch import Server
 from bento.running.tracers import Run, UnrecordableStoresError, record
 from bento.support.errors import BentoError
@@ -125,13 +126,15 @@ def check(
         analysis, lost = _analyse(run, with_stores=False)
     # What `bento patch` adds is the price of the flushes that it has made cheaper.
     judged = counts_by_function([row for row in analysis.sites if not row.is_added])
+    sites = None if lost is None else losing_sites_by_function(analysis.tally, analysis.places)
+    now = Baseline(judged, lost, sites)
     checks = [*_check_run(analysis), *check_limits(analysis.functions, settings)]
     if before is not None:
-        checks += _check_against(before, Baseline(judged, lost), settings)
-        warnings += _fall_warning(before.functions, judged) if lost is None else []
+        checks += _check_against(before, now, settings, analysis.trace)
+        warnings += _fall_warning(before.functions, judged, has_stores=lost is not None)
     updated = update and all(each.passed for each in checks)
     if updated:
-        write_baseline(path, Baseline(judged, lost))
+        write_baseline(path, now)
     warnings += [*(gap.message for gap in analysis.trace.gaps), *analysis.places.warnings]
     earlier = before.functions if before else None
     result = CheckResult(checks, path, updated, earlier, analysis.functions, warnings, lost)
@@ -146,22 +149,31 @@ def _analyse(run: Run, with_stores: bool) -> tuple[Analysis, dict[str, int] | No
     return analysis, analysis.unpersisted_bytes
 
 
-def _check_against(before: Baseline, now: Baseline, settings: ProjectSettings) -> Iterator[Check]:
+def _check_against(
+    before: Baseline, now: Baseline, settings: ProjectSettings, trace: Trace
+) -> Iterator[Check]:
     # Without stores, more flushes look redundant.
     is_alike = (before.unpersisted is None) == (now.unpersisted is None)
     skipped = () if is_alike else ("redundant_flushes",)
     yield from check_growth(before.functions, now.functions, settings, skipped)
     if before.unpersisted is not None and now.unpersisted is not None:
-        yield from check_durability(before.unpersisted, now.unpersisted, settings)
+        threads = trace.threads
+        has_threads = len({thread.pid for thread in threads}) < len(threads)
+        yield from check_durability(before, now, settings, has_threads)
 
 
-def _fall_warning(before: ByFunction, now: ByFunction) -> Iterator[str]:
+def _fall_warning(before: ByFunction, now: ByFunction, has_stores: bool) -> Iterator[str]:
     old, new = total(before)["flushes"], total(now)["flushes"]
     if old and 2 * new <= old:
-        yield (
-            f"flushes fell from {old:,} to {new:,}, and counts alone cannot tell whether stores "
-            "are now lost: record a baseline with --update, from a build that you trust"
+        doubt = (
+            "only `bento crashtest` can tell whether each store is still persisted in time"
+            if has_stores
+            else (
+                "counts alone cannot tell whether stores are now lost: record a baseline with "
+                "--update, from a build that you trust"
+            )
         )
+        yield f"flushes fell from {old:,} to {new:,}, and {doubt}"
 
 
 def _check_run(analysis: Analysis) -> Iterator[Check]:

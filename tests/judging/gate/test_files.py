@@ -47,16 +47,18 @@ def test_a_wrong_setting_is_named(tmp_path, text, message):
 
 
 def test_a_baseline_of_schema_1_is_read():
-    functions, unpersisted = read_baseline(SAMPLE)
+    functions, unpersisted, _ = read_baseline(SAMPLE)
     assert (functions["insert"]["flushes"], functions["(libpmem.so)"]["fences"]) == (300, 1)
     assert unpersisted is None
 
 
 def test_a_baseline_of_schema_2_is_read_and_written_alike(tmp_path):
     sample = SAMPLE.with_name(SAMPLE.name.replace("1", "2"))
-    functions, unpersisted = read_baseline(sample)
+    functions, unpersisted, sites = read_baseline(sample)
     assert (functions, unpersisted) == (read_baseline(SAMPLE).functions, {"insert": 0, "touch": 8})
-    write_baseline(tmp_path / "again", Baseline(dict(reversed(functions.items())), unpersisted))
+    write_baseline(
+        tmp_path / "again", Baseline(dict(reversed(functions.items())), unpersisted, sites)
+    )
     assert (tmp_path / "again").read_bytes() == sample.read_bytes()
 
 

@@ -3,7 +3,8 @@ from xml.etree import ElementTree
 import pytest
 
 from bento.judging.findings.counts import site_counts
-from bento.judging.gate.judge import check_growth
+from bento.judging.gate.baseline import Baseline
+from bento.judging.gate.judge import check_durability, check_growth
 from bento.judging.gate.settings import ProjectSettings
 from bento.surface.reporting.gate import as_junit, as_markdown
 
@@ -46,3 +47,27 @@ def test_names_stay_text():
     failure = ElementTree.fromstring(as_junit(checks)).find(".//failure")
     assert failure.text.endswith("+5,000 in tree<a|b>::*_x\\x1b")
     assert r"| tree\<a\|b\>::\*\_x\\x1b | 0 -> 5,000 |" in as_markdown(checks, BEFORE, now, [])
+
+
+def losing(**functions):
+    """Each function's unpersisted bytes, and how many instructions stored them."""
+    return Baseline({}, *({name: pair[n] for name, pair in functions.items()} for n in (0, 1)))
+
+
+@pytest.mark.parametrize(
+    ("now", "has_threads", "failed"),
+    [
+        (losing(touch=(8100, 1), put=(0, 0)), False, []),
+        (losing(touch=(8008, 2), put=(0, 0)), False, ["touch"]),
+        (losing(touch=(12000, 1), put=(0, 0)), False, ["touch"]),
+        (losing(touch=(12000, 1), put=(0, 0)), True, []),
+        (losing(touch=(17000, 1), put=(0, 0)), True, ["touch"]),
+        (losing(touch=(8000, 1), put=(8, 1)), True, ["put"]),
+        (losing(put=(8000, 1)), False, []),
+        (losing(put=(8, 1)), False, ["put"]),
+    ],
+)
+def test_a_new_loss_fails_and_a_moved_one_does_not(now, has_threads, failed):
+    before = losing(touch=(8000, 1), put=(0, 0))
+    checks = check_durability(before, now, ProjectSettings(), has_threads)
+    assert [check.function for check in checks if not check.passed] == failed
