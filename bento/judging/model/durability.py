@@ -19,6 +19,7 @@ from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import cache
 from itertools import count
 from typing import Generic, Literal, TypeVar
 
@@ -49,6 +50,7 @@ class Route(IntEnum):
         return ("store", "string store", "non-temporal store")[self]
 
 
+@cache
 def route_of(flags: int) -> Route:
     if flags & Flag.NON_TEMPORAL:
         return Route.NON_TEMPORAL

@@ -1,5 +1,6 @@
 """Two observed runs, compared in full."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -19,6 +20,7 @@ from bento.judging.verification.results import (
 from bento.judging.verification.runs import RecordedRun
 from bento.judging.verification.violations import Violation, explain
 from bento.running.events import Event
+from bento.support.memory import collector_paused
 
 
 @dataclass(frozen=True)
@@ -45,28 +47,41 @@ class Comparison:
 def histories(
     run: RecordedRun, first: RecordedRun, assumed: Premises, all_locks: bool = True
 ) -> list[History]:
-    emulated = flushed_lines(first.trace, first.space)
-    return replay(run.trace, run.space, emulated, assumed, _fence_test(run, all_locks))
+    if all_locks not in run.replays:
+        emulated = flushed_lines(first.trace, first.space)
+        is_fence = _fence_test(run, all_locks)
+        run.replays[all_locks] = replay(
+            run.trace, run.space, emulated, first.cleared, assumed, is_fence
+        )
+    return run.replays[all_locks]
 
 
+@collector_paused()
 def compare(old: RecordedRun, new: RecordedRun, assumed: Premises, mask: Mask) -> Comparison:
     def threads(all_locks: bool) -> list[tuple[History, History]]:
         return _paired(*(histories(run, old, assumed, all_locks) for run in (old, new)))
 
     pointers, seen = Pointers(old.space, new.space), Mask()
     both = threads(all_locks=True)
-    pairs, different = [], []
+    pairs, different, varying = [], [], Counter[int]()
     for first, second in both:
         found = list(different_stores(first, second, pointers))
         if all(breach.old and breach.new for breach in found):
             pairs.append(ThreadPair(first, second, assumed))
         for breach in found:
             if isinstance(breach.old, Store) and breach.new:
-                seen.sites.add(breach.old.event.site)
-                if breach.old.event.site in mask.sites:
-                    mask.words.add((breach.old.line[0], breach.old.offset // WORD * WORD))
+                site, word = (
+                    breach.old.event.site,
+                    (breach.old.line[0], breach.old.offset // WORD * WORD),
+                )
+                seen.stores.add((site, word))
+                varying[site] += 1
+                if site in mask.sites or (site, word) in mask.stores:
+                    mask.words.add(word)
                     continue
             different.append(breach)
+    made = Counter(store.event.site for first, _ in both for store in first.stores.values())
+    seen.sites = {site for site, count in varying.items() if 3 * count >= made[site]}
     diverges = len(pairs) < len(both)
     unseen = UnseenLocks(old.trace, new.trace)
     weaker = [breach for pair in pairs for breach in pair.breaches() if not unseen.excuse(breach)]

@@ -7,7 +7,7 @@ is durable.
 
 import sys
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from bento.judging.model import PERSISTS_AT_FENCE, WORD, PendingWrites, Route, route_of
@@ -96,15 +96,14 @@ class History:
         self._call: _Call | None = None
         self._net: list[tuple[Store, list[Store]]] = []
 
-    def store(self, event: Event, place: Name) -> None:
+    def store(self, event: Event, place: Name, words: Iterable[int]) -> None:
         memory, first = place
         route = route_of(event.flags)
         bypasses, in_order = route == Route.NON_TEMPORAL, route == Route.CACHED
-        lines = set()
-        for offset, size in _words(first, event.size):
+        lines = {(memory, line) for line in range(first - first % LINE, first + event.size, LINE)}
+        for offset, size in _parts(first, event.size, words):
             store = Store(event, line_of((memory, offset)), *self._now(), in_order=in_order)
             store.start, store.size = offset - first, size
-            lines.add(store.line)
             if self._call:
                 for at in range(offset, offset + size):
                     self._call.content[memory, at] = event.data[at - first], store
@@ -114,7 +113,7 @@ class History:
                 self._mark_flushed(store, event)
             for write in self._pending.store(store, 0, store.line, offset // WORD, route):
                 self._mark_durable(write, event)
-        if not self._call and not event.flags & Flag.LOCKED:
+        if not self._call and not event.flags & Flag.LOCKED.value:
             self._last_store = event, lines
             self._last_bypassing = event if bypasses else self._last_bypassing
 
@@ -193,7 +192,8 @@ class History:
             start = some.offset - some.offset % LINE + first % LINE
             data = bytes(value for value, _ in run)
             net = some.event._replace(offset=start, size=len(data), data=data)
-            for offset, size in _words(first, len(run)):
+            words = range(first - first % WORD, first + len(run), WORD)
+            for offset, size in _parts(first, len(run), words):
                 store = Store(net, line_of((memory, offset)), *self._now(), in_order=False)
                 store.start, store.size = offset - first, size
                 self._add_store(store, (memory, offset))
@@ -238,9 +238,8 @@ def line_of(place: Name) -> Name:
     return place[0], place[1] - place[1] % LINE
 
 
-def _words(first: int, size: int) -> list[tuple[int, int]]:
-    starts = [first, *range(first - first % WORD + WORD, first + size, WORD)]
-    return [(start, min(start - start % WORD + WORD, first + size) - start) for start in starts]
+def _parts(first: int, size: int, words: Iterable[int]) -> list[tuple[int, int]]:
+    return [(start := max(word, first), min(word + WORD, first + size) - start) for word in words]
 
 
 def _adjacent(content: dict[Name, tuple[int, Store]]) -> list[tuple[Name, list[tuple[int, Store]]]]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from bento.judging.verification.addresses import AddressSpace, Name
+from bento.judging.verification.clearing import Zeroing
 from bento.judging.verification.history import History, line_of
 from bento.running.events import FENCES, FLUSHES, Event, Flag, Kind, Trace
 
@@ -28,7 +29,7 @@ class Premises:
 
 
 def is_locked(event: Event) -> bool:
-    return event.kind == Kind.LOCKED or bool(event.flags & Flag.LOCKED)
+    return event.kind == Kind.LOCKED or bool(event.flags & Flag.LOCKED.value)
 
 
 def flushed_lines(trace: Trace, space: AddressSpace) -> set[Name]:
@@ -45,11 +46,13 @@ def replay(
     trace: Trace,
     space: AddressSpace,
     emulated_pm: set[Name],
+    cleared: dict[Name, int],
     assumed: Premises,
     lock_is_fence: Callable[[Event], bool],
 ) -> list[History]:
     """The threads, in order of creation."""
     histories = [History(assumed.persistent_caches) for _ in trace.threads]
+    zeroing = Zeroing()
     unflushed: dict[Name, dict[int, Event]] = defaultdict(dict)
 
     def pm_place(event: Event) -> Name | None:
@@ -72,7 +75,7 @@ def replay(
             helped = (store for n, store in writers.items() if histories[n].is_pending(line))
             history.flush(event, line, next(helped, None))
         elif kind == Kind.STORE and (place := pm_place(event)):
-            history.store(event, place)
+            history.store(event, place, zeroing.followed(event, place, cleared))
             unflushed[line_of(place)][event.thread] = event
         elif kind in (Kind.STORE, Kind.VISIBLE_STORE) and not assumed.single_threaded:
             history.see(event)

@@ -1,4 +1,4 @@
-"""What a user sees of a run: its status, its output and its pools."""
+"""What a user sees of a run: its status, its output, its files and its pools."""
 
 import os
 from collections.abc import Iterator
@@ -20,12 +20,19 @@ _QUOTED = 80
 class Mask:
     """What the original's own runs disagree on."""
 
-    sites: set[int] = field(default_factory=set)  # of the first run, whose stores' data varies
+    sites: set[int] = field(
+        default_factory=set
+    )  # of the first run, whose stores' data varies at large
+    stores: set[tuple[int, Name]] = field(default_factory=set)  # a site, and a word where it does
     words: set[Name] = field(default_factory=set)
     lines: set[tuple[str, int]] = field(default_factory=set)
     streams: set[str] = field(default_factory=set)  # whose very number of lines varies
 
     def __ior__(self, other: "Mask") -> "Mask":
+        """A site that varies at other words each time cannot be trusted at any."""
+        self.sites |= {site for site, _ in other.stores - self.stores} & {
+            site for site, _ in self.stores
+        }
         for name, values in vars(other).items():
             getattr(self, name).update(values)
         return self
@@ -50,11 +57,11 @@ def different_output(
 ) -> Iterator[Violation]:
     """All that differs is added to `seen`."""
     pointers = Pointers(old.space, new.space)
-    for stream in (name for name in old.streams if name not in mask.streams):
-        first = None
-        for number, before, after in _different_lines(
-            old.streams[stream], new.streams[stream], pointers
-        ):
+    olds, news = old.outputs, new.outputs
+    for stream in (name for name in {**olds, **news} if name not in mask.streams):
+        first, title = None, f"standard {stream}" if stream in old.streams else stream
+        paths = (files.get(stream) or _untouched(stream) for files in (olds, news))
+        for number, before, after in _different_lines(next(paths), next(paths), pointers):
             seen.lines.add((stream, number))
             if not (before and after):
                 seen.streams.add(stream)
@@ -63,7 +70,7 @@ def different_output(
                 a, b = (
                     line[skipped:][:_QUOTED].decode(errors="replace") for line in (before, after)
                 )
-                first = f"standard {stream} differs at line {number:,}: {a!r}, then {b!r}"
+                first = f"{title} differs at line {number:,}: {a!r}, then {b!r}"
         if first:
             yield Violation("different-output", first)
 
@@ -81,6 +88,10 @@ def different_pools(
         if word := next((word for word in words if word not in mask.words), None):
             place = name_memory(old.trace, mapping, word[1])
             yield Violation("different-pool", f"the final PM contents differ at {place}")
+
+
+def _untouched(path: str) -> Path:
+    return Path(path if os.path.isfile(path) else os.devnull)
 
 
 def _different_lines(

@@ -8,7 +8,9 @@ from functools import cached_property
 from pathlib import Path
 
 from bento.judging.findings.tally import Tally
-from bento.judging.verification.addresses import AddressSpace
+from bento.judging.verification.addresses import AddressSpace, Name
+from bento.judging.verification.clearing import cleared_pages
+from bento.judging.verification.history import History
 from bento.running.events import Trace
 from bento.running.launch import View, swapped
 from bento.running.tracers import Run, record
@@ -21,6 +23,18 @@ class RecordedRun:
     streams: dict[str, Path]
     pools: dict[int, Path] = field(default_factory=dict)
     """Each PM file as the run left it, by mapping."""
+    files: dict[str, Path] = field(default_factory=dict)
+    """The ordinary files that it wrote, by their usual paths."""
+    replays: dict[bool, list[History]] = field(default_factory=dict)
+    """Its threads' histories, once they are made, by whether every lock counts as a fence."""
+
+    @property
+    def outputs(self) -> dict[str, Path]:
+        return {**self.streams, **self.files}
+
+    @cached_property
+    def cleared(self) -> dict[Name, int]:
+        return cleared_pages(self.trace, self.space)
 
     @cached_property
     def space(self) -> AddressSpace:
@@ -58,4 +72,7 @@ def observe(
     for mapping in seen.space.pools:
         if (path := view.current(seen.trace.mappings[mapping].path)) and path.is_file():
             seen.pools[mapping] = path
+    seen.files = {
+        usual: file for usual, file in view.written().items() if file not in seen.pools.values()
+    }
     return seen

@@ -15,7 +15,7 @@ from bento.support.text import counted
 
 SCHEMA = 1
 # Runs may agree by chance, and all the more when threads take turns.
-_CONTROLS, _CONTROLS_WITH_THREADS = 2, 4
+_CONTROLS = 4
 # These only warn. A range that was not decoded is nearly always data among the code.
 _MINOR_GAPS = ("undecoded", "paths", "pm")
 
@@ -63,16 +63,17 @@ class Judge:
         result, old = self.result, self.old
         names = ("single-threaded", "line-order", "persistent-caches")
         self._assumed = Premises(*(name in result.assume for name in names))
-        ignored = set(old.streams if ignore_output else ())
+        ignored = {*old.outputs, *self.new.outputs} if ignore_output else set()
         mask, controls = Mask(streams=set(ignored)), [old]
         found = compare(old, self.new, self._assumed, mask)
         has_threads = len(old.trace.threads) > 1
         noise: Comparison | None = None
-        for _ in range(_CONTROLS_WITH_THREADS if has_threads else _CONTROLS):
+        for _ in range(_CONTROLS):
             if not (found.results if noise else found.violations):
                 break
             controls.append(self.run_again())
             control = compare(old, controls[-1], self._assumed, mask)
+            controls[-1].replays.clear()
             if status := [v for v in control.results if v.kind == "different-status"]:
                 result.cause = f"the original's run is not repeatable: {status[0].message}"
                 return
@@ -80,6 +81,8 @@ class Judge:
                 noise = noise or control
             mask |= control.seen
             found = compare(old, self.new, self._assumed, mask)
+            if len(controls) > 2 and not (has_threads or mask.stores):
+                break
 
         result.evidence = ["status", *["output"] * ("output" not in mask.streams)]
         # A streamed copy stores the same bytes in other pieces. Faster code changes a schedule.

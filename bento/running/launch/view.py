@@ -55,6 +55,10 @@ class View:
     def remove(self, path: StrPath) -> None:
         """The command finds nothing there, even if the user has a file."""
         self.private_path(path).unlink(missing_ok=True)
+        self.hide(path)
+
+    def hide(self, path: StrPath) -> None:
+        """The command does not find what the user has there."""
         marker = Path(f"{self.folder}/hidden{_absolute(path)}")
         with suppress(NotADirectoryError, FileExistsError):  # a folder above it is hidden already
             marker.parent.mkdir(parents=True, exist_ok=True)
@@ -69,6 +73,16 @@ class View:
         is_hidden = any(part.is_file() for part in (marker, *marker.parents))
         return Path(usual) if os.path.lexists(usual) and not is_hidden else None
 
+    def written(self) -> dict[str, Path]:
+        """The view's own regular files by their usual paths, without the swapped builds."""
+        paths = (Path(folder, name) for folder, _, names in os.walk(self._files) for name in names)
+        files = {self.usual_path(str(path)): path for path in paths if not path.is_symlink()}
+        return {
+            usual: files[usual]
+            for usual in sorted(files.keys() - self.builds.keys())
+            if files[usual].is_file() and os.access(files[usual], os.R_OK)
+        }
+
     def usual_path(self, real: str) -> str:
         """A path from /proc, as the command knows it."""
         return real.removeprefix(self._files) if real.startswith(self._files + "/") else real
@@ -79,6 +93,12 @@ class View:
         _empty(self._files, kept, {str(folder) for path in kept for folder in Path(path).parents})
         for part in _PARTS[1:]:
             _empty(f"{self.folder}/{part}", set(), set())
+        # A command may have moved a build away, and then it must be placed again.
+        self.builds = {
+            usual: build
+            for usual, build in self.builds.items()
+            if os.path.exists(self._files + usual)
+        }
 
     def take_report(self) -> tuple[str, str]:
         """Why a command was stopped, as a kind and a text; both are empty if none was."""
@@ -107,11 +127,12 @@ def _absolute(path: StrPath) -> str:
 
 def _empty(folder: str, kept: set[str], above_kept: set[str]) -> None:
     for entry in list(os.scandir(folder)):
-        if entry.path in above_kept:
+        is_folder = entry.is_dir(follow_symlinks=False)
+        if is_folder and entry.path in above_kept:
             _empty(entry.path, kept, above_kept)
-        elif entry.is_dir(follow_symlinks=False):
+        elif is_folder:
             _remove(Path(entry.path))
-        elif entry.path not in kept:
+        elif entry.path not in kept or entry.is_symlink():
             os.unlink(entry.path)
 
 

@@ -75,6 +75,7 @@ def test_a_window_too_long_to_follow_is_stated(ledger, pool):
     [
         ("OTHER_VALUE", {"different-store", "different-pool"}),
         ("OTHER_OUTPUT", {"different-output"}),
+        ("OTHER_FILE", {"different-output"}),
         ("OTHER_STATUS", {"different-status"}),
     ],
 )
@@ -155,3 +156,12 @@ def test_a_library_is_swapped_in(ledger, pool, tmp_path, soname):
     assert "ran no flush or fence of" in unrelated.cause
     with pytest.raises(bento.BentoError, match="whole command"):
         bento.verify(original, library())
+
+
+def test_one_varying_word_does_not_mask_its_whole_site(tmp_path, pool):
+    source = Path(__file__).parent / "programs/stamped.c"
+    builds = [tools.compile_program(tmp_path / n, f"-DSTEP={n}", source) for n in "17"]
+    same = bento.verify(builds[0], builds[0], [pool])
+    assert (same.verdict, same.masked["pm_bytes"]) == ("verified", 8)
+    assert same.points < 400  # although the program zeroes 32,768 words
+    assert "different-store" in kinds(bento.verify(*builds, [pool]))

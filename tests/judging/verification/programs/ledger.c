@@ -54,6 +54,7 @@ enum {
     SWAPPED_IN_LINE,
     STREAMED_IN_LINE,
     TRADED_WITH_STATISTIC,
+    OTHER_FILE,
 };
 #define WHEN(fault, action)                                                                        \
     if (FAULT == fault)                                                                            \
@@ -166,6 +167,7 @@ int ledger(int argc, char **argv) {
     }
     close_ledger();
     WHEN(OTHER_OUTPUT, say("surprise\n"));
+    WHEN(OTHER_FILE, dprintf(creat("extra", 0666), "surprise"));
     return FAULT == OTHER_STATUS;
 }
 
