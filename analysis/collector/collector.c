@@ -79,7 +79,7 @@ static void take_one(struct thread *thread, const struct record *next) {
     case EVENT_SEND:
         record_payload(((const struct file_note *)(next + 1))->text + 1, event.size);
         break;
-    case EVENT_FILE_CREATE ... EVENT_FOLDER_CREATE:
+    case EVENT_FILE_CREATE ... EVENT_FILE_SYMLINK:
         return pass_on_note(thread, event, next);
     case RECORD_CONTENT:
         return pass_on_content(next);
@@ -253,16 +253,16 @@ int main(int argc, char **argv) {
         uint32_t doorbell = __atomic_load_n(&arena->doorbell, __ATOMIC_ACQUIRE);
         serve_rings();
         free_ended_rings(polls % POLLS_BETWEEN_SWEEPS == 0);
-        if (__atomic_load_n(arena->refusal, __ATOMIC_ACQUIRE))
-            tell(TELL_REFUSAL, arena->refusal, strlen(arena->refusal));
         pid_t ended = waitpid(-1, &status, __WALL | WNOHANG);
-        if (ended < 0 || *arena->refusal)
+        if (ended < 0 || __atomic_load_n(arena->refusal, __ATOMIC_ACQUIRE))
             break;
         if (ended == command)
             final_status = status;
         if (!ended)
             wait_on(&arena->doorbell, doorbell, POLL_MILLISECONDS);
     }
+    if (__atomic_load_n(arena->refusal, __ATOMIC_ACQUIRE))
+        tell(TELL_REFUSAL, arena->refusal, strlen(arena->refusal));
     kill_descendants();
     drain(UINT64_MAX);
     for (uint32_t i = 0; i < arena->rings_used; i++)

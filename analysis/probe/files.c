@@ -96,6 +96,43 @@ static void log_descriptor(struct context *context, struct record head, int desc
     log_note(context, head, &status, status.st_nlink ? path : "", NULL, 0);
 }
 
+/* For bytes that the kernel put in a file, which never passed through the command's memory. */
+static void log_read_back(struct context *context, struct record head, int folder, const char *name,
+                          uint64_t start, uint64_t size) {
+    char path[MAX_PATH], piece[MAX_STORE];
+    struct stat status;
+    long file = KERNEL(SYS_openat, folder, name, O_RDONLY | O_NONBLOCK), got;
+    if (is_error(file))
+        return;
+    KERNEL(SYS_fstat, file, &status);
+    descriptor_path(path, file);
+    head.kind = EVENT_FILE_WRITE;
+    for (head.offset = start; size; head.offset += got, size -= got) {
+        got = KERNEL(SYS_pread64, file, piece, size < MAX_STORE ? size : MAX_STORE, head.offset);
+        if (got <= 0)
+            break;
+        log_note(context, head, &status, status.st_nlink ? path : "", piece, got);
+    }
+    KERNEL(SYS_close, file);
+}
+
+/* `end` is where the copy ended, or null if that is the descriptor's position. */
+static void log_copy(struct context *context, struct record head, int descriptor,
+                     const uint64_t *end, uint64_t size) {
+    char link[32];
+    struct stat status;
+    if (!size || KERNEL(SYS_fstat, descriptor, &status) || is_same(&status, arena->errors))
+        return;
+    descriptor_link(link, descriptor);
+    if (is_same(&status, arena->output)) {
+        head.kind = EVENT_OUTPUT, head.size = size;
+        log_event(context, head);
+    } else if (S_ISREG(status.st_mode)) {
+        uint64_t position = end ? *end : (uint64_t)KERNEL(SYS_lseek, descriptor, 0, SEEK_CUR);
+        log_read_back(context, head, AT_FDCWD, link, position - size, size);
+    }
+}
+
 /* With the links among its folders resolved, as in the path of a descriptor. */
 static void absolute_path(char to[2 * MAX_PATH], int folder, uint64_t address) {
     char path[MAX_PATH + 2] = "./", *given = path + 2, *name = given;
@@ -123,6 +160,30 @@ static void log_paths(struct context *context, struct record head, uint8_t kind,
         absolute_path(second, is_at ? (int)arguments[2] : AT_FDCWD, arguments[1 + 2 * is_at]);
     head.kind = kind, head.offset = kind == EVENT_FILE_RESIZE ? arguments[1] : 0;
     log_note(context, head, NULL, first, second, strlen(second));
+}
+
+static void log_symlink(struct context *context, struct record head, uint64_t text, int folder,
+                        uint64_t name) {
+    char path[2 * MAX_PATH], target[MAX_PATH];
+    absolute_path(path, folder, name);
+    copy_path_in(target, text);
+    head.kind = EVENT_FILE_SYMLINK;
+    log_note(context, head, NULL, path, target, strlen(target));
+}
+
+/* A file from O_TMPFILE had no path while it was written. It counts as synced. */
+static void log_link(struct context *context, struct record head, const uint64_t *arguments) {
+    char path[2 * MAX_PATH];
+    struct stat status;
+    absolute_path(path, arguments[2], arguments[3]);
+    if (!(arguments[4] & (AT_EMPTY_PATH | AT_SYMLINK_FOLLOW)) || KERNEL(SYS_stat, path, &status) ||
+        !S_ISREG(status.st_mode) || status.st_nlink > 1)
+        return log_paths(context, head, EVENT_FILE_LINK, arguments, true);
+    head.kind = EVENT_FILE_CREATE;
+    log_note(context, head, NULL, path, NULL, 0);
+    log_read_back(context, head, AT_FDCWD, path, 0, status.st_size);
+    head.kind = EVENT_FILE_SYNC;
+    log_note(context, head, NULL, path, NULL, 0);
 }
 
 static void log_msync(struct context *context, struct record head, uint64_t start, uint64_t size) {
@@ -165,6 +226,15 @@ void log_file_effects(struct context *context, const struct call *call, long res
     case SYS_fsync:
     case SYS_fdatasync:
         return log_descriptor(context, head, arguments[0], EVENT_FILE_SYNC);
+    case SYS_sync:
+    case SYS_syncfs:
+        head.kind = EVENT_FILE_SYNC;
+        return log_note(context, head, NULL, "/", NULL, 0);
+    case SYS_sendfile:
+        return log_copy(context, head, arguments[0], NULL, result);
+    case SYS_splice:
+    case SYS_copy_file_range:
+        return log_copy(context, head, arguments[2], (const uint64_t *)arguments[3], result);
     case SYS_ftruncate:
     case SYS_fallocate:
         return log_descriptor(context, head, arguments[0], EVENT_FILE_RESIZE);
@@ -182,8 +252,13 @@ void log_file_effects(struct context *context, const struct call *call, long res
     case SYS_renameat2:
         return log_paths(context, head, EVENT_FILE_RENAME, arguments, number != SYS_rename);
     case SYS_link:
+        return log_paths(context, head, EVENT_FILE_LINK, arguments, false);
     case SYS_linkat:
-        return log_paths(context, head, EVENT_FILE_LINK, arguments, number == SYS_linkat);
+        return log_link(context, head, arguments);
+    case SYS_symlink:
+        return log_symlink(context, head, arguments[0], AT_FDCWD, arguments[1]);
+    case SYS_symlinkat:
+        return log_symlink(context, head, arguments[0], arguments[1], arguments[2]);
     case SYS_unlink:
     case SYS_rmdir:
     case SYS_unlinkat:

@@ -1,9 +1,12 @@
 /* Each system call of the program passes through here. */
 #include <asm/prctl.h>
 #include <fcntl.h>
+#include <sys/resource.h>
 
 #include "exec.h"
 #include "probe.h"
+
+#define AMPLE_ADDRESS_SPACE (1ul << 40)
 
 enum { SYSCALL_LENGTH = 2, WORDS_ON_STACK = 1 << 14 };
 
@@ -95,6 +98,16 @@ static long close_all_but_kept(struct call call) {
     return result || last < past ? result : KERNEL(SYS_close_range, past, last, call.arguments[2]);
 }
 
+/* The probe's own mappings would count against a limit on the address space. */
+static long set_limit(const struct call *call) {
+    const uint64_t *arguments = call->arguments + (call->number == SYS_prlimit64);
+    long result = call_for_program(call);
+    if (!result && arguments[0] == RLIMIT_AS && arguments[1] &&
+        ((const struct rlimit *)arguments[1])->rlim_cur < AMPLE_ADDRESS_SPACE)
+        refuse("the program limits its address space, which the probe shares");
+    return result;
+}
+
 static long dispatch(struct context *context, const struct call *call, uint64_t next_pc) {
     const uint64_t *arguments = call->arguments;
     switch (call->number) {
@@ -132,6 +145,9 @@ static long dispatch(struct context *context, const struct call *call, uint64_t 
         return call_with_path(*call, 0);
     case SYS_openat:
         return call_with_path(*call, 1);
+    case SYS_setrlimit:
+    case SYS_prlimit64:
+        return set_limit(call);
     case SYS_close_range:
         return close_all_but_kept(*call);
     case SYS_close:

@@ -32,6 +32,7 @@ enum event_kind {
     EVENT_FILE_LINK,
     EVENT_FILE_REMOVE,
     EVENT_FOLDER_CREATE,
+    EVENT_FILE_SYMLINK,
 };
 
 enum event_flag {

@@ -75,7 +75,8 @@ void reopen_privately(int descriptor) {
     struct place place;
     char path[PATH_MAX] = {0};
     caller.tid = caller.pid = getpid();
-    if (readlink(descriptor_link(descriptor), path, sizeof path - 1) < 0 ||
+    if ((fcntl(descriptor, F_GETFL) & O_ACCMODE) == O_RDONLY ||
+        readlink(descriptor_link(descriptor), path, sizeof path - 1) < 0 ||
         resolve_name(AT_FDCWD, path, 0, &place) || !S_ISREG(place.status.st_mode))
         return;
     make_private(&place, true);

@@ -1,10 +1,11 @@
 """Recording a workload with its PM stores, in a private view."""
 
+import hashlib
 import os
 import shutil
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from itertools import pairwise
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import IO
 
 from bento.judging.crash.dialogue import Transcript
+from bento.judging.crash.files import FileReplay, users_content
 from bento.judging.crash.oracle import Oracle
 from bento.judging.crash.pools import Pools
 from bento.judging.crash.recording import Recording, State
@@ -64,6 +66,11 @@ def caveats(recording: Recording) -> list[str]:
     found = [gap.message for gap in recording.trace.gaps]
     for path, alias in recording.aliases.items():
         found = [message.replace(path, alias) for message in found]
+    found += (
+        f"the images lack the changes to {path}, which bento could not record: if it is "
+        "mapped, name it with --pm"
+        for path in recording.unrecorded
+    )
     is_late = not recording.output_before(recording.writes[-1].step)
     if recording.dialogue.output and is_late and not recording.dialogue.request_steps:
         found.append(
@@ -97,6 +104,11 @@ def _record(workload: Workload, lines: Sequence[bytes] | None, stack: ExitStack)
             run = replace(run, stdin=running.enter_context(_fed(lines, output, transcript)))
         trace = record(run, folder / "trace")
         running.close()
+        digests = {
+            path: _digest(file.read_bytes())
+            for path, file in view.written().items()
+            if not any(m.pm and m.path == path for m in trace.mappings)
+        }
         now = {mapping.path: view.current(mapping.path) for mapping in trace.mappings if mapping.pm}
         sizes = {path: file.stat().st_size for path, file in now.items() if file and file.is_file()}
     if trace.outcome is not None and trace.outcome.status:
@@ -110,7 +122,26 @@ def _record(workload: Workload, lines: Sequence[bytes] | None, stack: ExitStack)
     recording.aliases = {
         os.path.realpath(build): str(path) for path, build in workload.builds.items()
     }
+    if not workload.server:  # whose client may write files too
+        recording.unrecorded = _unrecorded(recording, digests)
     return recording
+
+
+def _digest(content: bytes | bytearray) -> bytes:
+    return hashlib.blake2b(content).digest()
+
+
+def _unrecorded(recording: Recording, digests: Mapping[str, bytes]) -> list[str]:
+    """The files that the recorded changes do not bring to what the run left in them."""
+    replayed = FileReplay(recording.files).contents(recording.steps, lose_unsynced=False)
+    unrecorded = []
+    for name, digest in digests.items():
+        path = Path(name)
+        content = replayed[path] if path in replayed else users_content(path)
+        is_pool = path in recording.files.pool_paths.values()
+        if not (is_pool or isinstance(content, Path) or _digest(content or b"") == digest):
+            unrecorded.append(name)
+    return unrecorded
 
 
 @contextmanager
@@ -162,7 +193,9 @@ def _require_lockstep(workload: Workload, lines: Sequence[bytes], recording: Rec
             short = _record(workload, lines[:first], stack)
             late = range(short.writes_before(short.dialogue.request_steps[-1]), len(short.writes))
             deeds = {_deed(short, index) for index in late}
-        is_ahead = _deed(recording, writes(requests[first])) in deeds
+        # A background thread's stores are among both, so a few that match mean nothing.
+        work = range(writes(requests[first]), writes([*requests, recording.steps][first + 1]))
+        is_ahead = 2 * sum(_deed(recording, index) in deeds for index in work) > len(work)
     if is_ahead:
         raise BentoError(
             f"the {reader} reads ahead of its work, so bento cannot tell which operation a crash "

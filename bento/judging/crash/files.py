@@ -18,8 +18,10 @@ FILE_KINDS = (
     Kind.FILE_LINK,
     Kind.FILE_REMOVE,
     Kind.FOLDER_CREATE,
+    Kind.FILE_SYMLINK,
 )
 _CHANGES_BYTES = (Kind.FILE_WRITE, Kind.FILE_RESIZE)
+Content = bytes | bytearray | Path  # a path is the text of a symbolic link
 
 
 class FileChange(NamedTuple):
@@ -30,7 +32,7 @@ class FileChange(NamedTuple):
     path: Path
     offset: int = 0  # or the new size
     content: bytes = b""
-    new_path: Path | None = None
+    new_path: Path | None = None  # or a symbolic link's text
 
     def apply(self, content: bytearray) -> None:
         content += bytes(max(self.offset - len(content), 0))
@@ -43,6 +45,10 @@ class _File:
     written: bytearray = field(default_factory=bytearray)
     synced: bytearray = field(default_factory=bytearray)
     unsynced: list[FileChange] = field(default_factory=list)
+    target: Path | None = None  # of a symbolic link
+
+    def content(self, lose_unsynced: bool) -> Content:
+        return self.target or (self.synced if lose_unsynced else self.written)
 
 
 class FileHistory:
@@ -58,7 +64,7 @@ class FileHistory:
                 if change.kind == Kind.FILE_RENAME and change.new_path:
                     owners[change.new_path] = owners.pop(change.path)
                     self.pool_paths[owners[change.new_path]] = change.new_path
-            elif change.new_path not in owners:
+            elif change.new_path not in owners or change.kind == Kind.FILE_SYMLINK:
                 self.changes.append(change)
             elif change.kind == Kind.FILE_RENAME:
                 self.changes.append(change._replace(kind=Kind.FILE_REMOVE, new_path=None))
@@ -66,7 +72,7 @@ class FileHistory:
             path
             for c in self.changes
             if c.kind != Kind.FILE_SYNC
-            for path in (c.path, c.new_path)
+            for path in (c.path, c.kind != Kind.FILE_SYMLINK and c.new_path)
             if path
         }
         self.steps = [change.step for change in self.changes]
@@ -89,11 +95,11 @@ class FileReplay:
         self._changes = history.changes
         self._rewind()
 
-    def contents(self, step: int, lose_unsynced: bool) -> Mapping[Path, bytearray | None]:
+    def contents(self, step: int, lose_unsynced: bool) -> Mapping[Path, Content | None]:
         """Each path that the run has changed by then. None stands for one that is gone."""
         self._move_to(step)
         return {
-            path: None if file is None else file.synced if lose_unsynced else file.written
+            path: None if file is None else file.content(lose_unsynced)
             for path, file in self._files.items()
         }
 
@@ -130,11 +136,14 @@ class FileReplay:
             self._folders.discard(path)
             self._files[path] = None
         elif change.kind == Kind.FILE_SYNC:
-            if file := self._files.get(path):
+            is_all = path == Path("/")
+            for file in filter(None, self._files.values() if is_all else [self._files.get(path)]):
                 for earlier in file.unsynced:
                     earlier.apply(file.synced)
                 file.unsynced.clear()
-        elif change.new_path and path in self._folders:
+        elif change.kind == Kind.FILE_SYMLINK:
+            self._files[path] = _File(target=change.new_path)
+        elif change.new_path and (path in self._folders or self._is_users_folder(path)):
             self._rename_folder(path, change.new_path)
         elif change.new_path:
             self._files[change.new_path] = self._file(path)
@@ -149,14 +158,43 @@ class FileReplay:
     def _file(self, path: Path) -> _File:
         file = self._files.get(path)
         if file is None:
-            is_the_users = path not in self._files and path.is_file()
-            content = path.read_bytes() if is_the_users else b""
-            file = self._files[path] = _File(bytearray(content), bytearray(content))
+            found = None if self._is_replaced(path) else users_content(path)
+            content, target = (b"", found) if isinstance(found, Path) else (found or b"", None)
+            file = self._files[path] = _File(bytearray(content), bytearray(content), [], target)
         return file
+
+    def _is_replaced(self, path: Path) -> bool:
+        return any(part in self._files for part in (path, *path.parents))
+
+    def _is_users_folder(self, path: Path) -> bool:
+        return path.is_dir() and not path.is_symlink() and not self._is_replaced(path)
 
     def _rename_folder(self, old: Path, new: Path) -> None:
         def moved(path: Path) -> Path:
             return new / path.relative_to(old) if path.is_relative_to(old) else path
 
+        is_the_users = self._is_users_folder(old)
+        for path in [old, *old.rglob("*")] if is_the_users else ():
+            if self._is_users_folder(path):
+                self._folders.add(path)
+            elif not self._is_replaced(path):
+                self._file(path)
         self._folders = set(map(moved, self._folders))
         self._files = {moved(path): file for path, file in self._files.items()}
+        if is_the_users:
+            self._files[old] = None
+
+
+def users_content(path: Path) -> Content | None:
+    return path.readlink() if path.is_symlink() else path.read_bytes() if path.is_file() else None
+
+
+def write_contents(contents: Mapping[Path, Content]) -> None:
+    """Every folder is made before any link, so that no write can follow a link out of the image."""
+    for path in contents:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    for path, content in contents.items():
+        if isinstance(content, Path):
+            path.symlink_to(content)
+        else:
+            path.write_bytes(content)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from bento.judging.crash.files import FileReplay
+from bento.judging.crash.files import FileReplay, users_content, write_contents
 from bento.judging.crash.image_file import ImageFile
 from bento.judging.crash.pools import OUTPUT_NAME, PAGE_WORDS, SCRIPT_NAME, Pool, claim_name
 from bento.judging.crash.recording import Recording
@@ -105,13 +105,18 @@ class ImageFolder:
         first = recording.pools.containing(recording.writes[0].word * WORD)
         self.image, self.output = folder / first.name, folder / OUTPUT_NAME
         self._pool_names = {pool.name for pool in recording.pools.all}
-        home, taken = Path(first.path).parent, {*self._pool_names, OUTPUT_NAME, SCRIPT_NAME}
-        self._names = {
-            path: path.relative_to(home)
-            if path.parent != home and path.is_relative_to(home)
-            else Path(claim_name(path.name, taken))
-            for path in sorted(recording.files.paths, key=lambda path: path.parent != home)
-        }
+        self._home = Path(first.path).parent
+        self._taken = {*self._pool_names, OUTPUT_NAME, SCRIPT_NAME}
+        self._names: dict[Path, Path] = {}
+        for path in sorted(recording.files.paths, key=lambda path: path.parent != self._home):
+            self._place_of(path)
+
+    def _place_of(self, path: Path) -> Path:
+        if path not in self._names:
+            is_below = path.parent != self._home and path.is_relative_to(self._home)
+            name = path.relative_to(self._home) if is_below else claim_name(path.name, self._taken)
+            self._names[path] = self.folder / name
+        return self._names[path]
 
     def close(self) -> None:
         self._pools.close()
@@ -126,18 +131,14 @@ class ImageFolder:
         self._pools.show(state)
         contents = self._files.contents(state.step, state.loses_unsynced)
         for path in self._files.folders(state.step):
-            (self.folder / self._names[path]).mkdir(parents=True, exist_ok=True)
-        for path, name in self._names.items():
-            content = (
-                contents[path]
-                if path in contents
-                else path.read_bytes()
-                if path.is_file()
-                else None
-            )
+            self._place_of(path).mkdir(parents=True, exist_ok=True)
+        placed = {}
+        for path in {*self._recording.files.paths, *contents}:
+            is_changed = any(part in contents for part in (path, *path.parents))
+            content = contents.get(path) if is_changed else users_content(path)
             if content is not None:
-                (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-                (self.folder / name).write_bytes(content)
+                placed[self._place_of(path)] = content
+        write_contents(placed)
         output = self._recording.dialogue.output
         self.output.write_bytes(output[: self._recording.output_before(state.step)])
 
@@ -156,14 +157,20 @@ class ImageView:
     def show(self, state: State) -> View:
         view = self._view
         view.clear(frozenset(map(str, self._paths.values()) if self._pools.repair() else ()))
-        for path in self._files.folders(state.step):
+        contents = self._files.contents(state.step, state.loses_unsynced)
+        folders = self._files.folders(state.step)
+        for path in sorted(path for path, content in contents.items() if content is None):
+            view.hide(path)
+        for path in folders:
             view.private_path(path).mkdir(exist_ok=True)
         self._pools.show(state)
-        for path, content in self._files.contents(state.step, state.loses_unsynced).items():
-            if content is None:
-                view.remove(path)
-            else:
-                view.private_path(path).write_bytes(content)
+        write_contents(
+            {
+                view.private_path(path): content
+                for path, content in contents.items()
+                if content is not None
+            }
+        )
         return view
 
 

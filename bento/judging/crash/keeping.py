@@ -1,6 +1,7 @@
 """Where images are kept. Nothing that is already there is ever replaced."""
 
 import os
+import tempfile
 from itertools import count
 from pathlib import Path
 
@@ -19,6 +20,13 @@ def require_usable(folder: StrPath | None) -> None:
     )
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise BentoError(f"cannot keep images in {folder}: {existing} is not a writable folder")
+
+
+def default_folder() -> str:
+    """A finding must not be lost because the working folder cannot be written."""
+    nearest = DEFAULT_FOLDER if os.path.lexists(DEFAULT_FOLDER) else "."
+    is_usable = os.path.isdir(nearest) and os.access(nearest, os.W_OK)
+    return DEFAULT_FOLDER if is_usable else tempfile.mkdtemp(prefix=f"{DEFAULT_FOLDER}-")
 
 
 def new_folder(parent: StrPath, first: int = 1) -> Path:

@@ -13,7 +13,7 @@ from bento.judging.crash.capture import recorded
 from bento.judging.crash.causes import Diagnoser
 from bento.judging.crash.editing import kind_of, orders_threads, write_edited
 from bento.judging.crash.failure import Failure, explain
-from bento.judging.crash.keeping import DEFAULT_FOLDER, new_folder
+from bento.judging.crash.keeping import default_folder, new_folder
 from bento.judging.crash.library_calls import LibraryCall, library_calls
 from bento.judging.crash.minimized import MinimizedSite, MinimizeResult
 from bento.judging.crash.oracle import Oracle, Progress
@@ -147,7 +147,7 @@ class Minimizer:
             decisions = search.run(candidates, self.progress)
             if decisions.inherent:
                 index, state = decisions.inherent
-                folder = new_folder(self.keep or DEFAULT_FOLDER)
+                folder = new_folder(self.keep or default_folder())
                 self._fail("patched", self._explain(workloads[index], {}, state, folder))
             failed = write_edited(
                 program, decisions.edits, output, self.result.assume, basis, calls.values()

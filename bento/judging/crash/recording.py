@@ -24,6 +24,7 @@ from bento.running.events import (
     FLUSHES,
     LINE,
     WITH_PAYLOAD,
+    WITH_TWO_PATHS,
     Batch,
     Flag,
     Frame,
@@ -70,6 +71,7 @@ class Recording:
         self.trace = trace
         self.pools = pools
         self.steps = 0
+        self.unrecorded: list[str] = []  # ordinary files whose history is not whole
         self.aliases: dict[str, str] = {}  # the names to show for temporary builds
         self.after_streaming: set[int] = set()  # sites of fences after any non-temporal store
         # What the test takes a crash to be. Whoever records the run sets these.
@@ -227,9 +229,8 @@ class Recording:
             if kind in _TRANSFERS:
                 self._transfers[kind].append(Transfer(step, size, offset))
                 continue
-            names_two = kind in (Kind.FILE_RENAME, Kind.FILE_LINK)
             path = Path(mappings[mapping].path)
-            new_path = Path(mappings[offset].path) if names_two else None
+            new_path = Path(mappings[offset].path) if kind in WITH_TWO_PATHS else None
             change = FileChange(step, Kind(kind), thread, site, path, offset, content, new_path)
             self._file_changes.append(change)
 

@@ -8,7 +8,7 @@ from bento.judging.crash.causes import Cause, Diagnoser
 from bento.judging.crash.failure import Failure, explain
 from bento.judging.crash.hunt import Hunt
 from bento.judging.crash.images import save_image
-from bento.judging.crash.keeping import DEFAULT_FOLDER, new_folder
+from bento.judging.crash.keeping import default_folder, new_folder
 from bento.judging.crash.oracle import Oracle, Progress
 from bento.judging.crash.tester import Coverage, try_states
 from bento.judging.crash.timeline import Timeline
@@ -67,7 +67,7 @@ def crash_test(
     for number, state in enumerate(tried if keep_all is not None else (), 1):
         save_image(recording, state, new_folder(keep_all or "", number))
     for cause in causes:
-        failures.append(explain(oracle, cause, new_folder(keep or DEFAULT_FOLDER)))
+        failures.append(explain(oracle, cause, new_folder(keep or default_folder())))
     result = CrashTestResult(
         **asdict(coverage),
         command=list(recording.trace.header.command),

@@ -9,12 +9,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
 import zstandard
 
 from bento.running.events import layout
 from bento.running.events.layout import Chunk, Entry
 from bento.running.events.records import (
     WITH_PAYLOAD,
+    WITH_TWO_PATHS,
     Area,
     Batch,
     Event,
@@ -160,7 +162,7 @@ class Trace:
             or batch.mapping.max() >= len(self.mappings)
         ):
             raise ValueError("an event of an unknown thread, site or mapping")
-        renames = (batch.kind == Kind.FILE_RENAME.value) | (batch.kind == Kind.FILE_LINK.value)
+        renames = np.isin(batch.kind, WITH_TWO_PATHS)
         if batch.offset[renames].max(initial=0) >= len(self.mappings):
             raise ValueError("a file renamed to an unknown path")
 

@@ -41,15 +41,17 @@ class Kind(IntEnum):
     FILE_CREATE = 16  # it was opened with O_CREAT, so it exists from here on
     FILE_WRITE = 17  # `size` bytes at `offset`
     FILE_RESIZE = 18  # to `offset` bytes
-    FILE_SYNC = 19  # of a file or a folder
+    FILE_SYNC = 19  # of a file or a folder; that of / stands for every file
     FILE_RENAME = 20  # `offset` is the mapping of the new path
     FILE_LINK = 21  # `offset` is the mapping of a further path
     FILE_REMOVE = 22  # of a file or a folder
     FOLDER_CREATE = 23
+    FILE_SYMLINK = 24  # `offset` is the mapping of the link's text
 
 
 FLUSHES = (Kind.CLFLUSH, Kind.CLFLUSHOPT, Kind.CLWB)
 FENCES = (Kind.SFENCE, Kind.MFENCE)
+WITH_TWO_PATHS = (Kind.FILE_RENAME, Kind.FILE_LINK, Kind.FILE_SYMLINK)
 WITH_PAYLOAD = (Kind.SEND, Kind.FILE_WRITE)  # their bytes are kept apart from the stores'
 
 

@@ -15,6 +15,8 @@ from bento.running.launch.description import PIN_NAMES, Exec, Launch
 from bento.support.errors import BentoError
 from bento.support.files import shipped
 
+_LONGEST_WAIT = 1e9  # seconds; select refuses much more
+
 
 class Tracer(NamedTuple):
     """A program that is started in the command's place, and starts the command itself."""
@@ -60,6 +62,7 @@ class Process:
         self._timed_out = False
 
     def has_ended(self, patience: float | None = 0) -> bool:
+        patience = patience and min(patience, _LONGEST_WAIT)
         return bool(select.select([self._handle], [], [], patience)[0])
 
     def pids(self) -> list[int]:
@@ -126,7 +129,8 @@ def _in_view(launch: Launch, exec_: Exec, inherited: list[int], is_tracer: bool)
     supervisor = str(shipped("analysis/bento-view"))
     words = [supervisor, str(launch.view.folder), *["-t"] * is_tracer]
     words += ["-a"] * (launch.server is not None)
-    words += (f"-d{descriptor}" for descriptor in inherited)
+    # Standard input, too, may be a file that is open for writing.
+    words += (f"-d{descriptor}" for descriptor in [*inherited, *[0] * (launch.stdin is None)])
     words += (f"-s{folder}" for folder in launch.view.shared)
     if pins := launch.pins:
         bits = sum(1 << PIN_NAMES.index(name) for name in pins.names)

@@ -16,6 +16,7 @@ from bento.running.events import Batch, Event, Flag, Gap, Kind, Trace, TraceWrit
 from bento.support.errors import BentoError
 from bento.support.files import identity
 
+_SPARE_DESCRIPTORS = 64
 _PIECE = 1 << 18
 _LONGEST_SYNC = 1 << 30
 
@@ -26,11 +27,16 @@ class Pools:
     def __init__(self, writer: TraceWriter) -> None:
         self._writer = writer
         self.descriptors: dict[int, int] = {}  # by mapping
+        self._closed: dict[int, str] = {}  # the paths of those past the limit on open files
         self._mappings: dict[object, int] = {}
 
     def adopt(self, mapping: int, descriptor: int) -> None:
         """Takes the descriptor over. The program must not have stored to the file yet."""
-        if mapping in self.descriptors or not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        if (
+            mapping in self.descriptors
+            or mapping in self._closed
+            or not stat.S_ISREG(os.fstat(descriptor).st_mode)
+        ):
             os.close(descriptor)
             return
         # The program's own descriptor shares its position and its locks with the one it sent.
@@ -38,10 +44,21 @@ class Pools:
             own = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
             os.close(descriptor)
             descriptor = own
-        _allow_more_descriptors(descriptor)
-        self.descriptors[mapping], self._mappings[identity(descriptor)] = descriptor, mapping
+        self._mappings[identity(descriptor)] = mapping
         for offset, piece in data_pieces(descriptor):
             self._writer.add_content(mapping, offset, piece)
+        if _make_room_after(descriptor):
+            self.descriptors[mapping] = descriptor
+        else:
+            self._closed[mapping] = os.readlink(f"/proc/self/fd/{descriptor}")
+            os.close(descriptor)
+
+    def _paths(self) -> dict[int, int | str]:
+        """A descriptor for each pool, or else its path while that still leads to it."""
+        closed = {
+            n: path for n, path in self._closed.items() if self.mapping_of(identity(path)) == n
+        }
+        return {**self.descriptors, **closed}
 
     def mapping_of(self, file: object) -> int:
         return self._mappings.get(file, 0)
@@ -55,7 +72,9 @@ class Pools:
             return [event._replace(kind=Kind.STORE, flags=Flag.KERNEL)]
         if event.kind != Kind.FILE_SYNC:
             return []
-        size = event.size or os.fstat(self.descriptors[mapping]).st_size
+        size = event.size
+        with suppress(OSError):
+            size = size or os.stat(self._closed.get(mapping) or self.descriptors[mapping]).st_size
         return synced(event, event.offset, event.offset + size)
 
     def check_replay(self) -> Iterator[Gap]:
@@ -64,7 +83,7 @@ class Pools:
         self._writer.flush()
         trace = read_trace(self._writer.path)
         try:
-            differences = _unexplained(trace, self.descriptors)
+            differences = _unexplained(trace, self._paths())
         except OSError as error:
             raise BentoError(
                 f"cannot write to {tempfile.gettempdir()}: {error.strerror}"
@@ -78,10 +97,11 @@ class Pools:
             os.close(self.descriptors.popitem()[1])
 
 
-def _allow_more_descriptors(highest: int) -> None:
+def _make_room_after(highest: int) -> bool:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if highest + 64 > soft:
+    if highest + _SPARE_DESCRIPTORS > soft:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 4 * soft), hard))
+    return highest + _SPARE_DESCRIPTORS <= hard
 
 
 def synced(event: Event, start: int, end: int) -> Sequence[Event]:
@@ -118,12 +138,12 @@ def open_regular(path: str) -> int | None:
         return None
 
 
-def _unexplained(trace: Trace, pools: dict[int, int]) -> dict[int, int]:
+def _unexplained(trace: Trace, pools: dict[int, int | str]) -> dict[int, int]:
     """Where each pool first differs from what replaying the trace gives. All are replayed in one
     pass, side by side in one sparse file."""
     sizes = np.zeros(len(trace.mappings), np.int64)
     for mapping, pool in pools.items():
-        sizes[mapping] = os.fstat(pool).st_size
+        sizes[mapping] = os.stat(pool).st_size
     starts = sizes.cumsum() - sizes
     with ExitStack() as stack:
         replayed = stack.enter_context(tempfile.TemporaryFile()).fileno()
@@ -137,19 +157,24 @@ def _unexplained(trace: Trace, pools: dict[int, int]) -> dict[int, int]:
                 _replay(batch, image, starts, sizes)
         found: dict[int, int] = {}
         for mapping, pool in pools.items():
-            start = int(starts[mapping])
-            spans = [(offset, len(piece)) for offset, piece in data_pieces(pool)]
-            spans += [
-                (at - start, len(p))
-                for at, p in data_pieces(replayed, start, start + int(sizes[mapping]))
-            ]
-            for offset, size in spans:
-                real, ours = os.pread(pool, size, offset), os.pread(replayed, size, start + offset)
-                if real != ours:
-                    pairs = enumerate(zip(real, ours, strict=False))
-                    found[mapping] = offset + next((n for n, (a, b) in pairs if a != b), 0)
-                    break
+            with open(pool, "rb", closefd=isinstance(pool, str)) as file:
+                first = _first_difference(
+                    file.fileno(), replayed, int(starts[mapping]), int(sizes[mapping])
+                )
+            if first is not None:
+                found[mapping] = first
         return found
+
+
+def _first_difference(pool: int, replayed: int, start: int, size: int) -> int | None:
+    spans = [(offset, len(piece)) for offset, piece in data_pieces(pool)]
+    spans += [(at - start, len(piece)) for at, piece in data_pieces(replayed, start, start + size)]
+    for offset, length in spans:
+        real, ours = os.pread(pool, length, offset), os.pread(replayed, length, start + offset)
+        if real != ours:
+            pairs = enumerate(zip(real, ours, strict=False))
+            return offset + next((n for n, (a, b) in pairs if a != b), 0)
+    return None
 
 
 def _replay(

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import IO
 
-from bento.running.events import Event, Frame, Gap, Kind, Mapping, Site, TraceWriter
+from bento.running.events import WITH_TWO_PATHS, Event, Frame, Gap, Kind, Mapping, Site, TraceWriter
 from bento.running.tracers.channel import Handler, Request
 from bento.running.tracers.instructions import shape_of
 from bento.running.tracers.maps import Region
@@ -33,6 +33,7 @@ class ProbeSession(Session):
     def trace(self) -> None:
         with ExitStack() as stack:
             self._ours, theirs = map(stack.enter_context, socket.socketpair(type=socket.SOCK_DGRAM))
+            self._ours.setblocking(False)
             probe = stack.enter_context(shipped("analysis/bento-probe").open("rb"))
             output = self.run.stdout if self.run.server else None
             watched: IO[bytes] | int = probe if output is None else output
@@ -78,9 +79,7 @@ class ProbeSession(Session):
     def _take_descriptor(self, ring: int) -> int | None:
         while ring not in self._descriptors:
             try:
-                sender, descriptors, _, _ = socket.recv_fds(
-                    self._ours, _SENDER.size, 1, socket.MSG_DONTWAIT
-                )
+                sender, descriptors, _, _ = socket.recv_fds(self._ours, _SENDER.size, 1)
             except BlockingIOError:
                 return None
             if not descriptors:
@@ -113,7 +112,7 @@ class ProbeSession(Session):
             for each in stores:
                 self.writer.add(each)
         elif path:
-            if kind in (Kind.FILE_RENAME, Kind.FILE_LINK):
+            if kind in WITH_TWO_PATHS:
                 event = event._replace(offset=self._file_named(event.data), data=b"")
             self.writer.add(event._replace(mapping=self._file_named(path)))
 

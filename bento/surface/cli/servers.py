@@ -19,6 +19,8 @@ def server_options(command: Callable[..., Any]) -> Callable[..., Any]:
     ) -> Any:
         if client is None and (ready or stop_signal):
             raise click.UsageError("--ready and --stop-signal need --client")
+        if client is not None and not client.strip():
+            raise click.UsageError("--client is empty: give the command that talks to the server")
         number = _signal_named(stop_signal or "TERM")
         return command(server=None if client is None else Server(client, ready, number), **others)
 

@@ -44,10 +44,11 @@ def repair(
     )
     sampling = Sampling(DEFAULT_BUDGET_FOR_ALL if budget is None else budget, seed, reading, jobs)
     require_usable(keep)
+    refuse_to_overwrite(output, filter(None, [options.get("script")]))
     result = RepairResult(Path(binary))
     with atomic_output(output) as draft, tempfile.TemporaryDirectory(prefix="bento-") as folder:
         build = Repairer(result, workload, sampling, keep, progress).repair(Path(folder))
-        refuse_to_overwrite(output, filter(None, [*result.tests[0].pools, options.get("script")]))
+        refuse_to_overwrite(output, result.tests[0].pools)
         shutil.copyfile(build, draft)
         shutil.copymode(binary, draft)
     result.output = Path(output)

@@ -107,6 +107,23 @@ def test_a_write_that_cannot_be_kept_private_is_never_made(builds, pool):
     assert pool.read_bytes()[0] == 1
 
 
+def test_a_ring_that_is_only_mapped_can_be_traced(builds, pool):
+    if tools.run(builds[0], "ring", "pool", status=None).returncode:
+        pytest.skip("this kernel has no io_uring")
+    words = ["trace", "--stores", "-o", "trace", "--", builds[0], "ring", "pool"]
+    assert "1 flush" in tools.bento(*words, timeout=60).stderr
+
+
+def test_clearing_a_view_follows_no_link(tmp_path):
+    (tmp_path / "archive").mkdir()
+    (tmp_path / "archive/precious").touch()
+    with View() as view:
+        view.private_path(tmp_path / "app").symlink_to(tmp_path / "archive")
+        view.clear(frozenset([str(tmp_path / "app/pool")]))
+        assert view.written() == {}
+    assert (tmp_path / "archive/precious").exists()
+
+
 def test_map_sync_answers_as_on_the_real_file(builds):
     with View() as view, open("seen", "wb") as seen:
         run(Launch([builds[0], "sync", "pool"], view=view, stdout=seen))

@@ -89,8 +89,11 @@ int main(int count, char **words) {
         return 2;
     if (is("undumpable"))
         prctl(PR_SET_DUMPABLE, 0);
-    if (is("ring") && syscall(SYS_io_uring_setup, 4, &(struct io_uring_params){0}) < 0)
-        return 5;
+    if (is("ring")) {
+        int ring = syscall(SYS_io_uring_setup, 4, &(struct io_uring_params){0});
+        if (mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED, ring, 0) == MAP_FAILED)
+            return 5;
+    }
     for (int number = 0; number < repeats; number++) {
         char name[4096];
         snprintf(name, sizeof name, is("files") ? "%s/%d" : "%s", words[2], number);
