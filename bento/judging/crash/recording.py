@@ -3,7 +3,7 @@
 import os
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -37,6 +37,7 @@ MAX_WRITES = 30_000_000
 MAX_STEPS = 100_000_000
 _BARRIERS = (*FLUSHES, *FENCES, Kind.LOCKED, Kind.MSYNC)
 _TRANSFERS = (Kind.OUTPUT, Kind.INPUT, Kind.SEND)
+_SENDING_CALLS = (1, 20, 44, 46)  # write, writev, sendto and sendmsg
 _ROWS_PER_PASS = 1 << 20
 
 _Steps = NDArray[np.int64]
@@ -179,6 +180,7 @@ class Recording:
 
     def _read(self) -> tuple[Writes, Barriers]:
         splitter, writes, barriers, words = StoreSplitter(self.pools), [], [], 0
+        cut_short: dict[int, int | None] = {}
         for batch in chain([Batch.of([])], self.trace.batches()):
             stores = batch.kind == Kind.STORE.value
             # A locked store takes two steps: it is a fence, and then a store.
@@ -191,6 +193,10 @@ class Recording:
             writes.append(splitter.split(batch, steps))
             barriers.append(self._barriers(batch, steps - is_locked, np.flatnonzero(is_barrier)))
             self._note_external(batch, steps, np.flatnonzero(is_external))
+            threads, from_end = np.unique(batch.thread[::-1], return_index=True)
+            for thread, row in zip(threads.tolist(), len(batch) - 1 - from_end, strict=True):
+                is_sending = batch.kind[row] == Kind.SYSCALL and batch.offset[row] in _SENDING_CALLS
+                cut_short[thread] = int(steps[row]) if is_sending else None
             words += len(writes[-1])
             if words > MAX_WRITES or self.steps > MAX_STEPS:
                 raise BentoError(
@@ -199,7 +205,15 @@ class Recording:
                 )
         if self.trace.damage:
             raise BentoError(self.trace.damage)
+        self._add_last_sends(filter(None, cut_short.values()))
         return joined(writes), joined(barriers)
+
+    def _add_last_sends(self, steps: Iterable[int]) -> None:
+        """A server that is stopped within a send has delivered it, but not yet recorded it."""
+        sends = self._transfers[Kind.SEND]
+        for step in sorted(steps):
+            if not sends or step >= sends[-1].step:
+                sends.append(Transfer(step, 0, sends[-1].offset if sends else 0))
 
     @cached_property
     def _is_shared(self) -> NDArray[np.bool_]:

@@ -125,7 +125,6 @@ def test_both_engines_see_the_same_stores_on_the_same_paths(build, tmp_path, sce
     def stores(engine):
         trace = play(build(), scene, tmp_path, engine=engine, detail=Detail.STORES)
         return [
-            # libc starts a long copy at a place that depends on the source's address.
             (e.offset + e.size, e.flags, e.data[-64:], functions(trace, e))
             for e in trace.events()
             if e.kind == Kind.STORE

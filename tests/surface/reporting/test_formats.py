@@ -10,7 +10,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bento
-from bento.running.events import Detail, Event, Flag, Header, Kind, Mapping, Module, Site, Thread
+from bento.running.events import (
+    WITH_TWO_PATHS,
+    Detail,
+    Event,
+    Flag,
+    Header,
+    Kind,
+    Mapping,
+    Module,
+    Site,
+    Thread,
+)
 from bento.running.events import TraceWriter as Writer
 from bento.surface.commands.report import FORMATS
 from tests import tools
@@ -130,11 +141,7 @@ def test_no_readable_trace_breaks_a_writer(tmp_path_factory, name, address, even
         writer.define(Thread(1, 1))
         writer.define(Mapping(name))
         for event in events:
-            event = (
-                event._replace(offset=0)
-                if event.kind in (Kind.FILE_RENAME, Kind.FILE_LINK)
-                else event
-            )
+            event = event._replace(offset=0) if event.kind in WITH_TWO_PATHS else event
             writer.add(event._replace(data=bytes(9)) if event.kind == Kind.STORE else event)
     result = bento.report(path)
     assert result.totals["clwb"] == sum(event.kind == Kind.CLWB for event in events)

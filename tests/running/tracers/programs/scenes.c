@@ -251,7 +251,9 @@ static void operands(void) {
 }
 
 static void stores(void) {
-    char *bytes = (char *)pool, text[20000];
+    /* libc chooses the order of a long copy by where its source lies within a page. */
+    static _Alignas(4096) char text[20000];
+    char *bytes = (char *)pool;
     for (size_t i = 0; i < sizeof text; i++)
         text[i] = i * 7 + 1;
     for (volatile size_t size = 1; size < sizeof text; size = size * 3 + 1) {
