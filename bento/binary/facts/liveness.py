@@ -9,12 +9,13 @@ import re
 from collections.abc import Iterator
 from functools import cache, cached_property
 
-from iced_x86 import Mnemonic, OpAccess, OpKind, Register, RegisterExt, RflagsBits
+from iced_x86 import Mnemonic, OpKind, Register, RflagsBits
 
 from bento.binary import isa
 from bento.binary.facts.graph import Node
+from bento.binary.facts.pointer_calls import may_keep_r11_across_pointers, use_of_r11
 from bento.binary.flow import Flow, Instruction, Program
-from bento.binary.flow.instructions import INFO, decode_one, full_register
+from bento.binary.flow.instructions import decode_one
 from bento.binary.flow.references import CALL, LEA
 
 _ALL = RflagsBits.OF | RflagsBits.SF | RflagsBits.ZF | RflagsBits.AF | RflagsBits.CF | RflagsBits.PF
@@ -24,10 +25,6 @@ _MAX_STEPS = 20_000
 _MAX_CALLS = 8
 _CALL_SIZE = 5
 _STORE_AT_RSP = re.compile(rb"[\x48\x4c]\x89[\x04\x0c\x14\x1c\x24\x2c\x34\x3c]\x24")
-# Only a relocation of the large code model leaves a small number in a `movabs`.
-_LARGE_MODEL = re.compile(
-    rb"[\x48\x49][\xb8-\xbf]...(?:[\0-\x7f]\0{4}|[\x80-\xff]\xff{4})", re.DOTALL
-)
 
 # An address, the return addresses above it, the function that they start from, and the flags
 # that nothing has overwritten yet.
@@ -38,7 +35,9 @@ class Liveness:
     def __init__(self, program: Program) -> None:
         self._program = program
         self._decode = cache(lambda address: decode_one(program.image.read(address, 15), address))
-        self._hides_callers = cache(self._may_keep_r11_for_unseen_callers)
+        self._hides_callers = cache(
+            lambda start: not self._changes_r11(start) and self._is_kept_anywhere
+        )
         self._dead_states: set[_State] = set()
 
     def are_flags_dead_at(self, address: int, function: int) -> bool:
@@ -101,20 +100,9 @@ class Liveness:
                 for address in function.tables.get(instruction.address, ()):
                     yield address, returns, home
 
-    def _may_keep_r11_for_unseen_callers(self, start: int) -> bool:
-        function = self._program.function_at(start)
-        if self._changes_r11(start):
-            return False
-        is_main = start in self._program.layout.loader_entries
-        return (
-            function is None or is_main or self._program.is_taken(function) or self._is_large_model
-        )
-
     @cached_property
-    def _is_large_model(self) -> bool:
-        image = self._program.image
-        spans = ((image.offset_of(start) or 0, end - start) for start, end in image.code)
-        return any(_LARGE_MODEL.search(image.data, at, at + size) for at, size in spans)
+    def _is_kept_anywhere(self) -> bool:
+        return may_keep_r11_across_pointers(self._program)
 
     def _changes_r11(self, start: int) -> bool:
         """Whether its compiler knew that it may: it sets r11, or calls into another file."""
@@ -189,8 +177,5 @@ def _use_of_r11(instruction: Instruction) -> tuple[int, int]:
     keeps_it = instruction.flow is Flow.COMPUTED_JUMP and instruction.rip_target is None
     if not decoded or keeps_it or instruction.data == b"\xff\x10":
         return _R11, 0
-    uses = [
-        u for u in INFO.info(decoded).used_registers() if full_register(u.register) == Register.R11
-    ]
-    is_set = all(u.access == OpAccess.WRITE and RegisterExt.size(u.register) >= 4 for u in uses)
-    return _R11 * (not is_set), _R11 * bool(uses)
+    reads, names = use_of_r11(decoded)
+    return _R11 * reads, _R11 * names

@@ -1,6 +1,5 @@
 """Guesses where calls through pointers go. Each guess is tested at run time, so none need hold."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, cached_property
 
@@ -10,18 +9,15 @@ from iced_x86 import FlowControl, Mnemonic, Register
 from bento.binary import isa
 from bento.binary.facts.calls import Calls
 from bento.binary.facts.graph import Likely
+from bento.binary.facts.pointer_calls import is_searchable, pointer_callers
 from bento.binary.flow import Flow, Function, Instruction, Program
 from bento.binary.flow.instructions import ENDBR64, decoder_at, full_register
-from bento.binary.flow.layout import MAX_FUNCTION_SIZE, Bounds
 from bento.binary.flow.references import LEA
 
 _MAX_TARGETS = 4
 _MAX_GUESSED_CALLERS = 64
-# Past this much code, only pointers in fixed places are followed.
-_MAX_SEARCHED_CODE = 8 << 20
 _CHUNK = 1 << 20
 _NEARBY = 24
-_POINTER_CALL = re.compile(rb"\xff[\x10-\x17\x50-\x57\x90-\x97\xd0-\xd7]")
 _THROUGH_POINTER = (FlowControl.INDIRECT_CALL, FlowControl.INDIRECT_BRANCH)
 
 
@@ -59,15 +55,9 @@ class Pointers:
 
     @cached_property
     def _pointer_callers(self) -> list[int]:
-        image, layout = self._program.image, self._program.layout
-        if not self._taken or sum(end - start for start, end in image.code) > _MAX_SEARCHED_CODE:
+        if not (self._taken and is_searchable(self._program)):
             return []
-        found = dict.fromkeys(
-            layout.bounds_at(start + match.start())
-            for start, end in image.code
-            for match in _POINTER_CALL.finditer(image.read(start, end - start))
-        )
-        return [bounds.start for bounds in found if bounds and self._calls_a_pointer(bounds)]
+        return [code[0].ip for code in pointer_callers(self._program)]
 
     @cached_property
     def _close_callers(self) -> set[int]:
@@ -103,12 +93,6 @@ class Pointers:
                 at = np.flatnonzero((octets[:size] == 0xFF) & ((forms == 0x15) | (forms == 0x25)))
                 offsets = np.ndarray(size, "<i4", data, offset=2, strides=(1,))[at]
                 yield from (first + at[np.isin(first + at + 6 + offsets, slots)]).tolist()
-
-    def _calls_a_pointer(self, bounds: Bounds) -> bool:
-        if bounds.end - bounds.start > MAX_FUNCTION_SIZE or not bounds.starts_with_code:
-            return False
-        code = self._program.image.read(bounds.start, bounds.end - bounds.start)
-        return any(decoded.is_call_near_indirect for decoded in decoder_at(code, bounds.start))
 
     @cached_property
     def _exported(self) -> dict[str, int]:

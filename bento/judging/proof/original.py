@@ -31,13 +31,13 @@ _STATUS = (
 _R11 = 1 << 40
 _SHIFTS = {getattr(Mnemonic, name) for name in "SHL SHR SAL SAR ROL ROR RCL RCR SHLD SHRD".split()}
 _DEEP_FLUSH = re.compile(rb"pmem_deep_|pmem2_deep_flush|pmem_msync")
+_GOES_ON = (Flow.NEXT, Flow.NOP, Flow.BRANCH, Flow.INDIRECT_CALL)
 _DIRECT = (Flow.JUMP, Flow.BRANCH, Flow.CALL)
 # `lea rsp, [rsp+8]` and `add rsp, 8`, with which a return thunk discards its own return address.
 _DISCARDS = (bytes.fromhex("488d642408"), bytes.fromhex("4883c408"))
-_RELATIVE_LEA = re.compile(
-    rb"[\x48\x4c]\x8d[\x05\x0d\x15\x1d\x25\x2d\x35\x3d](?=(....))", re.DOTALL
-)
-_MOVABS = re.compile(rb"[\x48\x49][\xb8-\xbf](?=(.{8}))", re.DOTALL)
+_POINTER_CALL = re.compile(rb"\xff(?=[\x10-\x14\x16\x17\x50-\x57\x90-\x97\xd0-\xd7])")
+_RETPOLINE = re.compile(rb"[\x48\x4c]\x89[\x04\x0c\x14\x1c\x24\x2c\x34\x3c]\x24\xc3")
+_MAX_SEARCHED_CODE = 16 << 20
 _CHUNK = 1 << 20
 _MAX_STEPS, _MAX_CALLS, _MAX_FUNCTION = 40_000, 10, 4 << 20
 _SHORT_REACH, _PROLOGUE = 130, 32
@@ -193,28 +193,46 @@ class Original:
                 onward.add(end)
             waiting += onward - seen
             seen |= onward
-        return self._is_named_by_code(function.start)
+        return self._keeps_r11_across_pointers
 
-    def _is_named_by_code(self, start: int) -> bool:
-        """A small number in a `movabs` shows the large code model, which can name anything."""
-        if self.stored_pointers(range(start, start + 1)):
+    @cached_property
+    def _keeps_r11_across_pointers(self) -> bool:
+        """Whether any function reads r11 after a call through one, before it sets it or makes a
+        direct call."""
+        if sum(end - start for start, end in self.image.code) > _MAX_SEARCHED_CODE:
             return True
-        for first, end in self.image.code:
-            code = self.image.read(first, end - first)
-            numbers = (
-                int.from_bytes(found, "little", signed=True) for found in _MOVABS.findall(code)
-            )
-            if any(-1 << 31 <= number < 1 << 31 for number in numbers):
+        callers: set[range | None] = set()
+        for start, end in self.image.code:
+            code = self.image.read(start, end - start)
+            if _RETPOLINE.search(code):
                 return True
-            if not self.image.is_position_independent:
-                if re.search(
-                    rb"[\xb8-\xbf\xc0-\xc7]" + re.escape(start.to_bytes(8, "little")[:4]), code
-                ):
-                    return True
-            for match in _RELATIVE_LEA.finditer(code):
-                distance = int.from_bytes(match[1], "little", signed=True)
-                if first + match.end(1) + distance == start:
-                    return True
+            callers.update(
+                self.function_around(start + m.start()) for m in _POINTER_CALL.finditer(code)
+            )
+        return any(self._reads_r11_after_a_pointer_call(each) for each in callers if each)
+
+    def _reads_r11_after_a_pointer_call(self, function: range) -> bool:
+        swept = {at: self.code[at] for at in self.sweep(function)}
+        waiting = [
+            at + i.length
+            for at, i in swept.items()
+            if i.flow is Flow.INDIRECT_CALL and not i.is_relative
+        ]
+        has_direct_calls, seen = any(i.flow is Flow.CALL for i in swept.values()), set()
+        while waiting:
+            if (at := waiting.pop()) in seen or at not in swept:
+                continue
+            seen.add(at)
+            instruction = swept[at]
+            reads, sets = _named_use_of_r11(instruction)
+            if reads:
+                return True
+            if not sets and instruction.flow in _GOES_ON:
+                waiting.append(at + instruction.length)
+            if instruction.flow in (Flow.JUMP, Flow.BRANCH):
+                waiting.append(at + instruction.distance)
+            if instruction.flow is Flow.INDIRECT_JUMP and not has_direct_calls:
+                waiting += (at + i.length for at, i in swept.items() if i.flow not in _GOES_ON)
         return False
 
     def _onward(
@@ -315,6 +333,10 @@ def _r11_use(instruction: Instruction) -> tuple[int, int]:
     is_tls_call = instruction.flow is Flow.INDIRECT_CALL and instruction.memory == Operand(0)
     if is_local_jump or is_tls_call or instruction.flow is Flow.INVALID:
         return _R11, 0
+    return _named_use_of_r11(instruction)
+
+
+def _named_use_of_r11(instruction: Instruction) -> tuple[int, int]:
     uses = [
         use for use in INFO.info(instruction.decoded).used_registers() if whole(use.register) == 11
     ]
