@@ -1,8 +1,8 @@
 /* Adding, removing and renaming entries. */
 #include "view.h"
 
-/* A call on a shared folder is the kernel's, if the kernel would find the same folder. */
-static long in_shared_folder(const struct place *place) {
+/* A call on a folder such as /proc is the kernel's, if the kernel would find the same folder. */
+static long in_system_folder(const struct place *place) {
     if (!place->kernel_agrees)
         refuse("cannot change %s by a path that exists only in the private view", place->path);
     return RUN_IN_KERNEL;
@@ -42,7 +42,7 @@ long handle_create(void) {
     if (place.status.st_mode)
         return -EEXIST;
     if (place.owner == SYSTEM)
-        return in_shared_folder(&place);
+        return in_system_folder(&place);
     if ((error = place.must_be_folder && !is_folder ? -ENOENT : prepare_entry(&place)))
         return error;
     mode_t mode = arguments[1] & ~caller.umask;
@@ -70,7 +70,7 @@ long handle_remove(void) {
     if (error || place.owner == ABSENT)
         return error ? error : -ENOENT;
     if (place.owner == SYSTEM)
-        return in_shared_folder(&place);
+        return in_system_folder(&place);
     if (as_folder && (place.ends_in_dots || !*place.path))
         return -EINVAL;
     if ((error = prepare_entry(&place)))
@@ -125,7 +125,7 @@ long handle_rename(void) {
     if (error)
         return error;
     if (from.owner == SYSTEM || to.owner == SYSTEM)
-        return from.owner != to.owner ? -EXDEV : in_shared_folder(to.kernel_agrees ? &from : &to);
+        return from.owner != to.owner ? -EXDEV : in_system_folder(to.kernel_agrees ? &from : &to);
     if ((error = check_replacement(&from, &to, flags)) || (error = prepare_entry(&from)) ||
         (error = prepare_entry(&to)))
         return error;
@@ -154,7 +154,7 @@ long handle_link(void) {
     if (to.status.st_mode)
         return -EEXIST;
     if (to.owner == SYSTEM)
-        return from.owner == SYSTEM ? in_shared_folder(&to) : -EXDEV;
+        return from.owner == SYSTEM ? in_system_folder(&to) : -EXDEV;
     /* Of what is not in the view, only a file that was made with no name may get one there. */
     if (from.owner == SYSTEM && from.status.st_nlink)
         return -EXDEV;

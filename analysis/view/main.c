@@ -198,16 +198,13 @@ int main(int argc, char **argv) {
         return 2;
     }
     open_view(argv[1]);
-    view.shared = resize(NULL, argc * sizeof *view.shared);
     bool waits_for_all = false, is_tracer = false;
     mode_t mask = umask(0);
     optind = 2;
-    for (int option; (option = getopt(argc, argv, "+ats:d:p:r:m:")) != -1;) {
+    for (int option; (option = getopt(argc, argv, "+atd:p:r:m:")) != -1;) {
         waits_for_all |= option == 'a';
         is_tracer |= option == 't';
-        if (option == 's')
-            view.shared[view.shared_count++] = optarg;
-        else if (option == 'd')
+        if (option == 'd')
             reopen_privately(atoi(optarg));
         else if (option == 'p')
             view.pins = atoi(optarg);

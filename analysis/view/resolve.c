@@ -14,9 +14,6 @@ static const char *under(const char *path, const char *folder) {
 const char *behind_private(const char *path) { return under(path, view.files_path); }
 
 static bool is_system(const char *path) {
-    for (size_t i = 0; i < view.shared_count; i++)
-        if (under(path, view.shared[i]))
-            return true;
     return under(path, "/proc") || under(path, "/sys") || under(path, "/dev/mqueue");
 }
 

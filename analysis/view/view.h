@@ -31,8 +31,6 @@ enum pin { PIN_RANDOM = 1, PIN_TIME = 2, PIN_PID = 4 };
 extern struct view {
     int folder, files, hidden, links, listener;
     char files_path[PATH_MAX];
-    char **shared; /* folders that are really written */
-    size_t shared_count;
     pid_t tracer; /* is in the view, but has nothing pinned */
     unsigned pins;
     int64_t real_time, monotonic_time; /* where the pinned clocks start, in nanoseconds */
@@ -105,7 +103,7 @@ enum owner {
     ABSENT,  /* but the folder that would hold it exists */
     USERS,   /* must not be changed */
     PRIVATE, /* lies in files/ */
-    SYSTEM,  /* /proc, /sys, a shared folder, or something open with no name: used as it is */
+    SYSTEM,  /* /proc, /sys, /dev/mqueue, or something open with no name: used as it is */
 };
 
 struct place {

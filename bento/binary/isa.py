@@ -9,7 +9,7 @@ import iced_x86 as iced
 from iced_x86 import Mnemonic, OpAccess, OpKind, Register
 
 
-class Kind(str, Enum):
+class SiteKind(str, Enum):
     """The instructions that make a site."""
 
     CLFLUSH = "clflush"
@@ -30,7 +30,7 @@ def mnemonics(*prefixes: str) -> frozenset[int]:
     return frozenset(getattr(Mnemonic, name) for name in dir(Mnemonic) if name.startswith(prefixes))
 
 
-SITE_KINDS: dict[int, Kind] = {getattr(Mnemonic, kind.name): kind for kind in Kind}
+SITE_KINDS: dict[int, SiteKind] = {getattr(Mnemonic, kind.name): kind for kind in SiteKind}
 WRITES = frozenset(
     (OpAccess.WRITE, OpAccess.COND_WRITE, OpAccess.READ_WRITE, OpAccess.READ_COND_WRITE)
 )
@@ -46,7 +46,7 @@ _SYSTEM_CALLS = (Mnemonic.SYSCALL, Mnemonic.SYSENTER, Mnemonic.INT)
 _INFO = iced.InstructionInfoFactory()
 
 
-def site_kind(decoded: iced.Instruction) -> Kind | None:
+def site_kind(decoded: iced.Instruction) -> SiteKind | None:
     """Which flush or fence it is, if it is one."""
     return SITE_KINDS.get(decoded.mnemonic)
 

@@ -3,15 +3,15 @@
 from bento.binary.elf.image import Image, Span, load_image
 from bento.binary.elf.libraries import resolve_libraries
 from bento.binary.elf.notes import Moved, PatchedFunction, Record, build_id, read_record
-from bento.binary.elf.source import Frame, debug_file, source_frames
+from bento.binary.elf.source import SourceFrame, debug_file, source_frames
 from bento.binary.elf.symbols import Symbol, Symbols, demangle
 
 __all__ = [
-    "Frame",
     "Image",
     "Moved",
     "PatchedFunction",
     "Record",
+    "SourceFrame",
     "Span",
     "Symbol",
     "Symbols",

@@ -31,7 +31,7 @@ NOTE = struct.Struct("<III")
 DYNAMIC = struct.Struct("<qQ")
 
 
-class Header(NamedTuple):
+class ElfHeader(NamedTuple):
     identity: bytes
     type: int
     machine: int

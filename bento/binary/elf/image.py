@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bento.binary.elf import abi
-from bento.binary.elf.abi import Header, Section, Segment
+from bento.binary.elf.abi import ElfHeader, Section, Segment
 from bento.binary.elf.e9maps import e9patch_mappings
 from bento.support.errors import BentoError
 from bento.support.files import StrPath
@@ -156,8 +156,8 @@ class Image:
     def needed(self) -> list[str]:
         return self.dynamic_strings(abi.DT_NEEDED)
 
-    def _read_header(self) -> Header:
-        header = Header(*abi.HEADER.unpack(self.file_bytes(0, abi.HEADER.size, "the header")))
+    def _read_header(self) -> ElfHeader:
+        header = ElfHeader(*abi.HEADER.unpack(self.file_bytes(0, abi.HEADER.size, "the header")))
         problem = _unsupported(header)
         if problem:
             raise BentoError(f"{self.path}: {problem}")
@@ -211,7 +211,7 @@ class Image:
         ]
 
 
-def _unsupported(header: Header) -> str | None:
+def _unsupported(header: ElfHeader) -> str | None:
     word_size, byte_order = header.identity[4:6]
     if header.machine != abi.EM_X86_64 or word_size != 2 or byte_order != 1:
         from elftools.elf.descriptions import describe_e_machine

@@ -15,7 +15,7 @@ from bento.support.files import StrPath
 _TIMEOUT_SECONDS = 120
 
 
-class Frame(NamedTuple):
+class SourceFrame(NamedTuple):
     function: str
     file: str
     line: int
@@ -34,7 +34,7 @@ def debug_file(image: Image) -> Path:
     return installed if identity and installed.is_file() else image.path
 
 
-def source_frames(path: StrPath, addresses: Iterable[int]) -> dict[int, list[Frame]]:
+def source_frames(path: StrPath, addresses: Iterable[int]) -> dict[int, list[SourceFrame]]:
     """Each address's frames, the innermost inlined one first. Those with no line are left out."""
     symbolizer, wanted = find_symbolizer(), sorted({a for a in addresses if a >= 0})
     if symbolizer is None or not wanted:
@@ -50,7 +50,7 @@ def source_frames(path: StrPath, addresses: Iterable[int]) -> dict[int, list[Fra
         ).stdout.splitlines()
         found = {
             address: [
-                Frame(frame["FunctionName"], frame["FileName"], frame["Line"])
+                SourceFrame(frame["FunctionName"], frame["FileName"], frame["Line"])
                 for frame in json.loads(answer.decode(errors="replace")).get("Symbol", [])
                 if frame["Line"]
             ]

@@ -12,7 +12,7 @@ from bento.binary.facts.constants import Decisions, decided_branches, specialise
 from bento.binary.facts.graph import Graph, Likely, Node
 from bento.binary.facts.liveness import Liveness
 from bento.binary.facts.numbering import Numbering
-from bento.binary.facts.pointers import Pointers
+from bento.binary.facts.pointers import PointerTargets
 from bento.binary.facts.semantics import Effect, semantics_of
 from bento.binary.facts.windows import BACKWARD, FORWARD, NAMED_FENCES, among, is_quiet, spread
 from bento.binary.flow import Flow, Function, Instruction, Program
@@ -40,7 +40,7 @@ class Depth:
 _DIRECT_CALLS = Depth(pointers=False, tables=False)
 
 
-class Analysis(NamedTuple):
+class FunctionFacts(NamedTuple):
     graph: Graph
     values: Numbering
     liveness: Liveness
@@ -60,14 +60,14 @@ class Analyser:
         self.program = program
         self.calls = Calls(program, copies_calls)
         self.liveness = Liveness(program)
-        self.pointers = Pointers(program, self.calls, cache(self._persisting_helpers))
+        self.pointers = PointerTargets(program, self.calls, cache(self._persisting_helpers))
         self._opaque = set(opaque)
         self._in_progress: list[int] = []
         self.helper_at = cache(self._find_helper)
         self.persists_at = cache(self._is_persisting_helper)
         self._summary_at = cache(self._summarise)
 
-    def analyse(self, function: Function, entries: list[int], depth: Depth) -> Analysis:
+    def analyse(self, function: Function, entries: list[int], depth: Depth) -> FunctionFacts:
         transfers = _Transfers(self, depth)
         for _ in range(_MAX_DEPTH):
             graph = Graph(function, entries, transfers)
@@ -83,7 +83,7 @@ class Analyser:
                 transfers.decisions.setdefault(key, {}).update(branches)
         if depth.summaries:
             self._apply_summaries(graph, graph.having(Effect.FLUSH))
-        return Analysis(graph, values, self.liveness)
+        return FunctionFacts(graph, values, self.liveness)
 
     def flushing_functions(self, depth: Depth) -> list[Function]:
         """Those with a flush of their own, or one in a helper or a library that they may call."""

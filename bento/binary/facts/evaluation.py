@@ -6,7 +6,7 @@ from bento.binary.elf import Image
 from bento.binary.facts import semantics as s
 from bento.binary.facts.graph import Node
 from bento.binary.facts.semantics import RBP, RSP, Constant, Memory, Move, Semantics
-from bento.binary.facts.stack import State, is_private_slot
+from bento.binary.facts.stack import StackState, is_private_slot
 from bento.binary.facts.values import LINE, ZERO, Unknown, Value
 
 
@@ -63,7 +63,7 @@ class Evaluator:
             return self.fresh(node, "address", may_be_stack=may_be_stack)
         return value.plus(displacement)
 
-    def _read(self, node: Node, operand: s.Operand, state: State) -> Value | None:
+    def _read(self, node: Node, operand: s.Operand, state: StackState) -> Value | None:
         if isinstance(operand, int):
             return state.registers[operand]
         if isinstance(operand, Constant):
@@ -71,12 +71,12 @@ class Evaluator:
         assert operand is not None
         return self._slot(node, self.address(node, operand, state.registers), state)
 
-    def _slot(self, node: Node, address: Value, state: State) -> Value | None:
+    def _slot(self, node: Node, address: Value, state: StackState) -> Value | None:
         is_private = is_private_slot(node, address, 8, state.escaped)
         return state.slots.get(address) if is_private else None
 
     def evaluate(
-        self, node: Node, meaning: Semantics, state: State
+        self, node: Node, meaning: Semantics, state: StackState
     ) -> tuple[dict[int, Value | None], Value | None]:
         """The new values of registers, and the value stored to memory, as far as they are known."""
         move, (first, second), registers = meaning.move, meaning.operands, state.registers

@@ -23,7 +23,7 @@ from bento.binary.facts.semantics import (
     Semantics,
 )
 from bento.binary.facts.stack import (
-    State,
+    StackState,
     above,
     holds_loose_pointer,
     is_exposed,
@@ -93,8 +93,8 @@ class Numbering:
         self._varying: dict[Node, set[Hashable]] = {}
         # Those of them that may come round holding a stack address.
         self._tainted: dict[Node, set[Hashable]] = {}
-        self._states_in: dict[Node, State] = {}
-        self._states_out: dict[Node, State] = {}
+        self._states_in: dict[Node, StackState] = {}
+        self._states_out: dict[Node, StackState] = {}
         for nodes, back_edges in loops_and_stretches(graph):
             self._settle(nodes, back_edges)
 
@@ -132,16 +132,16 @@ class Numbering:
             graph.has_escapes |= state.escaped
             states[node] = state
 
-    def _at_entry(self, node: Node) -> State:
+    def _at_entry(self, node: Node) -> StackState:
         registers = [self._values.fresh(node, number) for number in range(16)]
         function = self._graph.function
         is_call = self._starts_as_function and node.place in (function.start, function.body)
         registers[RSP] = (
             self._values.entry_stack if is_call else self._values.fresh(node, RSP, is_stack=True)
         )
-        return State(registers, {}, escaped=not is_call)
+        return StackState(registers, {}, escaped=not is_call)
 
-    def _join(self, node: Node) -> State:
+    def _join(self, node: Node) -> StackState:
         states = [self._states_out[n] for n in node.predecessors if n in self._states_out]
         varying, tainted = self._varying.get(node, set()), self._tainted.get(node, set())
         escaped = _ESCAPED in varying or any(state.escaped for state in states)
@@ -161,7 +161,7 @@ class Numbering:
             )
         slots = self._join_slots(node, [state.slots for state in states])
         is_loose = was_loose and holds_loose_pointer(registers)
-        state = self._states_in[node] = State(registers, slots, escaped, is_loose)
+        state = self._states_in[node] = StackState(registers, slots, escaped, is_loose)
         return state
 
     def _join_slots(self, node: Node, inputs: list[dict[Value, Value]]) -> dict[Value, Value]:
@@ -200,7 +200,7 @@ class Numbering:
             varying.add(_FOREIGN_STACK)
         return len(varying) + len(tainted) > known
 
-    def _step(self, node: Node, state: State) -> State:
+    def _step(self, node: Node, state: StackState) -> StackState:
         instruction = node.instruction
         assert instruction is not None
         meaning = s.semantics_of(instruction.data)
@@ -227,7 +227,9 @@ class Numbering:
             node.address = self._values.address(node, access.place, registers)
             node.size, node.is_dram_store = access.size, self._is_dram(node.address)
         elif meaning.accesses:
-            slots, escaped = self._access(node, meaning, State(registers, slots, escaped), stored)
+            slots, escaped = self._access(
+                node, meaning, StackState(registers, slots, escaped), stored
+            )
         if node.effect is _UNKNOWN:
             slots, escaped = {}, escaped or is_exposed(state)
         elif not (meaning.written or on_stack):
@@ -238,9 +240,9 @@ class Numbering:
                 registers[number] = changes.get(number) or self._values.fresh(node, number)
         if node.effect is _UNKNOWN and instruction.decoded.mnemonic in _SYSTEM_CALLS:
             registers = [self._values.fresh(node, 0), *registers[1:]]
-        return State(registers, slots, escaped, on_stack and holds_loose_pointer(registers))
+        return StackState(registers, slots, escaped, on_stack and holds_loose_pointer(registers))
 
-    def _transfer(self, node: Node, meaning: Semantics, state: State) -> State | None:
+    def _transfer(self, node: Node, meaning: Semantics, state: StackState) -> StackState | None:
         """Calls and returns; other control flow is evaluated like any instruction."""
         assert node.instruction is not None
         flow, (registers, slots, escaped, is_loose) = node.instruction.flow, state
@@ -268,9 +270,9 @@ class Numbering:
             for place, value in slots.items()
             if place.terms != stack.terms or place.offset >= stack.offset + 8 * (flow is Flow.CALL)
         }
-        return State(registers, slots, escaped, is_loose)
+        return StackState(registers, slots, escaped, is_loose)
 
-    def _call(self, node: Node, state: State) -> State:
+    def _call(self, node: Node, state: StackState) -> StackState:
         assert node.instruction is not None
         node.effect, node.loads_shared = _UNKNOWN, True
         if not node.successors:
@@ -292,13 +294,13 @@ class Numbering:
             if node.contract in COPY_CALLS:
                 registers[RAX] = state.registers[RDI]
             slots = {} if escaped else above(state.slots, state.registers[RSP])
-            return State(registers, slots, escaped, holds_loose_pointer(registers))
+            return StackState(registers, slots, escaped, holds_loose_pointer(registers))
         escaped |= self._calls_see_escapes or self._calls.may_return_twice(node.instruction)
         self._is_private_after_a_call |= not escaped
-        return State(registers, {}, escaped)
+        return StackState(registers, {}, escaped)
 
     def _access(
-        self, node: Node, meaning: Semantics, state: State, stored: Value | None
+        self, node: Node, meaning: Semantics, state: StackState, stored: Value | None
     ) -> tuple[dict[Value, Value], bool]:
         registers, slots, escaped, _ = state
         is_visible = False

@@ -21,7 +21,7 @@ _NEARBY = 24
 _THROUGH_POINTER = (FlowControl.INDIRECT_CALL, FlowControl.INDIRECT_BRANCH)
 
 
-class Pointers:
+class PointerTargets:
     def __init__(
         self, program: Program, calls: Calls, helpers: Callable[[], list[Function]]
     ) -> None:
@@ -109,7 +109,7 @@ class Pointers:
     def _taken(self) -> tuple[int, ...]:
         """Those that flush with clflush come first, since they gain most."""
         taken = [helper for helper in self._helpers() if self._program.is_taken(helper)]
-        taken.sort(key=lambda helper: isa.Kind.CLFLUSH not in _kinds(helper))
+        taken.sort(key=lambda helper: isa.SiteKind.CLFLUSH not in _kinds(helper))
         return tuple(helper.start for helper in taken)
 
     def _find_held_in(self, slot: int) -> tuple[int, ...]:
@@ -129,7 +129,7 @@ class Pointers:
         )
 
 
-def _kinds(function: Function) -> set[isa.Kind | None]:
+def _kinds(function: Function) -> set[isa.SiteKind | None]:
     return {instruction.kind for instruction in function.instructions.values()}
 
 

@@ -14,7 +14,7 @@ from bento.binary.facts.values import Value
 _ORDINARY_REGISTERS = [number for number in range(16) if number not in (RSP, RBP)]
 
 
-class State(NamedTuple):
+class StackState(NamedTuple):
     registers: list[Value]
     slots: dict[Value, Value]  # 8-byte private slots, by address; never changed once shared
     escaped: bool
@@ -36,7 +36,7 @@ def holds_loose_pointer(registers: list[Value]) -> bool:
     return any(registers[number].may_be_stack for number in _ORDINARY_REGISTERS)
 
 
-def is_exposed(state: State) -> bool:
+def is_exposed(state: StackState) -> bool:
     """Whether unknown code could pick up a stack address, from a register or as an argument."""
     return state.is_loose or any(value.may_be_stack for value in state.slots.values())
 

@@ -2,7 +2,7 @@
 
 from bento.binary.flow.function import Function, Undecoded
 from bento.binary.flow.instructions import Flow, Instruction
-from bento.binary.flow.program import Program, Site
-from bento.binary.isa import Kind
+from bento.binary.flow.program import CodeSite, Program
+from bento.binary.isa import SiteKind
 
-__all__ = ["Flow", "Function", "Instruction", "Kind", "Program", "Site", "Undecoded"]
+__all__ = ["CodeSite", "Flow", "Function", "Instruction", "Program", "SiteKind", "Undecoded"]

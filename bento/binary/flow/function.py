@@ -24,7 +24,7 @@ from bento.binary.flow.instructions import (
 )
 from bento.binary.flow.layout import MAX_FUNCTION_SIZE, Bounds, Layout
 from bento.binary.flow.references import CALL, LEA
-from bento.binary.flow.tables import MAX_ENTRIES, JumpTracer, Table, Unknown
+from bento.binary.flow.tables import MAX_ENTRIES, JumpTable, JumpTracer, Opaque
 
 _SHORTEST_WITH_ADDRESS = 5
 
@@ -266,10 +266,10 @@ class FunctionDecoder:
             return
         tracer = JumpTracer(self._layout.image, function.predecessors(), function.start.__eq__)
         traced = {jump: tracer.trace(jump) for jump in self._computed_jumps}
-        starts = {table.address for table in traced.values() if isinstance(table, Table)}
+        starts = {table.address for table in traced.values() if isinstance(table, JumpTable)}
         for jump, table in traced.items():
             targets = []
-            if isinstance(table, Table):
+            if isinstance(table, JumpTable):
                 count = tracer.entry_count(table)
                 targets = self._read_table(table, count, starts)
                 self._table_spans[jump.address] = span = Span(
@@ -285,7 +285,9 @@ class FunctionDecoder:
                 self._descend(targets)
                 continue
             function.entries.update(address for address in known if address in function)
-            is_pointer = table is Unknown.POINTER or (isinstance(table, Table) and not table.base)
+            is_pointer = table is Opaque.POINTER or (
+                isinstance(table, JumpTable) and not table.base
+            )
             self._has_pointer_jump = True
             # A label in a register may have had an offset added, out of the tracer's sight.
             if not is_pointer or self._labels or self._has_stray_table(starts):
@@ -300,7 +302,7 @@ class FunctionDecoder:
                 return True
         return False
 
-    def _read_table(self, table: Table, count: int | None, starts: set[int]) -> list[int]:
+    def _read_table(self, table: JumpTable, count: int | None, starts: set[int]) -> list[int]:
         """With no proved length, read while entries are plausible: too many targets are safe."""
         targets: list[int] = []
         for index in range(count or MAX_ENTRIES):
@@ -316,7 +318,7 @@ class FunctionDecoder:
             targets.append(target)
         return targets
 
-    def _holds_data(self, table: Table) -> bool:
+    def _holds_data(self, table: JumpTable) -> bool:
         return table.address in self.function or not self._layout.sweep(self._bounds).is_clean
 
     def _is_plausible(self, target: int) -> bool:

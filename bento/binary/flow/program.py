@@ -12,7 +12,7 @@ from bento.binary.flow.instructions import Flow, Instruction, decoder_at, sweep
 from bento.binary.flow.layout import MAX_FUNCTION_SIZE, Bounds, Layout
 from bento.binary.flow.pinning import Pinning
 from bento.binary.flow.references import LEA
-from bento.binary.isa import SITE_KINDS, Kind
+from bento.binary.isa import SITE_KINDS, SiteKind
 
 # 0F AE with /6 or /7: every flush and fence, and a few other instructions.
 _CANDIDATE = re.compile(rb"\x0f\xae[\x30-\x3f\x70-\x7f\xb0-\xbf\xf0-\xff]")
@@ -20,7 +20,7 @@ _CHUNK = 8 << 20
 _TABLE_REACH, _STEP = 1024, 16
 
 
-class Site(NamedTuple):
+class CodeSite(NamedTuple):
     instruction: Instruction
     home: Function
 
@@ -29,7 +29,7 @@ class Site(NamedTuple):
         return self.instruction.address
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> SiteKind:
         assert self.instruction.kind is not None
         return self.instruction.kind
 
@@ -51,7 +51,7 @@ class Program:
         self._functions = cache(self._decode_with_relatives)
 
     @property
-    def sites(self) -> list[Site]:
+    def sites(self) -> list[CodeSite]:
         """Every flush and fence that control can reach, by address."""
         return self._survey[0]
 
@@ -153,7 +153,7 @@ class Program:
                         yield start + match.start()
 
     @cached_property
-    def _survey(self) -> tuple[list[Site], list[Undecoded]]:
+    def _survey(self) -> tuple[list[CodeSite], list[Undecoded]]:
         suspects: dict[Bounds, list[int]] = {}
         bounds = None
         for address in self._candidates():
@@ -161,7 +161,7 @@ class Program:
                 bounds = self.layout.bounds_at(address)
             if bounds is not None:
                 suspects.setdefault(bounds, []).append(address)
-        sites: list[Site] = []
+        sites: list[CodeSite] = []
         undecoded: list[Undecoded] = []
         for bounds, addresses in suspects.items():
             if bounds.end - bounds.start > MAX_FUNCTION_SIZE:
@@ -169,7 +169,7 @@ class Program:
                 undecoded.append(Undecoded(bounds.start, bounds.end, reason))
             elif self._may_hold_sites(bounds):
                 function = self._functions(bounds)
-                sites += (Site(i, function) for i in function.instructions.values() if i.kind)
+                sites += (CodeSite(i, function) for i in function.instructions.values() if i.kind)
                 addresses = [a for a in addresses if not self._was_replaced(a)]
                 undecoded += _hiding_places(function, addresses)
         return sorted(sites, key=lambda site: site.address), sorted(undecoded)

@@ -23,12 +23,12 @@ _MAX_DEPTH = 8
 _COPIES = (Mnemonic.MOV, Mnemonic.MOVSXD, Mnemonic.MOVZX)
 
 
-class Unknown(Enum):
+class Opaque(Enum):
     POINTER = auto()  # loaded or passed in, so it names an address that something took
     COMPUTED = auto()  # the result of arithmetic, so it could be anything
 
 
-class Table(NamedTuple):
+class JumpTable(NamedTuple):
     """The target is `base` plus an entry of `entry_size` bytes."""
 
     address: int
@@ -45,7 +45,7 @@ class Table(NamedTuple):
         return self.base + int.from_bytes(entry, "little", signed=self.is_signed)
 
 
-_Value = int | Table | Unknown
+_Value = int | JumpTable | Opaque
 
 
 class JumpTracer:
@@ -59,20 +59,20 @@ class JumpTracer:
         self._predecessors = predecessors
         self._is_function_start = is_function_start
 
-    def trace(self, jump: Instruction) -> Table | Unknown:
+    def trace(self, jump: Instruction) -> JumpTable | Opaque:
         if jump.decoded.op0_kind == OpKind.MEMORY:
             value: _Value = self._load(jump, 0)
         else:
             value = self._register(jump.decoded.op0_register, jump, 0)
         if isinstance(value, int):
-            return Unknown.POINTER
-        if isinstance(value, Table) and not value.base:
+            return Opaque.POINTER
+        if isinstance(value, JumpTable) and not value.base:
             is_static = not self._image.is_position_independent
             if not (is_static and self._image.is_read_only(value.address)):
-                return Unknown.POINTER
+                return Opaque.POINTER
         return value
 
-    def entry_count(self, table: Table) -> int | None:
+    def entry_count(self, table: JumpTable) -> int | None:
         """The table's length, if `cmp index, n; ja` or a mask comes straight before its load."""
         decoded = table.load.decoded
         scale = decoded.memory_index_scale
@@ -106,18 +106,18 @@ class JumpTracer:
 
     def _register(self, register: Reg, user: Instruction, depth: int) -> _Value:
         if depth > _MAX_DEPTH:
-            return Unknown.COMPUTED
+            return Opaque.COMPUTED
         register = full_register(register)
         values: set[_Value] = set()
         waiting, seen = [(register, user.address)], {(register, user.address)}
         while waiting:
             register, address = waiting.pop()
             if self._is_function_start(address):
-                values.add(Unknown.POINTER)
+                values.add(Opaque.POINTER)
             for before in self._predecessors.get(address, []):
                 # Code reads another register after a call only if the callee is known to keep it.
                 if before.flow is Flow.CALL and register == Register.RAX:
-                    values.add(Unknown.POINTER)
+                    values.add(Opaque.POINTER)
                 elif (source := _carrier(before, register)) is None:
                     values.add(self._result(before, depth + 1))
                 elif (source, before.address) not in seen:
@@ -155,17 +155,17 @@ class JumpTracer:
             return _sum(source(decoded.op0_register), source(decoded.op1_register))
         if decoded.condition_code and decoded.op_count == 2:
             in_memory = decoded.op1_kind == OpKind.MEMORY
-            other = Unknown.POINTER if in_memory else source(decoded.op1_register)
+            other = Opaque.POINTER if in_memory else source(decoded.op1_register)
             return _either({source(decoded.op0_register), other})
         is_copy = mnemonic in (Mnemonic.POP, Mnemonic.MOVQ, Mnemonic.VMOVQ)
-        return Unknown.POINTER if is_copy else Unknown.COMPUTED
+        return Opaque.POINTER if is_copy else Opaque.COMPUTED
 
-    def _load(self, instruction: Instruction, depth: int) -> Table | Unknown:
+    def _load(self, instruction: Instruction, depth: int) -> JumpTable | Opaque:
         decoded = instruction.decoded
         if instruction.rip_target is not None or (
             decoded.has_segment_prefix and (decoded.segment_prefix in (Register.FS, Register.GS))
         ):
-            return Unknown.POINTER
+            return Opaque.POINTER
         address, varies = signed(decoded.memory_displacement), False
         for register, scale in (
             (decoded.memory_base, 1),
@@ -178,10 +178,10 @@ class JumpTracer:
                 else:
                     varies = True
         if not varies or address < 256 or self._image.segment_at(address) is None:
-            return Unknown.POINTER
+            return Opaque.POINTER
         size = iced.MemorySizeExt.size(decoded.memory_size)
         is_signed = size == 8 or decoded.mnemonic in (Mnemonic.MOVSXD, Mnemonic.MOVSX)
-        return Table(address, size, is_signed, instruction)
+        return JumpTable(address, size, is_signed, instruction)
 
 
 def _carrier(instruction: Instruction, register: Reg) -> Reg | None:
@@ -200,16 +200,16 @@ def _operand(decoded: iced.Instruction, number: int) -> object:
 
 
 def _sign_extended(value: _Value) -> _Value:
-    return value._replace(is_signed=True) if isinstance(value, Table) else value
+    return value._replace(is_signed=True) if isinstance(value, JumpTable) else value
 
 
 def _sum(left: _Value, right: _Value) -> _Value:
     for base, table in ((left, right), (right, left)):
-        if isinstance(base, int) and isinstance(table, Table) and not table.base:
+        if isinstance(base, int) and isinstance(table, JumpTable) and not table.base:
             return table._replace(base=base)
-    return Unknown.COMPUTED
+    return Opaque.COMPUTED
 
 
-def _either(values: set[_Value]) -> Unknown:
-    is_computed = any(v is Unknown.COMPUTED or (isinstance(v, Table) and v.base) for v in values)
-    return Unknown.COMPUTED if is_computed else Unknown.POINTER
+def _either(values: set[_Value]) -> Opaque:
+    is_computed = any(v is Opaque.COMPUTED or (isinstance(v, JumpTable) and v.base) for v in values)
+    return Opaque.COMPUTED if is_computed else Opaque.POINTER

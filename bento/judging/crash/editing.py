@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from bento.binary.elf import read_record
-from bento.binary.flow import Program, Site
-from bento.judging.crash.library_calls import LibraryCall
+from bento.binary.flow import CodeSite, Program
+from bento.judging.crash.library_calls import PmdkCall
 from bento.rewriting.rewriter import apply_edits, new_record
 from bento.rewriting.rewriter.custom import Edit
 from bento.rewriting.rules.ops import CallThrough, Clwb, FlushRange, Op, Sfence
@@ -21,11 +21,11 @@ CAVEAT = (
 _LOCK_PREFIX = b"\xf0"
 
 
-def kind_of(site: Site) -> Kind:
+def kind_of(site: CodeSite) -> Kind:
     return Kind[site.kind.name]
 
 
-def orders_threads(program: Program, site: Site) -> bool:
+def orders_threads(program: Program, site: CodeSite) -> bool:
     """An mfence, or the sfence and locked no-op that stand for one."""
     following = program.image.read(site.address + site.length, 1)
     return kind_of(site) == Kind.MFENCE or (
@@ -39,7 +39,7 @@ def write_edited(
     output: Path,
     assume: list[str],
     basis: Mapping[str, object],
-    calls: Iterable[LibraryCall] = (),
+    calls: Iterable[PmdkCall] = (),
 ) -> dict[int, str]:
     """Return the edits that could not be made, each with the reason."""
     forms: dict[Kind | None, Op | None] = {None: None, Kind.CLWB: Clwb(), Kind.SFENCE: Sfence()}

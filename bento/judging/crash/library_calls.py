@@ -15,7 +15,7 @@ _FUNCTIONS = {
 }
 
 
-class LibraryCall(NamedTuple):
+class PmdkCall(NamedTuple):
     instruction: Instruction
     name: str
     kind: Kind
@@ -24,7 +24,7 @@ class LibraryCall(NamedTuple):
 
 def library_calls(
     program: Program, recording: Recording, module: int
-) -> tuple[dict[int, LibraryCall], dict[int, list[tuple[int, Kind]]]]:
+) -> tuple[dict[int, PmdkCall], dict[int, list[tuple[int, Kind]]]]:
     """The calls that ran, and the flushes and fences under each."""
     returns = defaultdict(list)
     for site, kind in recording.executed():
@@ -45,7 +45,7 @@ def library_calls(
                 if name == "pmemobj_persist" and slot is None:
                     kind = Kind.CLFLUSHOPT  # which has no weaker form
                 calls[call.address], under[call.address] = (
-                    LibraryCall(call, name, kind, slot),
+                    PmdkCall(call, name, kind, slot),
                     sites,
                 )
     return calls, under

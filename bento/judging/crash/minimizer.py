@@ -14,7 +14,7 @@ from bento.judging.crash.causes import Diagnoser
 from bento.judging.crash.editing import kind_of, orders_threads, write_edited
 from bento.judging.crash.failure import Failure, explain
 from bento.judging.crash.keeping import default_folder, new_folder
-from bento.judging.crash.library_calls import LibraryCall, library_calls
+from bento.judging.crash.library_calls import PmdkCall, library_calls
 from bento.judging.crash.minimized import MinimizedSite, MinimizeResult
 from bento.judging.crash.oracle import Oracle, Progress
 from bento.judging.crash.result import crash_test
@@ -66,7 +66,7 @@ class Minimizer:
         result, program = self.result, Program(load_image(start))
         with ExitStack() as stack:
             oracles = [stack.enter_context(self._recorded(job, start)) for job in self.jobs]
-            workloads, calls = [], dict[int, LibraryCall]()
+            workloads, calls = [], dict[int, PmdkCall]()
             executed, before = Counter[int](), Counter[Kind]()
             for oracle in oracles:
                 run, module = oracle.recording, oracle.recording.module_of(start)
@@ -130,7 +130,7 @@ class Minimizer:
     def _search_and_write(
         self,
         program: Program,
-        calls: dict[int, LibraryCall],
+        calls: dict[int, PmdkCall],
         workloads: list[Subject],
         executed: Counter[int],
         fixed: dict[int, str],
@@ -160,7 +160,7 @@ class Minimizer:
     def _report(
         self,
         program: Program,
-        calls: dict[int, LibraryCall],
+        calls: dict[int, PmdkCall],
         workloads: list[Subject],
         executed: Counter[int],
         fixed: dict[int, str],
@@ -211,7 +211,7 @@ class Minimizer:
         raise CrashTestFailed
 
 
-def _kinds(program: Program, calls: dict[int, LibraryCall]) -> dict[int, Kind]:
+def _kinds(program: Program, calls: dict[int, PmdkCall]) -> dict[int, Kind]:
     return {site.address: kind_of(site) for site in program.sites} | {
         at: call.kind for at, call in calls.items()
     }

@@ -13,7 +13,7 @@ FRUITLESS_DRAWS = 500
 
 
 @dataclass(frozen=True)
-class Selection:
+class ChosenStates:
     states: list[State]  # distinct images, the most telling first
     existing: int  # with equal images counted apart, unless all could be listed
     paths: int  # call paths that store to PM, flush it or fence it
@@ -26,19 +26,19 @@ class Selection:
 
 def select_states(
     timeline: Timeline, budget: int, seed: int, beyond: Timeline | None = None
-) -> Selection:
+) -> ChosenStates:
     """With `beyond`, choose only among the states that it does not allow."""
     sampler = Sampler(timeline, seed, beyond)
     paths = len(sampler.paths)
     points = sampler.points() if beyond else None
     if (everything := every_state(timeline, budget, points, beyond)) is not None:
-        return Selection(everything, len(everything), paths, paths)
+        return ChosenStates(everything, len(everything), paths, paths)
     drawn = distinct(
         timeline, with_unsynced_lost(timeline, sampler.draw()), FRUITLESS_DRAWS, beyond
     )
     states = list(islice(drawn, budget))
     existing = timeline.census.total - (beyond.census.total if beyond else 0)
-    return Selection(
+    return ChosenStates(
         states, states_at_least(timeline, existing, states), paths, len(sampler.covered)
     )
 

@@ -15,8 +15,8 @@ from iced_x86 import (
 )
 
 from bento.binary.elf import (
-    Frame,
     Image,
+    SourceFrame,
     Symbols,
     debug_file,
     demangle,
@@ -55,7 +55,7 @@ class Binary:
         moved = self.record.moved_at(address) if self.record and self.record.format == 1 else None
         return [address, moved.caller] if moved and moved.caller else [address]
 
-    def describe(self, address: int) -> tuple[str, tuple[Frame, ...]]:
+    def describe(self, address: int) -> tuple[str, tuple[SourceFrame, ...]]:
         origin = self._origin(address)
         return self._names[origin], tuple(self._frames.get(origin, ()))
 

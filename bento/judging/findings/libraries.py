@@ -3,7 +3,7 @@
 import os
 import re
 
-from bento.binary.elf import Frame
+from bento.binary.elf import SourceFrame
 
 _RUNTIME_FILE = re.compile(
     r"(?:lib(?:c|m|pthread|rt|dl|atomic|gcc_s|gomp|stdc\+\+|c\+\+(?:abi)?)|libstd-\w+)(?:-[\d.]+)?\.so"
@@ -28,7 +28,7 @@ def is_library_file(module: str) -> bool:
     return bool(_RUNTIME_FILE.match(os.path.basename(module)))
 
 
-def is_library_frame(frame: Frame) -> bool:
+def is_library_frame(frame: SourceFrame) -> bool:
     return bool(_SOURCE_FILE.search(frame.file))
 
 
@@ -36,12 +36,12 @@ def is_library_function(symbol: str) -> bool:
     return bool(_FUNCTION.fullmatch(symbol))
 
 
-def is_pmdk_entry(symbol: str, frames: tuple[Frame, ...]) -> bool:
+def is_pmdk_entry(symbol: str, frames: tuple[SourceFrame, ...]) -> bool:
     """A program may have a `pmem_...` function of its own, which its source file gives away."""
     return bool(_PMDK_FUNCTION.fullmatch(symbol)) and may_be_pmdk(frames)
 
 
-def may_be_pmdk(frames: tuple[Frame, ...]) -> bool:
+def may_be_pmdk(frames: tuple[SourceFrame, ...]) -> bool:
     return not frames or bool(_PMDK_SOURCE_FILE.search(frames[-1].file))
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from bento.binary.elf import Frame
+from bento.binary.elf import SourceFrame
 from bento.judging.findings import libraries
 from bento.judging.findings.binaries import Binary, open_traced
 from bento.running.events import Trace
@@ -32,17 +32,17 @@ class Place:
     module: str
     address: int
     symbol: str = ""
-    frames: tuple[Frame, ...] = ()
+    frames: tuple[SourceFrame, ...] = ()
     """The source lines, the innermost inlined one first."""
 
     @cached_property
-    def own_frame(self) -> Frame:
+    def own_frame(self) -> SourceFrame:
         """The innermost frame that is neither a library's nor an inlined flush helper."""
         frames = [f for f in self.frames if not libraries.is_library_frame(f)] or self.frames[-1:]
         for frame in frames[:-1]:
             if not (_is_helper_name(frame.function) or _is_setter(frame)):
                 return frame
-        return frames[-1] if frames else Frame(self.symbol, "", 0)
+        return frames[-1] if frames else SourceFrame(self.symbol, "", 0)
 
     @cached_property
     def is_library(self) -> bool:
@@ -216,7 +216,7 @@ def _acting_library(inside: list[Place]) -> str | None:
     return frames[-1][0]
 
 
-def _is_setter(frame: Frame) -> bool:
+def _is_setter(frame: SourceFrame) -> bool:
     """A header's function that makes one store for its caller."""
     return frame.file.endswith(".h") and bool(_SETTER.fullmatch(frame.function.partition("(")[0]))
 

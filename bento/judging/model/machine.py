@@ -12,8 +12,8 @@ from typing import NamedTuple, TypeVar
 
 from bento.judging.model.durability import Reading, Route, keeps_line_order
 from bento.judging.model.notation import (
-    Instruction,
     Program,
+    Statement,
     Thread,
     is_output,
     is_persistent,
@@ -50,15 +50,15 @@ class Behaviours:
 class _Core(NamedTuple):
     position: int = 0
     registers: Values = ()
-    buffer: tuple[Instruction, ...] = ()
+    buffer: tuple[Statement, ...] = ()
     # Non-temporal stores that are visible, but that only this thread's next fence makes durable.
-    draining: tuple[Instruction, ...] = ()
+    draining: tuple[Statement, ...] = ()
 
 
 class _Memory(NamedTuple):
     visible: Values = ()
     durable: Values = ()
-    unpersisted: tuple[Instruction, ...] = ()
+    unpersisted: tuple[Statement, ...] = ()
 
 
 _State = tuple[tuple[_Core, ...], _Memory]
@@ -145,7 +145,7 @@ def _steps(
         yield _Core(position + 1, registers), _perform(instruction, memory, platform)
 
 
-def _must_wait(younger: Instruction, older: Instruction) -> bool:
+def _must_wait(younger: Statement, older: Statement) -> bool:
     kinds = younger.operation, older.operation
     if "SF" in kinds:
         return True
@@ -159,14 +159,14 @@ def _must_wait(younger: Instruction, older: Instruction) -> bool:
     return not is_weak or older.location == younger.location
 
 
-def _load(location: str, buffer: tuple[Instruction, ...], memory: _Memory) -> int:
+def _load(location: str, buffer: tuple[Statement, ...], memory: _Memory) -> int:
     for entry in reversed(buffer):
         if entry.operation in ROUTES and entry.location == location:
             return entry.value
     return dict(memory.visible).get(location, 0)
 
 
-def _perform(entry: Instruction, memory: _Memory, platform: _Platform) -> _Memory:
+def _perform(entry: Statement, memory: _Memory, platform: _Platform) -> _Memory:
     if entry.operation in ("SF", "MF"):
         return memory
     if entry.operation in ("FL", "WB", "MS"):
@@ -181,7 +181,7 @@ def _perform(entry: Instruction, memory: _Memory, platform: _Platform) -> _Memor
     return _Memory(_written(visible, entry), durable, unpersisted)
 
 
-def _persists_first(older: Instruction, younger: Instruction, reading: Reading) -> bool:
+def _persists_first(older: Statement, younger: Statement, reading: Reading) -> bool:
     return older.location == younger.location or (
         line_of(older.location) == line_of(younger.location)
         and all(keeps_line_order(ROUTES[store.operation], reading) for store in (older, younger))
@@ -205,9 +205,9 @@ def _persist(memory: _Memory, chosen: list[bool], reading: Reading) -> _Memory:
 
 
 def _after_power_cut(
-    durable: Values, unpersisted: tuple[Instruction, ...], reading: Reading
+    durable: Values, unpersisted: tuple[Statement, ...], reading: Reading
 ) -> set[CrashState]:
-    choices: list[tuple[Values, tuple[Instruction, ...]]] = [(durable, ())]
+    choices: list[tuple[Values, tuple[Statement, ...]]] = [(durable, ())]
     for store in unpersisted:
         kept = [
             (_written(values, store), lost)
@@ -218,7 +218,7 @@ def _after_power_cut(
     return {values for values, _ in choices}
 
 
-def _written(values: Values, store: Instruction) -> Values:
+def _written(values: Values, store: Statement) -> Values:
     updated = {**dict(values), store.location: store.value}
     return tuple(sorted(item for item in updated.items() if item[1]))
 

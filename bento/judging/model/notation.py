@@ -23,14 +23,14 @@ Operation = Literal[
 ]
 
 
-class Instruction(NamedTuple):
+class Statement(NamedTuple):
     operation: Operation
     location: str = ""
     value: int = 0
     register: str = ""
 
 
-Thread = tuple[Instruction, ...]
+Thread = tuple[Statement, ...]
 Program = tuple[Thread, ...]
 
 _LOCATION = r"(?P<location>[a-z]\w*)"
@@ -79,7 +79,7 @@ def parse_rewrite(text: str) -> tuple[Program, Program]:
 
 
 def _parse_thread(text: str, number: int) -> Thread:
-    thread: list[Instruction] = []
+    thread: list[Statement] = []
     for statement in filter(None, map(str.strip, text.split(";"))):
         instruction = _parse_instruction(statement)
         if instruction.operation == "if" and all(
@@ -92,12 +92,10 @@ def _parse_thread(text: str, number: int) -> Thread:
     return tuple(thread)
 
 
-def _parse_instruction(statement: str) -> Instruction:
+def _parse_instruction(statement: str) -> Statement:
     for operation, form in _FORMS.items():
         if match := re.fullmatch(form, statement):
             parts = match.groupdict()
             value = int(parts.get("value", 0))
-            return Instruction(
-                operation, parts.get("location", ""), value, parts.get("register", "")
-            )
+            return Statement(operation, parts.get("location", ""), value, parts.get("register", ""))
     raise BentoError(f"litmus program: {statement!r} is not an instruction")

@@ -3,11 +3,11 @@ fences that it is sure to run. Its own patched form only takes behaviours away."
 
 import re
 
-from bento.judging.proof.instructions import RSP, Flow, Instruction
+from bento.judging.proof.instructions import RSP, ControlFlow, DecodedInstruction
 from bento.judging.proof.ordering import EVENTFUL, UNKNOWN_PAST, Assumptions, Ordering
 from bento.judging.proof.original import Original
 from bento.judging.proof.results import Risk, Unproved
-from bento.judging.proof.state import State
+from bento.judging.proof.state import PathState
 from bento.judging.proof.walker import Cursor, Walker
 
 CHANGED_BY_A_CALL = (0, 1, 2, 6, 7, 8, 9, 10, 11)
@@ -24,10 +24,10 @@ class Callees:
         # Whether to look for a fence at a callee's end too, which most proofs do not need.
         self.is_thorough = False
 
-    def call(self, address: int, state: State) -> None:
+    def call(self, address: int, state: PathState) -> None:
         instruction, ordering = self._original.code[address], state.ordering
         flags = None
-        if instruction.flow is Flow.CALL and (self.is_thorough or not ordering.is_settled):
+        if instruction.flow is ControlFlow.CALL and (self.is_thorough or not ordering.is_settled):
             flags = self._flags_after(address + instruction.distance, ordering.flags & ~EVENTFUL)
         if flags is None or (ordering.owed and flags & EVENTFUL):
             ordering.settle("a call")
@@ -63,35 +63,35 @@ class _CalleeWalker(Walker):
         self._flags = 0
 
     def run(self, address: int, flags: int, assume: Assumptions) -> int:
-        state = State.at_entry(self._original.memory, Ordering(assume), is_call=True)
+        state = PathState.at_entry(self._original.memory, Ordering(assume), is_call=True)
         state.ordering.flags, self._top = flags, state.registers[RSP]
         self.walk(Cursor(address, address, state))
         return self._flags
 
-    def _branch(self, cursor: Cursor, old: Instruction, new: Instruction) -> bool:
+    def _branch(self, cursor: Cursor, old: DecodedInstruction, new: DecodedInstruction) -> bool:
         self._labels.add(cursor.old + old.distance)
         self._stops.add(cursor.old + old.distance)
         self._labels.add(cursor.old + old.length)
         self._stops.add(cursor.old + old.length)
         return super()._branch(cursor, old, new)
 
-    def _transfer(self, cursor: Cursor, old: Instruction, new: Instruction) -> bool:
+    def _transfer(self, cursor: Cursor, old: DecodedInstruction, new: DecodedInstruction) -> bool:
         state = cursor.state
-        if old.flow in (Flow.CALL, Flow.INDIRECT_CALL):
+        if old.flow in (ControlFlow.CALL, ControlFlow.INDIRECT_CALL):
             self._callees.call(cursor.old, state)
             cursor.old = cursor.new = cursor.old + old.length
             # What follows a call that never returns is another function.
             return self._original.function_around(cursor.old) == self._original.function_around(
                 cursor.old - 1
             ) or self._leave(state)
-        if old.flow is Flow.RETURN and state.registers[RSP] == self._top:
+        if old.flow is ControlFlow.RETURN and state.registers[RSP] == self._top:
             if state.ordering.owed:
                 raise Unproved(Risk.LIMIT, "a flush is left over")
             self._flags |= state.ordering.flags
             return False
         return self._leave(state)
 
-    def _leave(self, state: State) -> bool:
+    def _leave(self, state: PathState) -> bool:
         state.ordering.settle("unknown code")
         self._flags |= UNKNOWN_PAST
         return False

@@ -6,17 +6,26 @@ from iced_x86 import ConditionCode, Mnemonic
 
 from bento.judging.proof import sequences
 from bento.judging.proof.callees import CHANGED_BY_A_CALL, Callees
-from bento.judging.proof.instructions import NONE, RETURNING, RSP, Code, Flow, Instruction, Operand
+from bento.judging.proof.instructions import (
+    NONE,
+    RETURNING,
+    RSP,
+    Code,
+    ControlFlow,
+    DecodedInstruction,
+    Operand,
+)
 from bento.judging.proof.loops import idle_round
 from bento.judging.proof.ordering import HELD, OVERWRITTEN, STREAMING
 from bento.judging.proof.original import Original
 from bento.judging.proof.results import Risk, Unproved
+from bento.judging.proof.scratch import Scratch
 from bento.judging.proof.sequences import R10, R11, Alternative, Sequences
 from bento.judging.proof.values import Base, Value, unknown
 from bento.judging.proof.walker import Cursor, Event, Walker
 
 _RAX, _RDI = 0, 7
-_CALLS = (Flow.CALL, Flow.INDIRECT_CALL)
+_CALLS = (ControlFlow.CALL, ControlFlow.INDIRECT_CALL)
 _ROUTINES = {"memcpy": "stream_copy", "memmove": "stream_copy", "memset": "stream_set"}
 _FLUSHING_CALLS = ("pmem_flush", "pmem_persist")
 _MAX_INLINED_DEPTH = 16
@@ -30,6 +39,7 @@ class Surroundings(NamedTuple):
     """What the walks over one function have in common."""
 
     original: Original
+    scratch: Scratch
     function: range
     new: Code
     sequences: Sequences
@@ -52,15 +62,17 @@ class CopyWalker(Walker):
         self._old_flushes: set[int] = set()
 
     def change_flags(self, cursor: Cursor) -> None:
-        if not self._original.are_flags_dead(cursor.old, cursor.returns, self._around.function):
+        if not self._around.scratch.are_flags_dead(
+            cursor.old, cursor.returns, self._around.function
+        ):
             raise Unproved(Risk.RESULT, "the new code changes flags that may be in use")
         cursor.state.comparison = None
 
-    def _run_old(self, cursor: Cursor, at: int, instruction: Instruction) -> None:
+    def _run_old(self, cursor: Cursor, at: int, instruction: DecodedInstruction) -> None:
         self._old_flushes.add(instruction.mnemonic)
         super()._run_old(cursor, at, instruction)
 
-    def _run_new(self, cursor: Cursor, at: int, instruction: Instruction) -> None:
+    def _run_new(self, cursor: Cursor, at: int, instruction: DecodedInstruction) -> None:
         if instruction.mnemonic in (Mnemonic.CLWB, Mnemonic.CLFLUSHOPT):
             self._require_cpu(instruction.mnemonic)
         super()._run_new(cursor, at, instruction)
@@ -106,7 +118,7 @@ class CopyWalker(Walker):
         return None
 
     def _borrow_r11(self, cursor: Cursor) -> None:
-        if not self._original.is_r11_dead(cursor.old, cursor.returns, self._around.function):
+        if not self._around.scratch.is_r11_dead(cursor.old, cursor.returns, self._around.function):
             raise Unproved(Risk.RESULT, "the new code changes r11, which may be in use")
         if HELD in cursor.state.ordering.owed:
             raise Unproved(Risk.DURABILITY, "a line that r11 holds is never flushed")
@@ -166,7 +178,7 @@ class CopyWalker(Walker):
         self._forks.append(taken := cursor.fork(cursor.old, cursor.new + branch.distance))
         cursor.new += branch.length
         hit = {ConditionCode.E: taken, ConditionCode.NE: cursor}.get(branch.condition)
-        if hit is not None and self._old[hit.old].flow is Flow.INDIRECT_JUMP and hit.tested:
+        if hit is not None and self._old[hit.old].flow is ControlFlow.INDIRECT_JUMP and hit.tested:
             hit.old, hit.tested = hit.tested, None
         elif hit is not None:
             hit.target, hit.tested = hit.tested, None
@@ -283,30 +295,30 @@ class CopyWalker(Walker):
 
     def _is_same_transfer(self, old_at: int, new_at: int) -> bool:
         old, new = self._old[old_at], self._new[new_at]
-        if new.flow is Flow.JUMP:
+        if new.flow is ControlFlow.JUMP:
             return self._old.landing(new_at + new.distance) == old_at
-        if old.flow is Flow.CALL:
-            return new.flow is Flow.CALL and old_at + old.distance == new_at + new.distance
-        return old.flow is not Flow.BRANCH and old.does_the_same(old_at, new, new_at)
+        if old.flow is ControlFlow.CALL:
+            return new.flow is ControlFlow.CALL and old_at + old.distance == new_at + new.distance
+        return old.flow is not ControlFlow.BRANCH and old.does_the_same(old_at, new, new_at)
 
-    def _transfer(self, cursor: Cursor, old: Instruction, new: Instruction) -> bool:
+    def _transfer(self, cursor: Cursor, old: DecodedInstruction, new: DecodedInstruction) -> bool:
         state, target, end = cursor.state, cursor.target, cursor.old + old.length
         cursor.target = None
-        if old.flow is Flow.RETURN and cursor.returns:
+        if old.flow is ControlFlow.RETURN and cursor.returns:
             if new.data == sequences.POP_RETURN_ADDRESS:
                 state.leave_call()
                 cursor.old, cursor.returns = cursor.returns[-1], cursor.returns[:-1]
                 cursor.new += new.length
                 return True
-        elif old.flow is not Flow.INVALID and self._is_same_transfer(cursor.old, cursor.new):
+        elif old.flow is not ControlFlow.INVALID and self._is_same_transfer(cursor.old, cursor.new):
             self._read_pointer(cursor)
             if old.flow in _CALLS:
                 self._call(cursor, old, new)
                 return True
-            state.ordering.settle("a return" if old.flow is Flow.RETURN else "unknown code")
+            state.ordering.settle("a return" if old.flow is ControlFlow.RETURN else "unknown code")
             return False
         elif old.flow in _CALLS and self._sequences.pushed(cursor.new, self._has_clwb) == end:
-            if target is None and old.flow is Flow.CALL:
+            if target is None and old.flow is ControlFlow.CALL:
                 target = cursor.old + old.distance
             if target is not None and len(cursor.returns) < _MAX_INLINED_DEPTH:
                 state.enter_call()
@@ -332,13 +344,13 @@ class CopyWalker(Walker):
         self._call_trusted(cursor, name)
         return True
 
-    def _call(self, cursor: Cursor, old: Instruction, new: Instruction) -> None:
+    def _call(self, cursor: Cursor, old: DecodedInstruction, new: DecodedInstruction) -> None:
         end, callee = cursor.old + old.length, cursor.old + old.distance
         following = self._old[end]
         is_inner = callee in self._around.function[1:] or self._original.uses_return_address(callee)
         if (
-            (old.flow is Flow.CALL and is_inner)
-            or following.flow is Flow.RETURN  # as with split stacks
+            (old.flow is ControlFlow.CALL and is_inner)
+            or following.flow is ControlFlow.RETURN  # as with split stacks
             or _reads_below_stack(following)
         ):
             raise Unproved(Risk.RESULT, "a call has moved whose return address may be read")
@@ -354,7 +366,7 @@ class CopyWalker(Walker):
         cursor.old, cursor.new = end, cursor.new + new.length
 
 
-def _reads_below_stack(instruction: Instruction) -> bool:
+def _reads_below_stack(instruction: DecodedInstruction) -> bool:
     """As speculative load hardening does, to see the return address of the call before."""
     is_load = instruction.mnemonic == Mnemonic.MOV and instruction.register(0) is not None
     return is_load and instruction.memory == Operand(RSP, NONE, 1, -8)

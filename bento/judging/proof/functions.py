@@ -7,12 +7,13 @@ from bento.binary.elf import Image, PatchedFunction, Record
 from bento.binary.startup import Startup
 from bento.judging.proof.callees import Callees
 from bento.judging.proof.copies import CopyWalker, Surroundings
-from bento.judging.proof.instructions import Code, Flow, Instruction, sweep
+from bento.judging.proof.instructions import Code, ControlFlow, DecodedInstruction, sweep
 from bento.judging.proof.ordering import Assumptions, Ordering
 from bento.judging.proof.original import Original
 from bento.judging.proof.results import Risk, Unproved
+from bento.judging.proof.scratch import Scratch
 from bento.judging.proof.sequences import POP_RETURN_ADDRESS, PUSH_NOTHING, Sequences
-from bento.judging.proof.state import State
+from bento.judging.proof.state import PathState
 from bento.judging.proof.walker import Cursor
 
 DETOUR_SIZE = 5
@@ -28,8 +29,9 @@ _VOLATILE = {"file", "stack", "thread"}
 
 class FunctionProver:
     def __init__(self, original: Image, patched: Image, record: Record, start_up: Startup) -> None:
-        self._known: dict[bytes, Instruction] = {}
+        self._known: dict[bytes, DecodedInstruction] = {}
         self._original = Original(original, self._known)
+        self._scratch = Scratch(self._original)
         self._patched = patched
         self._startup = start_up
         self._record = record
@@ -71,11 +73,19 @@ class FunctionProver:
         may_stream = "unordered-copies" in self._record.assume
         sequences, hints = Sequences(new, self._startup, is_fixed), (labels, self._special)
         around = Surroundings(
-            self._original, old, new, sequences, *hints, self._overwritten, may_stream, self.trusted
+            self._original,
+            self._scratch,
+            old,
+            new,
+            sequences,
+            *hints,
+            self._overwritten,
+            may_stream,
+            self.trusted,
         )
         for detour in function.detours:
             self._check_detour(old, detour)
-            jump = Instruction(self._patched.read(detour, DETOUR_SIZE))
+            jump = DecodedInstruction(self._patched.read(detour, DETOUR_SIZE))
             if jump.data[:1] != b"\xe9" or detour + jump.distance not in within:
                 raise Unproved(Risk.RESULT, f"no jump to its new code stands at {detour:#x}")
             if not is_asserted:
@@ -99,7 +109,7 @@ class FunctionProver:
         returns = {
             at + original.code[at].length
             for at in swept.keys() & range(detour, detour + 4)
-            if original.code[at].flow in (Flow.CALL, Flow.INDIRECT_CALL)
+            if original.code[at].flow in (ControlFlow.CALL, ControlFlow.INDIRECT_CALL)
         }
         targets = {*returns, *swept.values(), *original.stored_pointers(covered)}
         if not is_within_one:
@@ -150,7 +160,9 @@ class FunctionProver:
         while True:
             memory.flushed_kinds.clear()
             walker = CopyWalker(around, callees, detour, has_clwb)
-            cursor = Cursor(detour, copy, State.at_entry(memory, Ordering(assume), is_call=is_call))
+            cursor = Cursor(
+                detour, copy, PathState.at_entry(memory, Ordering(assume), is_call=is_call)
+            )
             try:
                 if changes_flags:
                     walker.change_flags(cursor)
@@ -171,7 +183,7 @@ class FunctionProver:
         for _ in range(_MAX_TESTS):
             (_, test), (at, branch) = new.run(address, 2)
             field = around.sequences.field(address)
-            if test.flow is Flow.JUMP and address + test.distance in new.within:
+            if test.flow is ControlFlow.JUMP and address + test.distance in new.within:
                 address += test.distance
                 continue
             if test.mnemonic != Mnemonic.CMP or field not in fields or test.immediate(1) is None:
@@ -198,6 +210,11 @@ class FunctionProver:
             if around.sequences.field(at) != startup.CACHES:
                 return None
         shape_ = (lower.data, call.flow, higher.data, back.flow)
-        is_wrapper = shape_ == (PUSH_NOTHING, Flow.CALL, POP_RETURN_ADDRESS, Flow.RETURN)
+        is_wrapper = shape_ == (
+            PUSH_NOTHING,
+            ControlFlow.CALL,
+            POP_RETURN_ADDRESS,
+            ControlFlow.RETURN,
+        )
         is_deep = around.function.start in self._original.deep_flushes
         return run[2][0] + call.distance if is_wrapper and is_deep else None

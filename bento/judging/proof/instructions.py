@@ -1,4 +1,4 @@
-"""Decodes code. An `Instruction` knows no address, so equal bytes give the very same object."""
+"""Decodes code. An instruction knows no address, so equal bytes give the very same object."""
 
 from enum import Enum, auto
 from functools import cached_property
@@ -21,7 +21,7 @@ _LONGEST = 15
 _MAX_SKIPPED = 8192
 
 
-class Flow(Enum):
+class ControlFlow(Enum):
     NEXT = auto()
     NOP = auto()
     JUMP = auto()
@@ -35,25 +35,31 @@ class Flow(Enum):
 
 
 _FLOWS = {
-    FlowControl.UNCONDITIONAL_BRANCH: Flow.JUMP,
-    FlowControl.CONDITIONAL_BRANCH: Flow.BRANCH,
-    FlowControl.EXCEPTION: Flow.STOP,
+    FlowControl.UNCONDITIONAL_BRANCH: ControlFlow.JUMP,
+    FlowControl.CONDITIONAL_BRANCH: ControlFlow.BRANCH,
+    FlowControl.EXCEPTION: ControlFlow.STOP,
 }
 _FLOWS_BY_CODE = {
-    iced.Code.INVALID: Flow.INVALID,
-    iced.Code.CALL_REL32_64: Flow.CALL,
-    iced.Code.CALL_RM64: Flow.INDIRECT_CALL,
-    iced.Code.JMP_RM64: Flow.INDIRECT_JUMP,
-    iced.Code.RETNQ: Flow.RETURN,
-    iced.Code.XBEGIN_REL32: Flow.BRANCH,
-    iced.Code.XBEGIN_REL16: Flow.INVALID,
-    iced.Code.HLT: Flow.STOP,
+    iced.Code.INVALID: ControlFlow.INVALID,
+    iced.Code.CALL_REL32_64: ControlFlow.CALL,
+    iced.Code.CALL_RM64: ControlFlow.INDIRECT_CALL,
+    iced.Code.JMP_RM64: ControlFlow.INDIRECT_JUMP,
+    iced.Code.RETNQ: ControlFlow.RETURN,
+    iced.Code.XBEGIN_REL32: ControlFlow.BRANCH,
+    iced.Code.XBEGIN_REL16: ControlFlow.INVALID,
+    iced.Code.HLT: ControlFlow.STOP,
 }
 _FAR_FLOWS = (FlowControl.RETURN, FlowControl.INDIRECT_BRANCH, FlowControl.INDIRECT_CALL)
 FLUSHES = (Mnemonic.CLFLUSH, Mnemonic.CLFLUSHOPT, Mnemonic.CLWB)
 _FENCES = (Mnemonic.SFENCE, Mnemonic.MFENCE)
-_NOP, _JUMP = Flow.NOP, Flow.JUMP
-_ENDS_OF_CODE = (Flow.JUMP, Flow.RETURN, Flow.INDIRECT_JUMP, Flow.STOP, Flow.INVALID)
+_NOP, _JUMP = ControlFlow.NOP, ControlFlow.JUMP
+_ENDS_OF_CODE = (
+    ControlFlow.JUMP,
+    ControlFlow.RETURN,
+    ControlFlow.INDIRECT_JUMP,
+    ControlFlow.STOP,
+    ControlFlow.INVALID,
+)
 IMMEDIATES = frozenset(getattr(OpKind, name) for name in dir(OpKind) if "IMMEDIATE" in name)
 INFO = iced.InstructionInfoFactory()
 
@@ -100,20 +106,20 @@ def operand_of(segment: int, base: int, index: int, scale: int, displacement: in
     return Operand(number_of(base), number_of(index), scale, signed(displacement), segment)
 
 
-class Instruction:
+class DecodedInstruction:
     def __init__(self, data: bytes) -> None:
         self.data = data
         self.length = len(data)
         self.decoded = decoded = iced.Decoder(64, data).decode()
         self.mnemonic = decoded.mnemonic
         self.flow = _flow(decoded, data)
-        has_target = self.flow in (Flow.JUMP, Flow.BRANCH, Flow.CALL)
+        has_target = self.flow in (ControlFlow.JUMP, ControlFlow.BRANCH, ControlFlow.CALL)
         self.distance = signed(decoded.near_branch_target) if has_target else 0
         self.is_flush = self.mnemonic in FLUSHES
         # Flushes and fences compute nothing, so either side may have them without the other.
         self.is_silent = self.is_flush or self.mnemonic in _FENCES
         self.is_relative = decoded.is_ip_rel_memory_operand
-        self.is_simple = self.flow is Flow.NEXT and not (self.is_silent or self.is_relative)
+        self.is_simple = self.flow is ControlFlow.NEXT and not (self.is_silent or self.is_relative)
 
     @cached_property
     def memory(self) -> Operand | None:
@@ -153,7 +159,7 @@ class Instruction:
         start = decoder.get_constant_offsets(decoder.decode()).displacement_offset
         return self.data[:start] + self.data[start + 4 :]
 
-    def does_the_same(self, address: int, other: "Instruction", other_address: int) -> bool:
+    def does_the_same(self, address: int, other: "DecodedInstruction", other_address: int) -> bool:
         """For instructions that name no target."""
         if not (self.is_relative and other.is_relative):
             return self.data == other.data
@@ -164,40 +170,42 @@ class Instruction:
         )
 
     def text(self, address: int) -> str:
-        if self.flow is Flow.INVALID:
+        if self.flow is ControlFlow.INVALID:
             return "no instruction"
         return format(iced.Decoder(64, self.data, ip=address).decode(), "fs")
 
 
-def _flow(decoded: iced.Instruction, data: bytes) -> Flow:
+def _flow(decoded: iced.Instruction, data: bytes) -> ControlFlow:
     if decoded.mnemonic in (Mnemonic.NOP, Mnemonic.ENDBR64):
-        return Flow.NOP
+        return ControlFlow.NOP
     flow = _FLOWS_BY_CODE.get(decoded.code) or _FLOWS.get(decoded.flow_control)
-    if flow in (None, Flow.NEXT, Flow.INVALID, Flow.STOP):
-        return flow or (Flow.STOP if decoded.flow_control in _FAR_FLOWS else Flow.NEXT)
+    if flow in (None, ControlFlow.NEXT, ControlFlow.INVALID, ControlFlow.STOP):
+        return flow or (
+            ControlFlow.STOP if decoded.flow_control in _FAR_FLOWS else ControlFlow.NEXT
+        )
     # Intel ignores an operand-size prefix on a branch, and AMD does not.
     if b"\x66" in data[:-1]:
         on_amd = iced.Decoder(64, data, iced.DecoderOptions.AMD).decode()
         if on_amd.code != decoded.code:
-            return Flow.INVALID
+            return ControlFlow.INVALID
     return flow
 
 
-NOTHING = Instruction(b"")
-RET = Instruction(b"\xc3")
+NOTHING = DecodedInstruction(b"")
+RET = DecodedInstruction(b"\xc3")
 
 
-class Code(dict[int, Instruction]):
+class Code(dict[int, DecodedInstruction]):
     """The instruction at each address of one range. Outside it there is `NOTHING`."""
 
-    def __init__(self, image: Image, known: dict[bytes, Instruction], within: range) -> None:
+    def __init__(self, image: Image, known: dict[bytes, DecodedInstruction], within: range) -> None:
         self.image = image
         self.within = within
         self._known = known
         self._landings: dict[int, int] = {}
         self[RETURNING] = known.setdefault(RET.data, RET)
 
-    def __missing__(self, address: int) -> Instruction:
+    def __missing__(self, address: int) -> DecodedInstruction:
         segment = self.image.segment_at(address) if address in self.within else None
         if segment is None or not segment.flags & 1:
             return NOTHING
@@ -208,7 +216,7 @@ class Code(dict[int, Instruction]):
         for decoded in iced.Decoder(64, data):
             end = start + len(decoded)
             piece = data[start:end]
-            instruction = known.get(piece) or known.setdefault(piece, Instruction(piece))
+            instruction = known.get(piece) or known.setdefault(piece, DecodedInstruction(piece))
             self[address + start] = instruction
             if end > last or (not instruction.is_simple and instruction.flow in _ENDS_OF_CODE):
                 break
@@ -224,7 +232,7 @@ class Code(dict[int, Instruction]):
             self._landings[address] = self.trail(address)[-1]
         return self._landings[address]
 
-    def run(self, address: int, count: int) -> list[tuple[int, Instruction]]:
+    def run(self, address: int, count: int) -> list[tuple[int, DecodedInstruction]]:
         """The next instructions in memory, each with its address."""
         found = []
         for _ in range(count):

@@ -2,10 +2,10 @@
 
 from iced_x86 import ConditionCode, Mnemonic, OpAccess, RegisterExt
 
-from bento.judging.proof.instructions import INFO, RSP, Code, Flow, Instruction, whole
+from bento.judging.proof.instructions import INFO, RSP, Code, ControlFlow, DecodedInstruction, whole
 from bento.judging.proof.semantics import WRITES, action_of
 from bento.judging.proof.sequences import Skip
-from bento.judging.proof.state import State
+from bento.judging.proof.state import PathState
 from bento.judging.proof.values import CONSTANT, Base, plus
 
 _MAX_ROUND = 128
@@ -23,7 +23,9 @@ _WHILE_BELOW = {
 }
 
 
-def idle_round(code: Code, head: int, skip: Skip, state: State) -> list[Instruction] | None:
+def idle_round(
+    code: Code, head: int, skip: Skip, state: PathState
+) -> list[DecodedInstruction] | None:
     """The flushes and fences of a round, if the loop at `head` is as idle as `skip` needs.
 
     Every skipped round starts at least a stride below the last value under the limit, so its test
@@ -36,26 +38,28 @@ def idle_round(code: Code, head: int, skip: Skip, state: State) -> list[Instruct
     return None
 
 
-def _round(code: Code, head: int, is_taken: bool) -> list[Instruction] | None:
-    found, address = list[Instruction](), head
-    while len(found) < _MAX_ROUND and code[address].flow in (Flow.NEXT, Flow.BRANCH):
+def _round(code: Code, head: int, is_taken: bool) -> list[DecodedInstruction] | None:
+    found, address = list[DecodedInstruction](), head
+    while len(found) < _MAX_ROUND and code[address].flow in (ControlFlow.NEXT, ControlFlow.BRANCH):
         found.append(instruction := code[address])
-        jumps = is_taken and instruction.flow is Flow.BRANCH
+        jumps = is_taken and instruction.flow is ControlFlow.BRANCH
         address = code.landing(address + (instruction.distance if jumps else instruction.length))
         if address == head:
-            return found if sum(each.flow is Flow.BRANCH for each in found) == 1 else None
+            return found if sum(each.flow is ControlFlow.BRANCH for each in found) == 1 else None
     return None
 
 
-def _only_counts(round_: list[Instruction], is_taken: bool, skip: Skip, state: State) -> bool:
-    trial = State(state.memory, state.ordering.copy(), [(Base(), 0) for _ in range(16)])
+def _only_counts(
+    round_: list[DecodedInstruction], is_taken: bool, skip: Skip, state: PathState
+) -> bool:
+    trial = PathState(state.memory, state.ordering.copy(), [(Base(), 0) for _ in range(16)])
     counter, (register, immediate) = trial.registers[skip.counter], skip.limit
     limit = (CONSTANT, immediate or 0) if register is None else trial.registers[register]
     carried, written, written_late = set(), set[int](), set()
     compared: list[object] | None = None
     operands, condition = compared, None
     for instruction in (each for each in round_ if not each.is_silent):
-        if instruction.flow is Flow.BRANCH:
+        if instruction.flow is ControlFlow.BRANCH:
             condition = instruction.condition if is_taken else OPPOSITES.get(instruction.condition)
             operands = compared
             continue
@@ -97,7 +101,7 @@ def _only_counts(round_: list[Instruction], is_taken: bool, skip: Skip, state: S
     )
 
 
-def _is_whole(instruction: Instruction) -> bool:
+def _is_whole(instruction: DecodedInstruction) -> bool:
     """Whether it leaves nothing of its register's old value."""
     return instruction.register(0) is not None or RegisterExt.is_gpr32(
         instruction.decoded.op0_register

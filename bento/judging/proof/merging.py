@@ -10,7 +10,7 @@ from typing import TypeVar
 from bento.judging.proof.instructions import RSP
 from bento.judging.proof.ordering import Fresh, Ordering, Owed
 from bento.judging.proof.results import Risk, Unproved
-from bento.judging.proof.state import State
+from bento.judging.proof.state import PathState
 from bento.judging.proof.values import CONSTANT, LINE, Base, Value, add, next_serial, plus, unknown
 
 _MAX_LAST_STORES = 8
@@ -21,14 +21,14 @@ _Fact = TypeVar("_Fact")
 
 
 class Meeting:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: PathState) -> None:
         self.state = state.copy()
         self._born = next_serial()
         self._arrivals = 0  # that have changed the state
         self._owned: set[Base] = set()
         self._lost = unknown()  # a line that no register leads to any more
 
-    def absorb(self, new: State) -> bool:
+    def absorb(self, new: PathState) -> bool:
         """Returns whether the state has become more general."""
         old, merged = self.state, self.state.copy()
         self._chosen: dict[tuple[Base, Base, int], Value] = {}
@@ -178,7 +178,7 @@ class Meeting:
                 yield chosen[-1], fact
 
 
-def _contents(state: State) -> tuple[object, ...]:
+def _contents(state: PathState) -> tuple[object, ...]:
     ordering = state.ordering
     stores = None if ordering.last_stores is None else set(ordering.last_stores)
     known = (state.registers, state.slots, state.escaped, state.comparison)

@@ -1,72 +1,56 @@
-"""What the proof looks up in the original file: names, ways in, and whether flags are in use."""
+"""What the proof looks up in the original file: names, functions and the ways into them."""
 
 import re
 from collections.abc import Iterator
 from functools import cache, cached_property
 
 import numpy as np
-from iced_x86 import Mnemonic, OpAccess, OpKind, Register, RflagsBits
+from iced_x86 import Mnemonic
 from numpy.typing import NDArray
 
 from bento.binary.elf import Image, Symbols, abi, frames
 from bento.binary.elf.symbols import imports, relocations
 from bento.binary.elf.unwind import UnwindTable
 from bento.judging.proof.instructions import (
-    INFO,
     NONE,
     RIP,
     RSP,
     Code,
-    Flow,
-    Instruction,
+    ControlFlow,
+    DecodedInstruction,
     Operand,
     sweep,
-    whole,
 )
-from bento.judging.proof.state import Action, Memory
+from bento.judging.proof.state import Action, SymbolicMemory
 
-_STATUS = (
-    RflagsBits.OF | RflagsBits.SF | RflagsBits.ZF | RflagsBits.AF | RflagsBits.CF | RflagsBits.PF
-)
-_R11 = 1 << 40
-_SHIFTS = {getattr(Mnemonic, name) for name in "SHL SHR SAL SAR ROL ROR RCL RCR SHLD SHRD".split()}
 _DEEP_FLUSH = re.compile(rb"pmem_deep_|pmem2_deep_flush|pmem_msync")
-_GOES_ON = (Flow.NEXT, Flow.NOP, Flow.BRANCH, Flow.INDIRECT_CALL)
-_DIRECT = (Flow.JUMP, Flow.BRANCH, Flow.CALL)
-# `lea rsp, [rsp+8]` and `add rsp, 8`, with which a return thunk discards its own return address.
-_DISCARDS = (bytes.fromhex("488d642408"), bytes.fromhex("4883c408"))
-_POINTER_CALL = re.compile(rb"\xff(?=[\x10-\x14\x16\x17\x50-\x57\x90-\x97\xd0-\xd7])")
-_RETPOLINE = re.compile(rb"[\x48\x4c]\x89[\x04\x0c\x14\x1c\x24\x2c\x34\x3c]\x24\xc3")
-_MAX_SEARCHED_CODE = 16 << 20
 _CHUNK = 1 << 20
-_MAX_STEPS, _MAX_CALLS, _MAX_FUNCTION = 40_000, 10, 4 << 20
+_MAX_FUNCTION = 4 << 20
 _SHORT_REACH, _PROLOGUE = 130, 32
 
 
 class Original:
-    def __init__(self, image: Image, known: dict[bytes, Instruction]) -> None:
+    def __init__(self, image: Image, known: dict[bytes, DecodedInstruction]) -> None:
         self.image = image
         self.code = Code(image, known, range(1 << 62))
-        self.actions: dict[Instruction, Action | None] = {}
-        self.memory = Memory(image)
+        self.actions: dict[DecodedInstruction, Action | None] = {}
+        self.memory = SymbolicMemory(image)
         self.uses_return_address = cache(self._find_use_of_return_address)
-        self._may_keep_r11 = cache(self._find_whether_r11_is_kept)
         self.sweep = cache(lambda within: sweep(image, within))
         self._symbols = Symbols(image)
         self._unwind = UnwindTable(image)
         self._frames = frames.CallFrames(image, self._unwind)
         self._imports = imports(image)
-        self._dead: set[tuple[int, tuple[int, ...], range, int]] = set()
 
     def pointer(self, address: int) -> Operand | int | None:
         """The memory or register that holds the target of a call or a jump, through a stub too."""
         instruction = self.code[address]
-        if instruction.flow is Flow.CALL:
+        if instruction.flow is ControlFlow.CALL:
             address = self.code.landing(address + instruction.distance)
             instruction = self.code[address]
-            if instruction.flow is not Flow.INDIRECT_JUMP or not instruction.is_relative:
+            if instruction.flow is not ControlFlow.INDIRECT_JUMP or not instruction.is_relative:
                 return None
-        if instruction.flow not in (Flow.INDIRECT_CALL, Flow.INDIRECT_JUMP):
+        if instruction.flow not in (ControlFlow.INDIRECT_CALL, ControlFlow.INDIRECT_JUMP):
             return None
         return instruction.memory.at(address) if instruction.memory else instruction.register(0)
 
@@ -141,126 +125,6 @@ class Original:
         found = pointers[pointers.searchsorted(within.start) : pointers.searchsorted(within.stop)]
         return list(found.tolist())
 
-    def are_flags_dead(self, address: int, returns: tuple[int, ...], function: range) -> bool:
-        return self._is_dead((address, returns, function, _STATUS))
-
-    def is_r11_dead(self, address: int, returns: tuple[int, ...], function: range) -> bool:
-        return self._is_dead((address, returns, function, _R11))
-
-    def _is_dead(self, first: tuple[int, tuple[int, ...], range, int]) -> bool:
-        """It takes the flags to carry nothing through a pointer, and r11 to be no argument."""
-        seen, waiting = {first}, [first]
-        while waiting:
-            address, returns, function, needed = place = waiting.pop()
-            if place in self._dead:
-                continue
-            read, overwritten = (_r11_use if needed == _R11 else _flag_use)(self.code[address])
-            if read & needed or len(seen) > _MAX_STEPS or len(returns) > _MAX_CALLS:
-                return False
-            needed &= ~overwritten
-            if needed == _R11 and self._goes_out_of_sight(address, returns, function):
-                return False
-            for onward in self._onward(address, returns, function, needed) if needed else ():
-                if (place := (*onward, needed)) not in seen:
-                    seen.add(place)
-                    waiting.append(place)
-        self._dead |= seen
-        return True
-
-    def _goes_out_of_sight(self, address: int, returns: tuple[int, ...], function: range) -> bool:
-        instruction = self.code[address]
-        if instruction.flow is Flow.RETURN:
-            return not returns and self._may_keep_r11(function)
-        is_store = instruction.mnemonic == Mnemonic.MOV and instruction.register(0) is None
-        if is_store and instruction.memory == Operand(RSP):
-            return self.code[address + instruction.length].flow is Flow.RETURN  # a retpoline
-        return False
-
-    def _find_whether_r11_is_kept(self, function: range) -> bool:
-        """For a caller that knows the function and calls it through a register, as gcc may."""
-        seen, waiting = {function.start}, [function.start]
-        while waiting and len(seen) < _MAX_STEPS:
-            instruction = self.code[address := waiting.pop()]
-            flow, end = instruction.flow, address + instruction.length
-            is_linked = flow in (Flow.INDIRECT_CALL, Flow.INDIRECT_JUMP) and instruction.is_relative
-            if is_linked or _r11_use(instruction) == (0, _R11):
-                return False
-            onward = {address + instruction.distance} if flow in _DIRECT else set()
-            if flow in (Flow.NEXT, Flow.NOP, Flow.BRANCH) or (
-                flow in (Flow.CALL, Flow.INDIRECT_CALL)
-                and end in (self.function_around(address) or ())
-            ):
-                onward.add(end)
-            waiting += onward - seen
-            seen |= onward
-        return self._keeps_r11_across_pointers
-
-    @cached_property
-    def _keeps_r11_across_pointers(self) -> bool:
-        """Whether any function reads r11 after a call through one, before it sets it or makes a
-        direct call."""
-        if sum(end - start for start, end in self.image.code) > _MAX_SEARCHED_CODE:
-            return True
-        callers: set[range | None] = set()
-        for start, end in self.image.code:
-            code = self.image.read(start, end - start)
-            if _RETPOLINE.search(code):
-                return True
-            callers.update(
-                self.function_around(start + m.start()) for m in _POINTER_CALL.finditer(code)
-            )
-        return any(self._reads_r11_after_a_pointer_call(each) for each in callers if each)
-
-    def _reads_r11_after_a_pointer_call(self, function: range) -> bool:
-        swept = {at: self.code[at] for at in self.sweep(function)}
-        waiting = [
-            at + i.length
-            for at, i in swept.items()
-            if i.flow is Flow.INDIRECT_CALL and not i.is_relative
-        ]
-        has_direct_calls, seen = any(i.flow is Flow.CALL for i in swept.values()), set()
-        while waiting:
-            if (at := waiting.pop()) in seen or at not in swept:
-                continue
-            seen.add(at)
-            instruction = swept[at]
-            reads, sets = _named_use_of_r11(instruction)
-            if reads:
-                return True
-            if not sets and instruction.flow in _GOES_ON:
-                waiting.append(at + instruction.length)
-            if instruction.flow in (Flow.JUMP, Flow.BRANCH):
-                waiting.append(at + instruction.distance)
-            if instruction.flow is Flow.INDIRECT_JUMP and not has_direct_calls:
-                waiting += (at + i.length for at, i in swept.items() if i.flow not in _GOES_ON)
-        return False
-
-    def _onward(
-        self, address: int, returns: tuple[int, ...], function: range, needed: int
-    ) -> Iterator[tuple[int, tuple[int, ...], range]]:
-        instruction = self.code[address]
-        flow, end = instruction.flow, address + instruction.length
-        is_by_register = flow is Flow.INDIRECT_CALL and not instruction.is_relative
-        if flow in (Flow.NEXT, Flow.NOP, Flow.BRANCH) or (is_by_register and needed == _R11):
-            yield end, returns, function
-        if flow in _DIRECT:
-            first = self.code[address + instruction.distance]
-            is_thunk = first.data in _DISCARDS or first.mnemonic == Mnemonic.POP
-            deeper = (*returns, end) if flow is Flow.CALL and not is_thunk else returns
-            yield address + instruction.distance, deeper, function
-        elif flow is Flow.RETURN and returns:
-            yield returns[-1], returns[:-1], function
-        elif flow is Flow.RETURN:
-            for source, _ in self.ways_into(function):
-                caller, way = (
-                    self.function_around(source) or range(source, source),
-                    self.code[source],
-                )
-                if way.flow is Flow.CALL:
-                    yield source + way.length, (), caller
-                elif source not in function:
-                    yield address, (), caller
-
     def _find_use_of_return_address(self, address: int) -> bool:
         """Only the callee's first instructions are looked at."""
         depth = 0
@@ -268,7 +132,7 @@ class Original:
             address = self.code.landing(address)
             instruction = self.code[address]
             decoded, operand = instruction.decoded, instruction.memory
-            if instruction.flow is not Flow.NEXT:
+            if instruction.flow is not ControlFlow.NEXT:
                 break
             if decoded.mnemonic == Mnemonic.POP and depth == 0:
                 return True
@@ -315,32 +179,3 @@ class Original:
         return np.unique(
             np.concatenate([words[(words >= low) & (words < high)] for words in found])
         )
-
-
-def _flag_use(instruction: Instruction) -> tuple[int, int]:
-    decoded = instruction.decoded
-    if decoded.mnemonic in (Mnemonic.SYSCALL, Mnemonic.INT):
-        return 0, 0
-    is_counted = (
-        decoded.mnemonic in _SHIFTS and decoded.op_kind(decoded.op_count - 1) == OpKind.REGISTER
-    )
-    may_keep = is_counted or decoded.has_rep_prefix or decoded.has_repne_prefix
-    return decoded.rflags_read, 0 if may_keep else decoded.rflags_modified
-
-
-def _r11_use(instruction: Instruction) -> tuple[int, int]:
-    is_local_jump = instruction.flow is Flow.INDIRECT_JUMP and not instruction.is_relative
-    is_tls_call = instruction.flow is Flow.INDIRECT_CALL and instruction.memory == Operand(0)
-    if is_local_jump or is_tls_call or instruction.flow is Flow.INVALID:
-        return _R11, 0
-    return _named_use_of_r11(instruction)
-
-
-def _named_use_of_r11(instruction: Instruction) -> tuple[int, int]:
-    uses = [
-        use for use in INFO.info(instruction.decoded).used_registers() if whole(use.register) == 11
-    ]
-    whole_forms = (Register.R11, Register.R11D)
-    if any(use.access != OpAccess.WRITE or use.register not in whole_forms for use in uses):
-        return _R11, 0
-    return 0, _R11 * bool(uses)

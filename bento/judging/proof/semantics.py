@@ -12,12 +12,12 @@ from bento.judging.proof.instructions import (
     NONE,
     RBP,
     RSP,
-    Instruction,
+    DecodedInstruction,
     Operand,
     operand_of,
     whole,
 )
-from bento.judging.proof.state import Action, State
+from bento.judging.proof.state import Action, PathState
 from bento.judging.proof.values import CONSTANT, Base, Value, add, masked, plus, unknown
 
 
@@ -50,7 +50,7 @@ class _Access(NamedTuple):
     always: bool
 
 
-def action_of(instruction: Instruction) -> Action | None:
+def action_of(instruction: DecodedInstruction) -> Action | None:
     """None if it changes nothing that is followed. Not for calls, returns, flushes or fences."""
     decoded = instruction.decoded
     if (
@@ -65,7 +65,7 @@ def action_of(instruction: Instruction) -> Action | None:
     return _unfollowed(instruction)
 
 
-def _opaque(instruction: Instruction) -> Action:
+def _opaque(instruction: DecodedInstruction) -> Action:
     uses = INFO.info(instruction.decoded).used_registers()
     changed = {whole(use.register) for use in uses if use.access in WRITES} & set(range(16))
     if instruction.decoded.flow_control not in _ORDINARY_FLOWS:
@@ -73,7 +73,7 @@ def _opaque(instruction: Instruction) -> Action:
     touches_stack = bool(changed & {RSP, RBP}) or instruction.memory is not None
     event = f"`{instruction.text(0).split()[0]}`"
 
-    def act(state: State, at: int) -> None:
+    def act(state: PathState, at: int) -> None:
         state.ordering.settle(event)
         state.run_unknown_code((), returns_twice=touches_stack)
         for number in changed:
@@ -82,7 +82,7 @@ def _opaque(instruction: Instruction) -> Action:
     return act
 
 
-def _accesses(instruction: Instruction, info: iced.InstructionInfo) -> list[_Access]:
+def _accesses(instruction: DecodedInstruction, info: iced.InstructionInfo) -> list[_Access]:
     decoded = instruction.decoded
     # A string goes on past its first element, and a bit number in a register past the operand.
     is_unbounded = decoded.is_string_instruction or (
@@ -100,7 +100,7 @@ def _accesses(instruction: Instruction, info: iced.InstructionInfo) -> list[_Acc
     return accesses
 
 
-def _unfollowed(instruction: Instruction) -> Action | None:
+def _unfollowed(instruction: DecodedInstruction) -> Action | None:
     """Its results are unknown, and any pointer into the stack that it reads has escaped."""
     decoded = instruction.decoded
     info = INFO.info(decoded)
@@ -124,7 +124,7 @@ def _unfollowed(instruction: Instruction) -> Action | None:
     if RSP in written:
         inputs.append(RSP)
 
-    def act(state: State, at: int) -> None:
+    def act(state: PathState, at: int) -> None:
         registers, ordering = state.registers, state.ordering
         for number in inputs:
             if registers[number][0].frames:
@@ -152,11 +152,11 @@ def _unfollowed(instruction: Instruction) -> Action | None:
     return act
 
 
-_Reader = Callable[[State, int], Value]
-_Writer = Callable[[State, int, Value], None]
+_Reader = Callable[[PathState, int], Value]
+_Writer = Callable[[PathState, int, Value], None]
 
 
-def _reader(instruction: Instruction, number: int) -> _Reader | None:
+def _reader(instruction: DecodedInstruction, number: int) -> _Reader | None:
     """For an operand that is a whole 64-bit value."""
     register, constant = instruction.register(number), instruction.immediate(number)
     if register is not None:
@@ -169,23 +169,23 @@ def _reader(instruction: Instruction, number: int) -> _Reader | None:
     return lambda state, at: state.read(state.address(operand, at), 8) or (Base(), 0)
 
 
-def _writer(instruction: Instruction) -> _Writer | None:
+def _writer(instruction: DecodedInstruction) -> _Writer | None:
     register, operand = instruction.register(0), _whole_memory(instruction, 0)
 
-    def to_register(state: State, at: int, value: Value) -> None:
+    def to_register(state: PathState, at: int, value: Value) -> None:
         assert register is not None
         if register == RSP and not value[0].is_frame:
             state.expose([value, state.registers[RSP]])
         state.registers[register] = value
 
-    def to_memory(state: State, at: int, value: Value) -> None:
+    def to_memory(state: PathState, at: int, value: Value) -> None:
         assert operand is not None
         state.write(state.address(operand, at), 8, value)
 
     return to_register if register is not None else to_memory if operand else None
 
 
-def _whole_memory(instruction: Instruction, number: int) -> Operand | None:
+def _whole_memory(instruction: DecodedInstruction, number: int) -> Operand | None:
     operand = instruction.memory
     if operand is None or instruction.decoded.op_kind(number) != OpKind.MEMORY:
         return None
@@ -194,7 +194,7 @@ def _whole_memory(instruction: Instruction, number: int) -> Operand | None:
 
 
 def _set_register(number: int, constant: int) -> Action:
-    def act(state: State, at: int) -> None:
+    def act(state: PathState, at: int) -> None:
         if number == RSP:
             state.expose([state.registers[RSP]])
         state.registers[number] = CONSTANT, constant
@@ -202,7 +202,7 @@ def _set_register(number: int, constant: int) -> Action:
     return act
 
 
-def _move(instruction: Instruction) -> Action | None:
+def _move(instruction: DecodedInstruction) -> Action | None:
     decoded = instruction.decoded
     if decoded.op0_kind == OpKind.REGISTER and iced.RegisterExt.is_gpr32(decoded.op0_register):
         return _narrow_move(instruction)
@@ -212,7 +212,7 @@ def _move(instruction: Instruction) -> Action | None:
     return lambda state, at: write(state, at, read(state, at))
 
 
-def _narrow_move(instruction: Instruction) -> Action | None:
+def _narrow_move(instruction: DecodedInstruction) -> Action | None:
     decoded = instruction.decoded
     target, constant = whole(decoded.op0_register), instruction.immediate(1)
     if constant is not None:
@@ -222,7 +222,7 @@ def _narrow_move(instruction: Instruction) -> Action | None:
         return None
     source, mask = part
 
-    def act(state: State, at: int) -> None:
+    def act(state: PathState, at: int) -> None:
         base, offset = state.registers[source]
         if base is CONSTANT:
             state.registers[target] = CONSTANT, offset & mask
@@ -242,32 +242,32 @@ def _low_part(decoded: iced.Instruction, number: int) -> tuple[int, int] | None:
     return whole(register), (1 << 8 * iced.RegisterExt.size(register)) - 1
 
 
-def _zero_extend(instruction: Instruction) -> Action | None:
+def _zero_extend(instruction: DecodedInstruction) -> Action | None:
     is_wide = iced.RegisterExt.is_gpr32(instruction.decoded.op0_register)
     return _narrow_move(instruction) if is_wide else None
 
 
-def _exclusive_or(instruction: Instruction) -> Action | None:
+def _exclusive_or(instruction: DecodedInstruction) -> Action | None:
     decoded, part = instruction.decoded, _low_part(instruction.decoded, 0)
     if part is None or part != _low_part(decoded, 1) or part[1] < 0xFFFFFFFF:
         return None
     clear = _set_register(part[0], 0)
 
-    def act(state: State, at: int) -> None:
+    def act(state: PathState, at: int) -> None:
         clear(state, at)
         state.comparison = None
 
     return act
 
 
-def _load_address(instruction: Instruction) -> Action | None:
+def _load_address(instruction: DecodedInstruction) -> Action | None:
     operand, write = instruction.memory, _writer(instruction)
     if operand is None or not operand.is_plain or write is None:
         return None
     return lambda state, at: write(state, at, plus(state.address(operand, at), 0))
 
 
-def _arithmetic(instruction: Instruction) -> Action | None:
+def _arithmetic(instruction: DecodedInstruction) -> Action | None:
     mnemonic, constant = instruction.mnemonic, instruction.immediate(1)
     first, write = _reader(instruction, 0), _writer(instruction)
     is_step = mnemonic in (Mnemonic.INC, Mnemonic.DEC)
@@ -280,7 +280,7 @@ def _arithmetic(instruction: Instruction) -> Action | None:
     lowers_stack = instruction.register(0) == RSP and mnemonic in (Mnemonic.SUB, Mnemonic.AND)
     is_mask, is_shift = mnemonic == Mnemonic.AND, mnemonic == Mnemonic.SHL
 
-    def act(state: State, at: int) -> None:
+    def act(state: PathState, at: int) -> None:
         left, right = first(state, at), second(state, at)
         if is_mask:
             result = masked(left, right[1])
@@ -296,12 +296,12 @@ def _arithmetic(instruction: Instruction) -> Action | None:
     return act
 
 
-def _push(instruction: Instruction) -> Action | None:
+def _push(instruction: DecodedInstruction) -> Action | None:
     read = _reader(instruction, 0)
     if read is None or instruction.decoded.stack_pointer_increment != -8:
         return None
 
-    def act(state: State, at: int) -> None:
+    def act(state: PathState, at: int) -> None:
         value = read(state, at)
         state.registers[RSP] = top = plus(state.registers[RSP], -8)
         state.write(top, 8, value, is_push=True)
@@ -309,13 +309,13 @@ def _push(instruction: Instruction) -> Action | None:
     return act
 
 
-def _pop(instruction: Instruction) -> Action | None:
+def _pop(instruction: DecodedInstruction) -> Action | None:
     is_leave = instruction.decoded.code == iced.Code.LEAVEQ
     register = RBP if is_leave else instruction.register(0)
     if register is None or register == RSP:
         return None
 
-    def act(state: State, at: int) -> None:
+    def act(state: PathState, at: int) -> None:
         registers = state.registers
         top = registers[RBP if is_leave else RSP]
         if not top[0].is_frame:
@@ -326,14 +326,14 @@ def _pop(instruction: Instruction) -> Action | None:
     return act
 
 
-def _compare(instruction: Instruction) -> Action | None:
+def _compare(instruction: DecodedInstruction) -> Action | None:
     decoded, constant = instruction.decoded, instruction.immediate(1)
     first, second = _low_part(decoded, 0), _low_part(decoded, 1)
     if first is None or (second is None and constant is None):
         return None
     (register, mask), is_test = first, instruction.mnemonic == Mnemonic.TEST
 
-    def act(state: State, at: int) -> None:
+    def act(state: PathState, at: int) -> None:
         left = state.registers[register]
         right = state.registers[second[0]] if second else (CONSTANT, constant or 0)
         state.comparison = None
@@ -364,7 +364,7 @@ def _conditions(left: int, right: int, mask: int) -> frozenset[int]:
     )
 
 
-_FOLLOWED: dict[int, Callable[[Instruction], Action | None]] = {
+_FOLLOWED: dict[int, Callable[[DecodedInstruction], Action | None]] = {
     Mnemonic.MOV: _move,
     Mnemonic.MOVZX: _zero_extend,
     Mnemonic.XOR: _exclusive_or,

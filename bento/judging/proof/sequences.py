@@ -7,8 +7,17 @@ from iced_x86 import ConditionCode, Mnemonic, OpKind, Register
 
 from bento.binary import routines, startup
 from bento.binary.startup import Startup
-from bento.judging.proof.instructions import NONE, RIP, RSP, Code, Flow, Instruction, Operand, whole
-from bento.judging.proof.state import State
+from bento.judging.proof.instructions import (
+    NONE,
+    RIP,
+    RSP,
+    Code,
+    ControlFlow,
+    DecodedInstruction,
+    Operand,
+    whole,
+)
+from bento.judging.proof.state import PathState
 from bento.judging.proof.values import CONSTANT, LINE, Base, Value, add, plus
 
 R10, R11 = 10, 11
@@ -127,7 +136,7 @@ class Sequences:
             return None
         return TargetTest(last + pop.length, pointer, target, pushes, None if pushes else register)
 
-    def guarded_flush(self, address: int, state: State) -> GuardedFlush | None:
+    def guarded_flush(self, address: int, state: PathState) -> GuardedFlush | None:
         (_, lea), (_, test), (_, skip), (at, flush) = self._code.run(address, 4)
         register, mask, line = lea.register(0), test.immediate(1), flush.memory
         shape = (lea.mnemonic, test.mnemonic, skip.condition, flush.mnemonic)
@@ -147,9 +156,11 @@ class Sequences:
         flushed = plus(state.address(lea.memory, address), line.displacement)
         return None if end is None else GuardedFlush(end, flushed, where)
 
-    def _restores(self, address: int, register: int, loaded: Operand, state: State) -> int | None:
+    def _restores(
+        self, address: int, register: int, loaded: Operand, state: PathState
+    ) -> int | None:
         """Where the instructions end that undo a `lea`, whatever the registers hold."""
-        trial = State(state.memory, state.ordering, [(Base(), 0) for _ in range(16)])
+        trial = PathState(state.memory, state.ordering, [(Base(), 0) for _ in range(16)])
         before = trial.registers[register]
         trial.registers[register] = trial.address(loaded, 0)
         for at, instruction in self._code.run(address, 3):
@@ -165,13 +176,13 @@ class Sequences:
                 return at + instruction.length
         return None
 
-    def hold_line(self, address: int, state: State) -> tuple[int, Value] | None:
+    def hold_line(self, address: int, state: PathState) -> tuple[int, Value] | None:
         """Flushes the line whose negated address r11 holds, unless that is zero or it is an
         operand's line, and then holds the operand's. Gives its end, and the operand's address."""
         (_, test), (empty_at, empty), (at, _) = self._code.run(address, 3)
         if (test.data, empty.condition) != (_TEST_R11, ConditionCode.E):
             return None
-        trial = State(state.memory, state.ordering, [(Base(), 0) for _ in range(16)])
+        trial = PathState(state.memory, state.ordering, [(Base(), 0) for _ in range(16)])
         held = trial.registers[R11]
         (_, compare), (same_at, same), (_, negate), (at, _) = self._code.run(
             self._leas(at, trial), 4
@@ -200,7 +211,7 @@ class Sequences:
         is_right &= distance == add(held, trial.address(operand, hold))
         return (end, state.address(operand, hold)) if is_right else None
 
-    def _leas(self, address: int, trial: State) -> int:
+    def _leas(self, address: int, trial: PathState) -> int:
         """Runs those that set r11, and returns where they end."""
         for at, instruction in self._code.run(address, 3):
             if (instruction.mnemonic, instruction.register(0)) != (Mnemonic.LEA, R11):
@@ -210,7 +221,7 @@ class Sequences:
             address += instruction.length
         return address
 
-    def streamed_flush(self, address: int, state: State) -> StreamedFlush | None:
+    def streamed_flush(self, address: int, state: PathState) -> StreamedFlush | None:
         """A flush that is skipped from r10 to r11."""
         lea, scratch = self._code[address], None
         if lea.mnemonic == Mnemonic.LEA and lea.memory and lea.register(0) is not None:
@@ -268,7 +279,7 @@ class Sequences:
         checks_size = compare.data == _COMPARE_SIZES and above.condition == ConditionCode.A
         run = self._code.run(rest if checks_size else address, 6)
         (load_at, load), (call_at, _), (_, test), (done_at, done), (old, _), (last, clear) = run
-        end, routine = last + clear.length, self._routine(call_at, Flow.CALL)
+        end, routine = last + clear.length, self._routine(call_at, ControlFlow.CALL)
         is_load = (
             load.decoded.code == iced.Code.MOVZX_R32_RM8 and whole(load.decoded.op0_register) == 0
         )
@@ -296,12 +307,12 @@ class Sequences:
         end = old + self._code[old].length
         if (test.data, zero.condition) != (_TEST_R11, ConditionCode.E):
             return None
-        if not is_tail_call and (jump.flow is not Flow.JUMP or after + jump.distance != end):
+        if not is_tail_call and (jump.flow is not ControlFlow.JUMP or after + jump.distance != end):
             return None
-        routine = self._routine(at, Flow.JUMP if is_tail_call else Flow.CALL)
+        routine = self._routine(at, ControlFlow.JUMP if is_tail_call else ControlFlow.CALL)
         return Alternative(end, old, routine) if routine == "persist_rest" else None
 
-    def _routine(self, address: int, flow: Flow) -> str | None:
+    def _routine(self, address: int, flow: ControlFlow) -> str | None:
         instruction, image = self._code[address], self._code.image
         for name, offset in routines.OFFSETS.items() if instruction.flow is flow else ():
             start = address + instruction.distance - offset
@@ -310,7 +321,7 @@ class Sequences:
         return None
 
 
-def _whole(instruction: Instruction, number: int, address: int) -> Operand | int | None:
+def _whole(instruction: DecodedInstruction, number: int, address: int) -> Operand | int | None:
     """An operand of 64 bits that is a register or memory."""
     if instruction.decoded.op_kind(number) != OpKind.MEMORY or instruction.memory is None:
         return instruction.register(number)

@@ -20,7 +20,7 @@ _PT_GNU_RELRO = 0x6474E552
 _ALL_FRAMES = -1
 
 
-class Memory:
+class SymbolicMemory:
     """The parts of the address space that the file describes."""
 
     def __init__(self, image: Image) -> None:
@@ -55,10 +55,10 @@ class Memory:
             self.flushed_kinds.add("file" if base is self.file else self.kind_of((base, 0)))
 
 
-class State:
+class PathState:
     __slots__ = ("calls", "comparison", "escaped", "memory", "ordering", "registers", "slots")
 
-    def __init__(self, memory: Memory, ordering: Ordering, registers: list[Value]) -> None:
+    def __init__(self, memory: SymbolicMemory, ordering: Ordering, registers: list[Value]) -> None:
         self.memory = memory
         self.ordering = ordering
         self.registers = registers
@@ -68,14 +68,14 @@ class State:
         self.comparison: frozenset[int] | None = None  # the conditions that hold, where known
 
     @classmethod
-    def at_entry(cls, memory: Memory, ordering: Ordering, *, is_call: bool) -> "State":
+    def at_entry(cls, memory: SymbolicMemory, ordering: Ordering, *, is_call: bool) -> "PathState":
         state = cls(memory, ordering, [(Base(), 0) for _ in range(16)])
         state.registers[RSP] = unknown(1, is_frame=True)
         state.escaped = 0 if is_call else 1
         return state
 
-    def copy(self) -> "State":
-        other = State(self.memory, self.ordering.copy(), self.registers.copy())
+    def copy(self) -> "PathState":
+        other = PathState(self.memory, self.ordering.copy(), self.registers.copy())
         other.slots, other.escaped = self.slots.copy(), self.escaped
         other.calls, other.comparison = self.calls, self.comparison
         return other
@@ -224,4 +224,4 @@ class State:
 
 
 # Given the state and the address of an instruction, does what the instruction does.
-Action = Callable[[State, int], None]
+Action = Callable[[PathState, int], None]

@@ -11,18 +11,18 @@ from functools import partial
 
 from iced_x86 import Mnemonic
 
-from bento.judging.proof.instructions import RSP, SPIN, Code, Flow, Instruction
+from bento.judging.proof.instructions import RSP, SPIN, Code, ControlFlow, DecodedInstruction
 from bento.judging.proof.loops import OPPOSITES
 from bento.judging.proof.merging import Meeting
 from bento.judging.proof.original import Original
 from bento.judging.proof.results import PathStep, Risk, Unproved
 from bento.judging.proof.semantics import action_of
-from bento.judging.proof.state import Action, State
+from bento.judging.proof.state import Action, PathState
 from bento.judging.proof.values import next_serial
 
 _MAX_SILENT = 20_000
 _SHOWN_STEPS = 200
-_SKIPPED = (Flow.NOP, Flow.JUMP)
+_SKIPPED = (ControlFlow.NOP, ControlFlow.JUMP)
 _Key = tuple[int, int, tuple[int, ...], object]
 # The last step, and the trail before it.
 _Trail = tuple[int, int, "_Trail"] | None
@@ -33,7 +33,7 @@ Event = Callable[[], None]
 class Cursor:
     old: int
     new: int
-    state: State
+    state: PathState
     returns: tuple[int, ...] = ()  # of the inlined calls that are open
     trail: _Trail = None
     tested: int | None = None  # the address that the flags compare the next transfer's target with
@@ -58,7 +58,7 @@ class Walker:
         self._special = special
         self._stops = labels | special
         self._budget = budget
-        self._actions: dict[Instruction, Action | None] = original.actions
+        self._actions: dict[DecodedInstruction, Action | None] = original.actions
         self._meetings: dict[_Key, tuple[Meeting, Cursor]] = {}
         self._queue: list[tuple[int, int, _Key]] = []
         self._queued: set[_Key] = set()
@@ -105,20 +105,20 @@ class Walker:
         finally:
             cursor.old, cursor.new = at, at + shift
 
-    def _action(self, instruction: Instruction) -> Action | None:
+    def _action(self, instruction: DecodedInstruction) -> Action | None:
         if instruction not in self._actions:
             self._actions[instruction] = action_of(instruction)
         return self._actions[instruction]
 
     def _reach_next_instruction(self, cursor: Cursor) -> bool:
         """Passes both sides' jumps, flushes and fences. False if the path ends in a meeting."""
-        ours: list[tuple[int, Instruction, Event]] = []
+        ours: list[tuple[int, DecodedInstruction, Event]] = []
         meets = False
         for _ in range(_MAX_SILENT):
             at, instruction = cursor.new, self._new[cursor.new]
             meets |= at in self._labels
             if instruction.flow in _SKIPPED:
-                is_jump = instruction.flow is Flow.JUMP
+                is_jump = instruction.flow is ControlFlow.JUMP
                 cursor.new += instruction.distance if is_jump else instruction.length
             elif instruction.is_silent:
                 ours.append((at, instruction, partial(self._run_new, cursor, at, instruction)))
@@ -142,7 +142,7 @@ class Walker:
         return not (meets and exit_ is None and not is_in_sequence and self._meet(cursor))
 
     def _weigh(
-        self, cursor: Cursor, theirs: list[int], ours: list[tuple[int, Instruction, Event]]
+        self, cursor: Cursor, theirs: list[int], ours: list[tuple[int, DecodedInstruction, Event]]
     ) -> None:
         """The original goes first, since that leaves the most for the new code to cover. A
         clflush that both have divides the two."""
@@ -162,7 +162,7 @@ class Walker:
         for _, _, event in ours[done:]:
             event()
 
-    def _run_old(self, cursor: Cursor, at: int, instruction: Instruction) -> None:
+    def _run_old(self, cursor: Cursor, at: int, instruction: DecodedInstruction) -> None:
         state = cursor.state
         cursor.trail = at, cursor.new, cursor.trail
         if instruction.memory is not None:
@@ -173,7 +173,7 @@ class Walker:
         else:
             state.ordering.original_sfence()
 
-    def _run_new(self, cursor: Cursor, at: int, instruction: Instruction) -> None:
+    def _run_new(self, cursor: Cursor, at: int, instruction: DecodedInstruction) -> None:
         state = cursor.state
         if instruction.memory is not None:
             state.memory.note_flush(address := state.address(instruction.memory, at))
@@ -197,18 +197,18 @@ class Walker:
     def _step(self, cursor: Cursor) -> bool:
         """Both sides stand at an instruction that does something. False if the path ends."""
         old, new = self._old[cursor.old], self._new[cursor.new]
-        if old.flow is Flow.NEXT and old.does_the_same(cursor.old, new, cursor.new):
+        if old.flow is ControlFlow.NEXT and old.does_the_same(cursor.old, new, cursor.new):
             if action := self._action(old):
                 action(cursor.state, cursor.old)
             cursor.popped = old.register(0) if old.mnemonic == Mnemonic.POP else None
             cursor.old, cursor.new = cursor.old + old.length, cursor.new + new.length
             return True
         cursor.trail, cursor.popped = (cursor.old, cursor.new, cursor.trail), None
-        if Flow.BRANCH in (old.flow, new.flow) and self._branch(cursor, old, new):
+        if ControlFlow.BRANCH in (old.flow, new.flow) and self._branch(cursor, old, new):
             return True
         return self._transfer(cursor, old, new)
 
-    def _branch(self, cursor: Cursor, old: Instruction, new: Instruction) -> bool:
+    def _branch(self, cursor: Cursor, old: DecodedInstruction, new: DecodedInstruction) -> bool:
         known = cursor.state.comparison
         if known is not None and (old.condition or new.condition):
             if old.condition:
@@ -249,7 +249,7 @@ class Walker:
         """Passes a sequence that only flushes or fences, and returns what it does."""
         return None
 
-    def _transfer(self, cursor: Cursor, old: Instruction, new: Instruction) -> bool:
+    def _transfer(self, cursor: Cursor, old: DecodedInstruction, new: DecodedInstruction) -> bool:
         raise NotImplementedError
 
     def _path(self, cursor: Cursor) -> list[PathStep]:

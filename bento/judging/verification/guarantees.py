@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from bento.judging.verification.addresses import Name, Pointers
-from bento.judging.verification.history import NEVER, Flush, History, Point, Store, Write
+from bento.judging.verification.history import NEVER, Flush, History, Point, SeenWrite, Store
 from bento.judging.verification.replay import Premises
 from bento.running.events import Event, Flag
 
@@ -16,8 +16,8 @@ class Breach:
     """`old` is the original's write, and `new` its counterpart. `trigger` is the patched run's."""
 
     kind: str
-    old: Write | None
-    new: Write | None
+    old: SeenWrite | None
+    new: SeenWrite | None
     trigger: Event | None = None
 
 
@@ -72,7 +72,7 @@ class ThreadPair:
         if not self._assumed.single_threaded:
             yield from self._unled_flushes()
 
-    def _late(self, old: Write, new: Write) -> Breach | None:
+    def _late(self, old: SeenWrite, new: SeenWrite) -> Breach | None:
         if old.durable == NEVER:
             return None
         deadline = self._deadlines[old.durable]
@@ -83,12 +83,12 @@ class ThreadPair:
         kind = "missing-fence" if new.flushed <= deadline else "missing-flush"
         return Breach(kind, old, new, self._new.points[deadline].event)
 
-    def _persists_after(self, index: int, write: Write) -> bool:
+    def _persists_after(self, index: int, write: SeenWrite) -> bool:
         later = self._new.stores.get(index)
         in_order = isinstance(write, Store) and write.in_order and later and later.in_order
         return bool(self._assumed.line_order and in_order and later and later.line == write.line)
 
-    def _exposed(self, old: Write, new: Write) -> Breach | None:
+    def _exposed(self, old: SeenWrite, new: SeenWrite) -> Breach | None:
         """Others can see something before the store is durable, which they saw only after it.
 
         Addresses differ between builds, so visible events are counted, from the earliest step

@@ -26,7 +26,7 @@ class Point:
 
 
 @dataclass(eq=False)
-class Write:
+class SeenWrite:
     """A store, or a flush on behalf of another thread's stores, on its way to being durable."""
 
     event: Event
@@ -48,7 +48,7 @@ class Write:
 
 
 @dataclass(eq=False)
-class Store(Write):
+class Store(SeenWrite):
     """The part of a store that lies in one aligned word, since stores tear at words."""
 
     start: int = 0  # within the event's data
@@ -65,7 +65,7 @@ class Store(Write):
 
 
 @dataclass(eq=False)
-class Flush(Write):
+class Flush(SeenWrite):
     overtakes: Event | None = None
     """An older store that this flush is not ordered after."""
     follows_a_gap: bool = False
@@ -78,7 +78,7 @@ class Flush(Write):
 class _Call:
     depth: int = 1
     content: dict[Name, tuple[int, Store]] = field(default_factory=dict)
-    completed: list[Write] = field(default_factory=list)
+    completed: list[SeenWrite] = field(default_factory=list)
 
 
 class History:
@@ -88,7 +88,7 @@ class History:
         self.flushes: list[Flush] = []
         self.visible: list[Event] = []
         self._occurrences: Counter[Hashable] = Counter()
-        self._pending: PendingWrites[Name, Write] = PendingWrites("px86", persistent_caches)
+        self._pending: PendingWrites[Name, SeenWrite] = PendingWrites("px86", persistent_caches)
         self._last_store: tuple[Event, set[Name]] | None = None
         self._last_bypassing: Event | None = None
         self._lost_sight_at = -1
@@ -144,7 +144,7 @@ class History:
             self._mark_durable(write, event)
         self._last_store = self._last_bypassing = None
 
-    def _write_back(self, event: Event, lines: list[Name]) -> list[Write]:
+    def _write_back(self, event: Event, lines: list[Name]) -> list[SeenWrite]:
         effect = self._pending.flush(event.kind, 0, lines)
         for write in effect.flushed:
             self._mark_flushed(write, event)
@@ -220,12 +220,12 @@ class History:
         self.stores[len(self.points)] = store
         self.point((place[0], place[1] // WORD), store.event)
 
-    def _mark_flushed(self, write: Write, event: Event) -> None:
+    def _mark_flushed(self, write: SeenWrite, event: Event) -> None:
         write.flush = event
         write.watched_to_flush = write.gaps == self._gaps
         write.flushed, write.seen_at_flush, write.gaps = self._now()
 
-    def _mark_durable(self, write: Write, event: Event) -> None:
+    def _mark_durable(self, write: SeenWrite, event: Event) -> None:
         if write.durable == NEVER:
             write.fence = event
             write.watched_to_fence = write.gaps == self._gaps

@@ -7,7 +7,7 @@ from typing import Any
 from bento.judging.findings.places import Place, Places, describe
 from bento.judging.findings.sites import name_memory
 from bento.judging.verification.guarantees import Breach
-from bento.judging.verification.history import Flush, Store, Write
+from bento.judging.verification.history import Flush, SeenWrite, Store
 from bento.judging.verification.replay import PUBLISHING
 from bento.running.events import Event, Kind, Trace
 
@@ -113,7 +113,7 @@ def _wording(breach: Breach, old_trace: Trace, new_trace: Trace) -> tuple[str, s
     return message, f"{effect}, but the store to {lost} is lost"
 
 
-def _target(trace: Trace, write: Write) -> str:
+def _target(trace: Trace, write: SeenWrite) -> str:
     offset = write.offset if isinstance(write, Store) else write.event.offset
     return name_memory(trace, write.event.mapping, offset)
 

@@ -13,7 +13,7 @@ from bento.rewriting.backends.encoding import (
     relocated,
 )
 from bento.rewriting.output import Origin
-from bento.rewriting.plan import Detour, FunctionPlan, Route, Version
+from bento.rewriting.plan import Detour, EntryRoute, FunctionPlan, Version
 
 DATA_FIELDS = {"cpu": startup.CPU, "caches": startup.CACHES, "vectors": startup.VECTORS}
 _COMPARE_BYTE, _COMPARE_WORD = b"\x80\x3d\0\0\0\0", b"\x83\x3d\0\0\0\0"
@@ -56,7 +56,7 @@ def function_code(
 
 
 def _copies(
-    route: Route, addresses: Addresses
+    route: EntryRoute, addresses: Addresses
 ) -> tuple[list[Item], dict[Version, dict[int, Label]]]:
     items: list[Item] = []
     entries = {}
@@ -74,7 +74,7 @@ def _copies(
 
 
 def _gate(
-    detour: Detour, route: Route, entries: dict[Version, dict[int, Label]]
+    detour: Detour, route: EntryRoute, entries: dict[Version, dict[int, Label]]
 ) -> tuple[list[Item], list[Item]]:
     """The first test, and the rest: the other tests and the way on through the original."""
     origin, otherwise, original = Origin(detour.address, role="gate"), Label(), Label()

@@ -4,7 +4,7 @@ import os
 from typing import BinaryIO
 
 from bento.binary.elf import Image, Record, abi
-from bento.binary.elf.abi import Header, Section, round_up
+from bento.binary.elf.abi import ElfHeader, Section, round_up
 from bento.binary.elf.notes import RECORD_SECTION
 from bento.rewriting.output.pieces import Piece
 
@@ -55,7 +55,7 @@ class Sections:
         self._store(index, symbols)
         self._store(table.link, names)
 
-    def finish(self, header: Header, record: Record) -> None:
+    def finish(self, header: ElfHeader, record: Record) -> None:
         names = [section.name for section in self.all]
         if RECORD_SECTION in names:
             self._store(names.index(RECORD_SECTION), record.to_note())

@@ -1,5 +1,5 @@
 """The plan: which functions get new code, what is in it, and where control enters it."""
 
-from bento.rewriting.plan.plans import Detour, FunctionPlan, Route, Version
+from bento.rewriting.plan.plans import Detour, EntryRoute, FunctionPlan, Version
 
-__all__ = ["Detour", "FunctionPlan", "Route", "Version"]
+__all__ = ["Detour", "EntryRoute", "FunctionPlan", "Version"]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from bento.binary.facts.graph import Node
-from bento.binary.flow import Kind
+from bento.binary.flow import SiteKind
 from bento.rewriting.rules import ops
 from bento.rewriting.rules.draft import Draft, kind_of
 
@@ -22,7 +22,7 @@ class Action(str, Enum):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SiteOutcome:
     """What happens to a site: in its own function, or in the copy that replaces `call`."""
 
     address: int
@@ -33,12 +33,12 @@ class Outcome:
     callee: str | None = None  # for a call to a library function whose contract is trusted
 
 
-def outcomes_of(draft: Draft, note: str | None) -> list[Outcome]:
+def outcomes_of(draft: Draft, note: str | None) -> list[SiteOutcome]:
     calls = [node for node in draft.calls if node in draft.reasons]
     return [_outcome(draft, node, note) for node in draft.sites + calls]
 
 
-def _outcome(draft: Draft, node: Node, note: str | None) -> Outcome:
+def _outcome(draft: Draft, node: Node, note: str | None) -> SiteOutcome:
     assert node.instruction is not None
     kind, reasons = kind_of(node), draft.reasons.get(node, [])
     op, is_flush = draft.ops.get(node), kind is not None and kind.is_flush
@@ -50,11 +50,13 @@ def _outcome(draft: Draft, node: Node, note: str | None) -> Outcome:
         action, reasons = Action.REWRITTEN, [*reasons, *filter(None, [note])]
     else:
         if is_flush:
-            default = "it is clwb already" if kind is Kind.CLWB else "no rule in the set changes it"
+            default = (
+                "it is clwb already" if kind is SiteKind.CLWB else "no rule in the set changes it"
+            )
         else:
             default = "it is needed, or not proved idle" if draft.may_edit(node) else UNRELATED
         action, reasons = Action.KEPT, reasons or [default]
     is_coalesced = is_flush and node in draft.ops and not isinstance(op, ops.Clwb)
     call = node.context.calls[0].address if node.context.call else None
     reason = "; ".join(reasons)
-    return Outcome(node.instruction.address, action, reason, call, is_coalesced, node.contract)
+    return SiteOutcome(node.instruction.address, action, reason, call, is_coalesced, node.contract)

@@ -8,10 +8,10 @@ from bento.binary.facts.analyser import Analyser, Depth
 from bento.binary.facts.calls import COPY_CALLS, PMEM_CALLS
 from bento.binary.facts.graph import Node
 from bento.binary.facts.invalidation import Invalidation
-from bento.binary.flow import Function, Kind, Program, Site
+from bento.binary.flow import CodeSite, Function, Program, SiteKind
 from bento.rewriting.plan.detours import Detours
-from bento.rewriting.plan.outcomes import UNRELATED, Action, Outcome, outcomes_of
-from bento.rewriting.plan.plans import Detour, FunctionPlan, Route, Version
+from bento.rewriting.plan.outcomes import UNRELATED, Action, SiteOutcome, outcomes_of
+from bento.rewriting.plan.plans import Detour, EntryRoute, FunctionPlan, Version
 from bento.rewriting.plan.selection import Selection
 from bento.rewriting.rules.catalogue import RUN_TIME_TESTS, SITE_BY_SITE, RuleSet, run_rules
 from bento.rewriting.rules.cpu import AMD, ANY, INTEL
@@ -27,7 +27,7 @@ from bento.support.errors import BentoError
 
 OUT_OF_REACH = "the added code would lie more than 2 GiB away"
 NO_DETOUR = "no jump to new code fits on the way to it"
-_EVICTING = (Kind.CLFLUSH, Kind.CLFLUSHOPT)
+_EVICTING = (SiteKind.CLFLUSH, SiteKind.CLFLUSHOPT)
 PassObserver = Callable[[str, Draft], None]
 
 
@@ -44,7 +44,7 @@ class _Attempt:
     plan: FunctionPlan
     form: _Form = _Form.WHOLE
     why: str = ""
-    outcomes: list[Outcome] = field(default_factory=list)
+    outcomes: list[SiteOutcome] = field(default_factory=list)
     unfenced_sites: int = 0
 
 
@@ -85,7 +85,7 @@ class Planner:
         return plans + [self._deep_flush(function) for function in self._deep if plans]
 
     @property
-    def outcomes(self) -> list[Outcome]:
+    def outcomes(self) -> list[SiteOutcome]:
         """One for every site, one for each of its copies, and one for each library call."""
         found = [outcome for attempt in self._attempts.values() for outcome in attempt.outcomes]
         planned = {outcome.address for outcome in found if outcome.call is None}
@@ -151,7 +151,7 @@ class Planner:
         depth = self._depth(rules)
         goals = self.analyser.points_of_interest(function, depth)
         note = f"a stronger form is used: {attempt.why}" if attempt.form else None
-        outcomes: dict[tuple[int, int | None], Outcome] = {}
+        outcomes: dict[tuple[int, int | None], SiteOutcome] = {}
         for group in self.detours(function).groups(self.analyser.ways_back(function, depth), goals):
             drafts = self._drafts(function, group, rules)
             shown = next(iter(drafts.values()))
@@ -159,7 +159,7 @@ class Planner:
                 copies = {
                     version: draft if draft.ops else None for version, draft in drafts.items()
                 }
-                attempt.plan.routes.append(Route(group, dict(copies)))
+                attempt.plan.routes.append(EntryRoute(group, dict(copies)))
             for outcome in outcomes_of(shown, note):
                 if shown.ops or outcome.call is None:
                     outcomes.setdefault((outcome.address, outcome.call), outcome)
@@ -197,7 +197,7 @@ class Planner:
                 f"{self._program.image.path}: {function.name} must keep its flushes under "
                 f"--assume {PERSISTENT_CACHES}, and no jump fits at its start"
             )
-        return FunctionPlan(function, [Route([detour], {})], is_deep_flush=True)
+        return FunctionPlan(function, [EntryRoute([detour], {})], is_deep_flush=True)
 
     def _skip_reason(self, node: Node) -> str | None:
         assert node.instruction is not None
@@ -212,14 +212,14 @@ class Planner:
                 return f"it may be there to invalidate: {evidence} (--only overrides this)"
         return None
 
-    def _untouched(self, site: Site) -> Outcome:
+    def _untouched(self, site: CodeSite) -> SiteOutcome:
         attempt, function = self._attempts.get(site.home), site.home
         if excluded := self._selection.exclusion(site.address, [function]):
-            return Outcome(site.address, Action.SKIPPED, excluded)
+            return SiteOutcome(site.address, Action.SKIPPED, excluded)
         if function in self._deep:
-            return Outcome(site.address, Action.KEPT, "a deep flush keeps its flushes")
+            return SiteOutcome(site.address, Action.KEPT, "a deep flush keeps its flushes")
         if attempt is None:
-            return Outcome(site.address, Action.KEPT, UNRELATED)
+            return SiteOutcome(site.address, Action.KEPT, UNRELATED)
         if function.pinned:
             reason = f"its function stays where it is: {function.pinned}"
         elif attempt.form is _Form.STAYS:
@@ -227,4 +227,4 @@ class Planner:
         else:
             reason = f"{NO_DETOUR}, and {function.opaque}" if function.opaque else NO_DETOUR
         is_lost = site.kind in _EVICTING or function.pinned or attempt.form
-        return Outcome(site.address, Action.SKIPPED if is_lost else Action.KEPT, reason)
+        return SiteOutcome(site.address, Action.SKIPPED if is_lost else Action.KEPT, reason)

@@ -23,7 +23,7 @@ class Detour(NamedTuple):
     displaced: tuple[Instruction, ...]
 
 
-class Route(NamedTuple):
+class EntryRoute(NamedTuple):
     """Detours that lead to the same copies. Bytes stand for the whole function, and None for the
     original, where a version has nothing to change."""
 
@@ -36,7 +36,7 @@ class FunctionPlan:
     """A function's edits. They lean on each other, so they apply together or not at all."""
 
     function: Function
-    routes: list[Route] = field(default_factory=list)
+    routes: list[EntryRoute] = field(default_factory=list)
     is_deep_flush: bool = False  # whether the file runs its safe code while this function does
 
     @property

@@ -5,8 +5,8 @@ from typing import Any
 from iced_x86 import Register
 
 from bento.binary.flow import Program
-from bento.rewriting.plan import FunctionPlan, Route, Version
-from bento.rewriting.plan.outcomes import Action, Outcome
+from bento.rewriting.plan import EntryRoute, FunctionPlan, Version
+from bento.rewriting.plan.outcomes import Action, SiteOutcome
 from bento.rewriting.plan.planner import Planner
 from bento.rewriting.plan.request import Request
 from bento.rewriting.redirect.helpers import Redirect
@@ -39,14 +39,14 @@ class RedirectingPlanner(Planner):
         return sorted(super().plans + self._replacements, key=lambda plan: plan.function.start)
 
     @property
-    def outcomes(self) -> list[Outcome]:
+    def outcomes(self) -> list[SiteOutcome]:
         redirected = {
             site.address: f"its function is redirected to {to.primitive}"
             for site in self._program.sites
             if (to := self._redirects.get(site.home))
         }
         others = [outcome for outcome in super().outcomes if outcome.address not in redirected]
-        return others + [Outcome(at, Action.REWRITTEN, why) for at, why in redirected.items()]
+        return others + [SiteOutcome(at, Action.REWRITTEN, why) for at, why in redirected.items()]
 
     @property
     def warnings(self) -> list[str]:
@@ -74,7 +74,7 @@ class RedirectingPlanner(Planner):
             narrow, restore = _NARROWING[primitive.length]
             code = narrow + code + restore
         code += _result(self._program, redirect)
-        return FunctionPlan(helper, [Route([detour], {Version.DEFAULT: code})])
+        return FunctionPlan(helper, [EntryRoute([detour], {Version.DEFAULT: code})])
 
 
 def _result(program: Program, redirect: Redirect) -> bytes:

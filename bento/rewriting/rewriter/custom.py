@@ -12,7 +12,7 @@ from bento.binary.flow.instructions import nops
 from bento.rewriting.backends.assembler import Raw
 from bento.rewriting.backends.encoding import encode
 from bento.rewriting.backends.native import NativeBackend
-from bento.rewriting.plan import FunctionPlan, Route, Version
+from bento.rewriting.plan import EntryRoute, FunctionPlan, Version
 from bento.rewriting.plan.detours import Detours
 from bento.rewriting.plan.planner import NO_DETOUR, OUT_OF_REACH
 from bento.rewriting.rules.cpu import INTEL
@@ -94,5 +94,5 @@ def _plan(
                 draft.apply(Insert(Edge(node, node.successors[0]), op))
             if edit.replaces:
                 draft.apply(Replace(node, edit.op, "a test chose it"))
-        plan.routes.append(Route(group, {Version.DEFAULT: draft}))
+        plan.routes.append(EntryRoute(group, {Version.DEFAULT: draft}))
     return plan, reached

@@ -6,7 +6,7 @@ from typing import Any
 
 from bento.binary.elf import Record, demangle
 from bento.binary.flow import Program, Undecoded
-from bento.rewriting.plan.outcomes import Action, Outcome
+from bento.rewriting.plan.outcomes import Action, SiteOutcome
 from bento.rewriting.plan.planner import Planner
 from bento.rewriting.plan.request import Request
 from bento.rewriting.rewriter.listing import Change
@@ -115,7 +115,7 @@ def site_reports(program: Program, planner: Planner | str) -> list[SiteReport]:
     """With a reason in place of a planner, no site is touched."""
     if isinstance(planner, str):
         action = Action.KEPT if planner == ALREADY_PATCHED else Action.SKIPPED
-        outcomes = [Outcome(site.address, action, planner) for site in program.sites]
+        outcomes = [SiteOutcome(site.address, action, planner) for site in program.sites]
     else:
         outcomes = planner.outcomes
     own = {outcome.address: outcome for outcome in outcomes if outcome.call is None}

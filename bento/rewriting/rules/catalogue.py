@@ -5,7 +5,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
-from bento.binary.flow import Kind
+from bento.binary.flow import SiteKind
 from bento.rewriting.rules import (
     across_calls,
     cheap_fences,
@@ -80,7 +80,7 @@ def run_rules(
     rules: frozenset[str], draft: Draft, after_pass: Callable[[str], None] = lambda _: None
 ) -> None:
     if rules.isdisjoint(("clwb", "paper", SITE_BY_SITE)):
-        draft.left_alone.update(draft.flushes(Kind.CLFLUSH))
+        draft.left_alone.update(draft.flushes(SiteKind.CLFLUSH))
     for name, needs, steps in PASSES:
         if needs <= rules:
             for step in steps(draft):

@@ -30,7 +30,7 @@ from bento.binary.facts.windows import (
     spread,
     window,
 )
-from bento.binary.flow import Kind
+from bento.binary.flow import SiteKind
 from bento.rewriting.rules.draft import LEADING, TRAILING, Draft, Insert, Remark, Replace, Step
 from bento.rewriting.rules.ops import Clwb, Sfence
 
@@ -38,7 +38,7 @@ UNFENCED_IS_CHEAP = "no fence follows it, and on this CPU an unfenced clflush is
 
 
 def leave_unfenced(draft: Draft) -> Iterator[Step]:
-    flushes = draft.flushes(Kind.CLFLUSH)
+    flushes = draft.flushes(SiteKind.CLFLUSH)
     barriers = [
         node
         for node in spread(flushes, FORWARD, is_quiet)
@@ -54,8 +54,8 @@ def leave_unfenced(draft: Draft) -> Iterator[Step]:
 
 
 def convert(draft: Draft) -> Iterator[Step]:
-    strong = draft.flushes(Kind.CLFLUSH)
-    for node in draft.flushes(Kind.CLFLUSH, Kind.CLFLUSHOPT):
+    strong = draft.flushes(SiteKind.CLFLUSH)
+    for node in draft.flushes(SiteKind.CLFLUSH, SiteKind.CLFLUSHOPT):
         yield Replace(node, Clwb(), "clwb keeps the line in the cache")
     for edge in fence_edges(strong, FORWARD, is_quiet, _is_trailing_fence):
         yield Insert(edge, Sfence(), TRAILING)
@@ -65,11 +65,11 @@ def convert(draft: Draft) -> Iterator[Step]:
 
 def convert_each(draft: Draft) -> Iterator[Step]:
     """The form that is sound whatever is around it."""
-    for node in draft.flushes(Kind.CLFLUSH):
+    for node in draft.flushes(SiteKind.CLFLUSH):
         for before in list(node.predecessors):
             yield Insert(Edge(before, node), Sfence(), LEADING)
         yield Insert(Edge(node, node.successors[0]), Sfence(), TRAILING)
-    for node in draft.flushes(Kind.CLFLUSH, Kind.CLFLUSHOPT):
+    for node in draft.flushes(SiteKind.CLFLUSH, SiteKind.CLFLUSHOPT):
         yield Replace(node, Clwb(), "clwb keeps the line in the cache")
 
 

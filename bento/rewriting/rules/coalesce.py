@@ -19,7 +19,7 @@ from bento.binary.facts.loops import simple_loop
 from bento.binary.facts.semantics import CALLEE_SAVED, RBP, RSP, Effect, Memory, semantics_of
 from bento.binary.facts.values import LINE, Value, distance, line_of, same_line
 from bento.binary.facts.windows import BACKWARD, FEW_FLUSHES, FORWARD, is_quiet, window
-from bento.binary.flow import Kind
+from bento.binary.flow import SiteKind
 from bento.rewriting.rules.draft import Draft, Insert, Remark, Replace, Step, kind_of
 from bento.rewriting.rules.ops import Clwb, ClwbUnlessCovered
 
@@ -110,7 +110,7 @@ def _operand(flush: Node) -> Memory:
 
 
 def _crossable_by(flush: Node) -> Callable[[Node], bool]:
-    was_weak = kind_of(flush) is not Kind.CLFLUSH
+    was_weak = kind_of(flush) is not SiteKind.CLFLUSH
     return lambda node: is_quiet(node) or (was_weak and node.effect is Effect.STORE)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from bento.binary.facts.analyser import Analysis
+from bento.binary.facts.analyser import FunctionFacts
 from bento.binary.facts.graph import Edge, Node
 from bento.binary.facts.semantics import Effect
 from bento.binary.facts.values import Unknown, Value
@@ -21,7 +21,7 @@ from bento.binary.facts.windows import (
     among,
     spread,
 )
-from bento.binary.flow import Kind
+from bento.binary.flow import SiteKind
 from bento.rewriting.rules.cpu import Cpu
 from bento.rewriting.rules.ops import Clwb, Op
 
@@ -68,7 +68,7 @@ class Settings:
 
 class Draft:
     def __init__(
-        self, analysis: Analysis, settings: Settings, skip_reason: Callable[[Node], str | None]
+        self, analysis: FunctionFacts, settings: Settings, skip_reason: Callable[[Node], str | None]
     ) -> None:
         self.graph, self.values, self.liveness = analysis
         self.settings = settings
@@ -107,7 +107,7 @@ class Draft:
         is_plain = isinstance(self.ops.get(node, Clwb()), Clwb)
         return node.instruction is not None and is_plain and self.is_weak_flush(node)
 
-    def flushes(self, *kinds: Kind) -> list[Node]:
+    def flushes(self, *kinds: SiteKind) -> list[Node]:
         """The flushes that rules may edit; with `kinds`, those that were one of them at first."""
         return [
             node
@@ -118,7 +118,7 @@ class Draft:
         ]
 
     def is_weak_flush(self, node: Node) -> bool:
-        is_weak = node in self.ops or kind_of(node) is not Kind.CLFLUSH
+        is_weak = node in self.ops or kind_of(node) is not SiteKind.CLFLUSH
         return node.effect is Effect.FLUSH and is_weak and node not in self.left_alone
 
     def fences(self, effect: Effect) -> list[Node]:
@@ -167,5 +167,5 @@ def _overlaps(address: Value, flushed: set[tuple[tuple[Unknown, int], ...]]) -> 
     )
 
 
-def kind_of(node: Node) -> Kind | None:
+def kind_of(node: Node) -> SiteKind | None:
     return node.instruction.kind if node.instruction else None

@@ -12,7 +12,7 @@ from bento.binary.facts.graph import Node
 from bento.binary.facts.semantics import Effect
 from bento.binary.facts.values import same_line
 from bento.binary.facts.windows import FORWARD, NAMED_FENCES, window
-from bento.binary.flow import Kind
+from bento.binary.flow import SiteKind
 from bento.rewriting.rules.draft import LINE_ORDER, Draft, Replace, Step, kind_of
 from bento.rewriting.rules.ops import Sfence
 
@@ -45,7 +45,9 @@ def _is_covered(flush: Node) -> bool:
         bool(stores)
         and found.ends_only_in(
             lambda node: (
-                node is not flush and kind_of(node) is Kind.CLFLUSH and node.effect is Effect.FLUSH
+                node is not flush
+                and kind_of(node) is SiteKind.CLFLUSH
+                and node.effect is Effect.FLUSH
             )
         )
         and all(stays_in_line(node, between) for node in stores + found.ends)

@@ -29,7 +29,7 @@ from bento.binary.facts.windows import (
     spread,
     window,
 )
-from bento.binary.flow import Kind
+from bento.binary.flow import SiteKind
 from bento.rewriting.rules.clwb import follows_store_to_its_line, leading_fences
 from bento.rewriting.rules.draft import TRAILING, Draft, Insert, Replace, Step
 from bento.rewriting.rules.ops import FullFence, LockedNoOp, Sfence
@@ -43,7 +43,7 @@ def merge_within_windows(draft: Draft) -> Iterator[Step]:
     merged = [node for node in draft.fences(Effect.SFENCE) if node in between]
     for node in merged:
         yield Replace(node, None, "the flushes on both sides of it share their fences")
-    converted = [node for node in draft.flushes(Kind.CLFLUSH) if node in draft.ops]
+    converted = [node for node in draft.flushes(SiteKind.CLFLUSH) if node in draft.ops]
     # The program's own fence is never traded for a locked instruction, which AMD does not document.
     for edge in fence_edges(merged, FORWARD, is_quiet, _is_named_fence, anchors=converted):
         yield Insert(edge, Sfence(), TRAILING)

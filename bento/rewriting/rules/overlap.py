@@ -15,7 +15,7 @@ from bento.binary.facts.graph import Edge, Node
 from bento.binary.facts.semantics import Effect, semantics_of
 from bento.binary.facts.values import LINE, distance, same_line
 from bento.binary.facts.windows import FORWARD, NAMED_FENCES, among, is_quiet, spread, window
-from bento.binary.flow import Kind
+from bento.binary.flow import SiteKind
 from bento.rewriting.rules.draft import TRAILING, Draft, Insert, Replace, Step, kind_of
 from bento.rewriting.rules.ops import Clwb, Sfence
 
@@ -32,7 +32,7 @@ def write_back_early(draft: Draft) -> Iterator[Step]:
             continue
         store, between = found
         yield Insert(Edge(store, store.successors[0]), Clwb(store.instruction), "added")
-        if kind_of(flush) is not Kind.CLFLUSH and all(_is_unrelated(n, flush) for n in between):
+        if kind_of(flush) is not SiteKind.CLFLUSH and all(_is_unrelated(n, flush) for n in between):
             yield Replace(flush, None, "its line is written back just after its last store")
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from bento.binary.facts.graph import Edge
 from bento.binary.facts.windows import NAMED_FENCES
-from bento.binary.flow import Kind
+from bento.binary.flow import SiteKind
 from bento.rewriting.rules.draft import TRAILING, Draft, Insert, Replace, Step
 from bento.rewriting.rules.ops import Clwb, Sfence
 
@@ -17,7 +17,7 @@ WARNING = "the paper's rule has no leading fence, so it is sound for one thread 
 
 
 def convert(draft: Draft) -> Iterator[Step]:
-    for node in draft.flushes(Kind.CLFLUSH):
+    for node in draft.flushes(SiteKind.CLFLUSH):
         (following,) = node.successors
         if following.effect in NAMED_FENCES:
             yield Replace(node, Clwb(), "the paper's rule; a fence follows")

@@ -131,7 +131,6 @@ def _in_view(launch: Launch, exec_: Exec, inherited: list[int], is_tracer: bool)
     words += ["-a"] * (launch.server is not None)
     # Standard input, too, may be a file that is open for writing.
     words += (f"-d{descriptor}" for descriptor in [*inherited, *[0] * (launch.stdin is None)])
-    words += (f"-s{folder}" for folder in launch.view.shared)
     if pins := launch.pins:
         bits = sum(1 << PIN_NAMES.index(name) for name in pins.names)
         words += [f"-p{bits}", f"-r{pins.real_time}", f"-m{pins.monotonic_time}"]

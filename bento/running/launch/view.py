@@ -25,7 +25,6 @@ class View:
             where = parent or tempfile.gettempdir()
             raise BentoError(f"cannot make a folder in {where}: {error.strerror}") from error
         self.builds: dict[str, str] = {}  # the file that stands at each swapped path
-        self.shared: list[str] = []  # folders of bento's own, which are really written
         self._files = f"{self.folder}/files"
         self._prepare()
 

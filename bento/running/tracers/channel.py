@@ -14,7 +14,7 @@ from bento.running.tracers.run import Run
 _HEADER = struct.Struct("<QQ")
 
 
-class Request(IntEnum):
+class MessageKind(IntEnum):
     EVENTS = 0
     CONTENT = 1
     THREAD = 2
@@ -50,20 +50,20 @@ def taking_words(function: Callable[..., Sequence[int] | None]) -> Handler:
     return lambda body: function(*words(body))
 
 
-def _serve(channel: socket.socket, handlers: Mapping[Request, Handler]) -> None:
+def _serve(channel: socket.socket, handlers: Mapping[MessageKind, Handler]) -> None:
     with channel.makefile("rb") as requests, suppress(ConnectionError):
         while len(header := requests.read(_HEADER.size)) == _HEADER.size:
             request, size = _HEADER.unpack(header)
             if len(body := requests.read(size)) < size:
                 return
             answer = handlers[request](body) or ()
-            if request >= Request.SETTINGS:
+            if request >= MessageKind.SETTINGS:
                 unsigned = (word % (1 << 64) for word in answer)
                 channel.sendall(struct.pack(f"<{len(answer) + 1}Q", len(answer), *unsigned))
 
 
 def supervise(
-    program: Path, run: Run, handlers: Mapping[Request, Handler], descriptors: Sequence[int]
+    program: Path, run: Run, handlers: Mapping[MessageKind, Handler], descriptors: Sequence[int]
 ) -> Ending:
     """Return or raise only when the command and all its descendants have ended.
 

@@ -44,7 +44,7 @@ def _leading_non_temporal(function: Function) -> Iterator[Instruction]:
             yield instruction
 
 
-class Binary:
+class TracedFile:
     def __init__(self, image: Image, index: int) -> None:
         self.image = image
         self.index = index

@@ -21,7 +21,7 @@ _PIECE = 1 << 18
 _LONGEST_SYNC = 1 << 30
 
 
-class Pools:
+class OpenPools:
     """Each is held open while stores are recorded, so it may be renamed or removed."""
 
     def __init__(self, writer: TraceWriter) -> None:

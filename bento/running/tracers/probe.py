@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from typing import IO
 
 from bento.running.events import WITH_TWO_PATHS, Event, Frame, Gap, Kind, Mapping, Site, TraceWriter
-from bento.running.tracers.channel import Handler, Request
+from bento.running.tracers.channel import Handler, MessageKind
 from bento.running.tracers.instructions import shape_of
 from bento.running.tracers.maps import Region
 from bento.running.tracers.modules import FrameRule
@@ -49,17 +49,17 @@ class ProbeSession(Session):
             error = UnrecordableStoresError if "io_uring" in self._refusal else BentoError
             raise error(f"cannot trace {self.run.command[0]}: {self._refusal}")
 
-    def handlers(self) -> dict[Request, Handler]:
+    def handlers(self) -> dict[MessageKind, Handler]:
         return {
             **super().handlers(),
-            Request.REGION: self._name_region,
-            Request.FRAME: self._describe_frame,
-            Request.SITE: self._define_site,
-            Request.SHAPE: lambda body: shape_of(body[_QUESTION.size :]),
-            Request.PAYLOAD: self.writer.add_payload,
-            Request.FILE: self._note_file,
-            Request.ESCAPE: self._note_escape,
-            Request.REFUSAL: self._note_refusal,
+            MessageKind.REGION: self._name_region,
+            MessageKind.FRAME: self._describe_frame,
+            MessageKind.SITE: self._define_site,
+            MessageKind.SHAPE: lambda body: shape_of(body[_QUESTION.size :]),
+            MessageKind.PAYLOAD: self.writer.add_payload,
+            MessageKind.FILE: self._note_file,
+            MessageKind.ESCAPE: self._note_escape,
+            MessageKind.REFUSAL: self._note_refusal,
         }
 
     def _name_region(self, body: bytes) -> Sequence[int]:

@@ -11,10 +11,10 @@ from bento.binary.flow.instructions import signed
 from bento.running.events import Event, Flag, Gap, Kind, TraceWriter
 from bento.running.tracers import pools
 from bento.running.tracers.cache import CacheEntry, Prepared
-from bento.running.tracers.channel import Handler, Request, taking_words, words
+from bento.running.tracers.channel import Handler, MessageKind, taking_words, words
 from bento.running.tracers.instructions import LONGEST_INSTRUCTION, Trait, describe
 from bento.running.tracers.maps import Region, read_memory
-from bento.running.tracers.modules import Binary
+from bento.running.tracers.modules import TracedFile
 from bento.running.tracers.run import Run
 from bento.running.tracers.session import Session
 from bento.running.tracers.stretches import stretch_exits
@@ -26,7 +26,7 @@ _POSITIONED = (Number.PWRITE, Number.PWRITEV, Number.PWRITEV2)
 _MS_SYNC = 4
 
 
-def _find_sites(binary: Binary) -> Prepared:
+def _find_sites(binary: TracedFile) -> Prepared:
     addresses = array("q", (signed(instruction.address) for instruction in binary.traced))
     return Prepared(addresses.tobytes(), binary.gaps())
 
@@ -43,12 +43,12 @@ class PtraceSession(Session):
         settings = [self.run.detail, "all" in self.run.pm]
         self.supervise(shipped("analysis/bento-observer"), settings)
 
-    def handlers(self) -> dict[Request, Handler]:
+    def handlers(self) -> dict[MessageKind, Handler]:
         return {
             **super().handlers(),
-            Request.BREAKPOINTS: taking_words(self._breakpoints),
-            Request.INSTRUCTION: taking_words(self._instruction),
-            Request.AFTER_SYSCALL: lambda body: self._after(Syscall.parse(words(body))),
+            MessageKind.BREAKPOINTS: taking_words(self._breakpoints),
+            MessageKind.INSTRUCTION: taking_words(self._instruction),
+            MessageKind.AFTER_SYSCALL: lambda body: self._after(Syscall.parse(words(body))),
         }
 
     def open_pool(self, index: int, region: Region) -> int:
@@ -89,7 +89,7 @@ class PtraceSession(Session):
                         answer += found.having(trait)
         return answer
 
-    def _marks(self, binary: Binary, tid: int) -> dict[int, int]:
+    def _marks(self, binary: TracedFile, tid: int) -> dict[int, int]:
         image = binary.image
         found = CacheEntry(image, "ptrace").obtain(lambda: _find_sites(binary))
         for gap in found.gaps:

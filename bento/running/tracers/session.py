@@ -27,10 +27,10 @@ from bento.running.events import (
 from bento.running.events.layout import CONTENT, Entry
 from bento.running.launch import Ending, ServingError
 from bento.running.tracers import maps
-from bento.running.tracers.channel import Handler, Request, supervise, taking_words, words
+from bento.running.tracers.channel import Handler, MessageKind, supervise, taking_words, words
 from bento.running.tracers.maps import Region
-from bento.running.tracers.modules import Binary, FrameRule
-from bento.running.tracers.pools import Pools
+from bento.running.tracers.modules import FrameRule, TracedFile
+from bento.running.tracers.pools import OpenPools
 from bento.running.tracers.run import Run
 from bento.support.errors import BentoError
 
@@ -51,12 +51,12 @@ class Session(ABC):
     def __init__(self, run: Run, writer: TraceWriter) -> None:
         self.run = run
         self.writer = writer
-        self.pools = Pools(writer)
+        self.pools = OpenPools(writer)
         self.outcome: Outcome | None = None
         self.regions: dict[int, list[Region]] = {}
         self._indexes: dict[Entry, int] = {}
         self._sites = {0: Site(0, 0)}
-        self._binaries: dict[str, Binary | None] = {}
+        self._binaries: dict[str, TracedFile | None] = {}
         self._mappings: dict[object, tuple[int, Mapping]] = {}
         self._layouts: dict[tuple[Region, ...], int] = {}
         self._ranges: dict[tuple[int, Region], list[int]] = {}
@@ -69,7 +69,7 @@ class Session(ABC):
     def supervise(
         self, program: Path, settings: Sequence[int], descriptors: Sequence[int] = ()
     ) -> None:
-        handlers = {Request.SETTINGS: lambda _: settings, **self.handlers()}
+        handlers = {MessageKind.SETTINGS: lambda _: settings, **self.handlers()}
         try:
             ending = supervise(program, self.run, handlers, descriptors)
         except ServingError as error:
@@ -94,17 +94,17 @@ class Session(ABC):
         if ending.timed_out:
             self.add_gap(Gap("timeout", f"the command was stopped after {self.run.timeout:g} s"))
 
-    def handlers(self) -> dict[Request, Handler]:
+    def handlers(self) -> dict[MessageKind, Handler]:
         return {
-            Request.EVENTS: self.writer.add_encoded,
-            Request.CONTENT: self._keep_content,
-            Request.THREAD: taking_words(self._add_thread),
-            Request.LOSS: lambda body: self.add_gap(_LOSSES[words(body)[0]]),
-            Request.FAILURE: taking_words(self._fail),
-            Request.END: taking_words(self._end),
-            Request.COMMAND: lambda _: self._encode_launch(),
-            Request.MAPS: taking_words(self._describe_space),
-            Request.PATH: taking_words(self._path_in_process),
+            MessageKind.EVENTS: self.writer.add_encoded,
+            MessageKind.CONTENT: self._keep_content,
+            MessageKind.THREAD: taking_words(self._add_thread),
+            MessageKind.LOSS: lambda body: self.add_gap(_LOSSES[words(body)[0]]),
+            MessageKind.FAILURE: taking_words(self._fail),
+            MessageKind.END: taking_words(self._end),
+            MessageKind.COMMAND: lambda _: self._encode_launch(),
+            MessageKind.MAPS: taking_words(self._describe_space),
+            MessageKind.PATH: taking_words(self._path_in_process),
         }
 
     def define_once(self, entry: Entry) -> int:
@@ -126,7 +126,7 @@ class Session(ABC):
         """A descriptor for the supervisor to write to the pool's file through, or zero."""
         return 0
 
-    def binary(self, path: str) -> Binary | None:
+    def binary(self, path: str) -> TracedFile | None:
         """A swapped build goes by its own path, which outlasts the view."""
         path, view = self.usual_path(path), self.run.view
         if path not in self._binaries:
@@ -136,12 +136,12 @@ class Session(ABC):
                     (view and path not in view.builds and view.current(path)) or name
                 )
                 module = Module(name, hashlib.sha256(image.data).hexdigest())
-                self._binaries[path] = Binary(image, self.writer.define(module))
+                self._binaries[path] = TracedFile(image, self.writer.define(module))
             except BentoError:
                 self._binaries[path] = None
         return self._binaries[path]
 
-    def loaded_at(self, region: Region, regions: list[Region]) -> tuple[Binary, int] | None:
+    def loaded_at(self, region: Region, regions: list[Region]) -> tuple[TracedFile, int] | None:
         """The file whose code a region holds, and its load bias."""
         binary = self.binary(region.path) if region.is_file else None
         bias = maps.load_bias(binary.image, region, regions) if binary else None
