@@ -88,14 +88,15 @@ class Diagnoser:
         fellows = np.array(self.records)[self.lines] == self.records[late]
         return np.flatnonzero(fellows & ((self.lines != other) | (self.lines == late)))
 
+    def harm_of_loss(self, state: State) -> Rejection | None:
+        """The state's rejection, unless it fails in the same way with nothing lost."""
+        harm, lossless = map(self._oracle.rejection, (state, state._replace(lost=())))
+        return None if harm and lossless and harm.answers == lossless.answers else harm
+
     def diagnose(self, timeline: Timeline, state: State, known: dict[Hashable, Cause]) -> Cause:
         rejection = self._oracle.rejection
-
-        def is_due_to_loss(candidate: State) -> Rejection | None:
-            return None if rejection(candidate._replace(lost=())) else rejection(candidate)
-
-        if is_due_to_loss(state):
-            state = shrink(timeline, state, is_due_to_loss)
+        if self.harm_of_loss(state):
+            state = shrink(timeline, state, self.harm_of_loss)
             kept = timeline.last_kept_step(state) + 1
             if state.lost and self._writes[state.lost[0]].step < kept:
                 return self._ordering(timeline, state)

@@ -30,6 +30,7 @@ class Rejection:
     message: str  # the end of what the checker printed
     timed_out: bool = False
     subject: str = "checker"  # who did what `reason` says
+    answers: int | None = None  # a hash of a restarted program's wrong output
 
 
 class Checker:

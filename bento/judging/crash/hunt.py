@@ -104,7 +104,7 @@ class Hunt:
         return self._diagnoser.lines.item(last) if last >= 0 else None, bool(state.lost)
 
     def _learn_from(self, state: State) -> None:
-        if self._repeats[self._place(state)] and self._oracle.rejection(state._replace(lost=())):
+        if self._repeats[self._place(state)] and not self._diagnoser.harm_of_loss(state):
             self._repeats[self._place(state)] += 1
             return
         cause = self._diagnoser.diagnose(self._timeline, state, self._known)

@@ -96,6 +96,7 @@ class Restarts:
             f"answered the rest of the script unlike {runs}",
             _difference(nearest, answered),
             subject="restarted program",
+            answers=hash(got.output),
         )
 
     def _is_first_hang(self) -> bool:

@@ -57,6 +57,13 @@ def test_each_bug_is_reported_once(shelf, line_of):
     assert cause["operation"]["text"].startswith("put") and Path(cause["image"]).is_file()
 
 
+def test_an_atomicity_bug_hides_no_ordering_bug_at_the_same_store(shelf, line_of):
+    assert causes(shelf("two-counts", "late-stamp", all=True, budget=400)) == [
+        ("not-atomic", line_of("shelf", "first count")),
+        ("wrong-order", line_of("shelf", "stamp")),
+    ]
+
+
 def test_the_kept_image_shows_the_failure_again(shelf):
     failure = shelf("late-value").failure
     wrong = failure.message.split("'")[1]

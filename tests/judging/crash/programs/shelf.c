@@ -25,6 +25,7 @@ static struct entry {
     } copies[2];
     _Alignas(64) volatile uint64_t here;
     _Alignas(64) volatile uint64_t there;
+    _Alignas(64) volatile uint64_t stamps[2]; /* `here` says which holds */
 } * entries;
 
 static char **faults;
@@ -73,8 +74,12 @@ __attribute__((noinline)) static void put(struct entry *entry, uint64_t value) {
 /* The two counts must always be equal. */
 __attribute__((noinline)) static void move(struct entry *entry) {
     if (has("two-counts")) {
-        entry->here++; /* first count */
+        if (has("late-stamp"))
+            entry->stamps[(entry->here + 1) % 2] = entry->here + 1; /* stamp */
+        entry->here++;                                              /* first count */
         persist(&entry->here, 8);
+        if (has("late-stamp"))
+            persist(entry->stamps, sizeof entry->stamps);
         entry->there++;
         persist(&entry->there, 8);
     }
@@ -84,7 +89,7 @@ static void get(const struct entry *entry) {
     const struct copy *copy = &entry->copies[entry->current == 2];
     if (entry->current)
         printf("%lu %lu %.*s ", copy->value, copy->square, (int)copy->length, copy->text);
-    printf("%lu %lu\n", entry->here, entry->there);
+    printf("%lu %lu %lu\n", entry->here, entry->there, entry->stamps[entry->here % 2]);
     while (has("hangs") && entry->here != entry->there)
         pause();
 }
