@@ -73,8 +73,15 @@ def window(start: Node, forward: bool, passes: Test, max_flushes: int = _WALK_LI
 
 
 def orders_a_timer(fence: Node) -> bool:
-    following = window(fence, FORWARD, among(Effect.QUIET, Effect.LOAD))
+    following = window(fence, FORWARD, _may_precede_a_timed_read)
     return any(n.instruction and n.instruction.decoded.mnemonic in TIMERS for n in following.inside)
+
+
+def _may_precede_a_timed_read(node: Node) -> bool:
+    """Compilers spill between a fence and the read, whether or not the frame is private."""
+    base = node.address.base if node.address else None
+    is_spill = node.effect is Effect.STORE and base is not None and base.is_stack
+    return is_spill or node.effect in (Effect.QUIET, Effect.LOAD)
 
 
 def fence_edges(

@@ -26,6 +26,14 @@ def test_a_timer_read_keeps_the_mfences_on_both_sides(scan):
     assert [site.action for site in sites[1:]] == ["kept", "kept"]
 
 
+def test_a_spill_to_a_frame_that_escapes_later_hides_no_timer_read(scan):
+    fence, *_ = scan(
+        "sub rsp, 24; 1: mov [rsi], rax; mfence; mov [rsp+8], rax; rdtsc; clflush [rsi]; sfence;"
+        "mov [rdi], rsp; dec ecx; jnz 1b; add rsp, 24; ret"
+    )
+    assert (fence.action, "timer" in fence.reason) == ("kept", True)
+
+
 def test_no_locked_no_op_goes_below_a_foreign_stack_pointer(scan):
     fence, *_ = scan("mov rsp, [rdi]; mfence; mov r8, [rdx]; clwb [rsi]; sfence; jmp r8")
     assert (fence.action, "rsp may not point to a stack" in fence.reason) == ("kept", True)
