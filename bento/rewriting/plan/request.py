@@ -100,6 +100,7 @@ class Request(NamedTuple):
         if (
             unfenced
             and self.settings.cpu is not ANY
+            and PERSISTENT_CACHES not in self.settings.assumptions
             and cpu_named("host").unfenced_clflush_is_cheap
         ):
             warnings.append(

@@ -66,6 +66,15 @@ def test_cpu_host_follows_the_measurement(speed_up, rewritten, tmp_path):
     assert patch(program, tmp_path / "default").is_changed
 
 
+@pytest.mark.parametrize(("assume", "warns"), [([], True), (["persistent-caches"], False)])
+def test_only_a_flush_that_is_converted_may_be_slower(assume, warns, tmp_path):
+    store_sample({"unfenced-clflush": 0.2})
+    (tmp_path / "p.c").write_text(UNFENCED)
+    program = compile_program(tmp_path / "p", "-O2", tmp_path / "p.c")
+    warnings = patch(program, tmp_path / "out", assume=assume).warnings
+    assert any("may be slower" in each for each in warnings) == warns
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
