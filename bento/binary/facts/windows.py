@@ -74,7 +74,21 @@ def window(start: Node, forward: bool, passes: Test, max_flushes: int = _WALK_LI
 
 def orders_a_timer(fence: Node) -> bool:
     following = window(fence, FORWARD, _may_precede_a_timed_read)
-    return any(n.instruction and n.instruction.decoded.mnemonic in TIMERS for n in following.inside)
+    return any(map(_reads_a_timer, following.inside))
+
+
+def leads_to_a_delay(fence: Node) -> bool:
+    """Whether its window has a flush and a loop that only waits on the clock, as programs have
+    that imitate the latency of PM."""
+    inside = window(fence, FORWARD, is_quiet, FEW_FLUSHES).inside
+    return any(map(among(Effect.FLUSH), inside)) and any(
+        timer in window(timer, FORWARD, among(Effect.QUIET)).inside
+        for timer in filter(_reads_a_timer, inside)
+    )
+
+
+def _reads_a_timer(node: Node) -> bool:
+    return node.instruction is not None and node.instruction.decoded.mnemonic in TIMERS
 
 
 def _may_precede_a_timed_read(node: Node) -> bool:

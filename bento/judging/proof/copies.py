@@ -85,11 +85,11 @@ class CopyWalker(Walker):
         at, state = cursor.new, cursor.state
         ordering = state.ordering
 
-        def fence() -> None:
+        def fence(holds_timers: bool = False) -> None:
             if not self._has_stack(cursor):
                 raise Unproved(Risk.RESULT, "rsp may not point to a stack, for a locked no-op")
             self.change_flags(cursor)
-            ordering.barrier()
+            ordering.barrier(holds_timers)
 
         def flush(address: Value, *where: int) -> None:
             self._require_cpu()
@@ -99,6 +99,9 @@ class CopyWalker(Walker):
         if self._new[at].data == sequences.LOCKED_NO_OP:
             cursor.new += len(sequences.LOCKED_NO_OP)
             return fence
+        if self._new.image.read(at, len(sequences.TIMER_BARRIER)) == sequences.TIMER_BARRIER:
+            cursor.new += len(sequences.TIMER_BARRIER)
+            return lambda: fence(holds_timers=True)
         if self._new[at].data == sequences.HOLD_NOTHING:
             cursor.new += len(sequences.HOLD_NOTHING)
             return lambda: self._borrow_r11(cursor)

@@ -234,10 +234,12 @@ class Ordering:
         self.sfence()
         self.flags = self.flags & OVERWRITTEN | EVENTFUL
 
-    def barrier(self) -> None:
+    def barrier(self, holds_timers: bool) -> None:
         """An added locked no-op. AMD does not document that it orders anything weak."""
         if not self.flags & STREAMED:
             self.flags &= ~(UNBARRED | LOADS_LAG)
+        if holds_timers and not self.flags & (STREAMED | FLUSHED):
+            self.flags &= ~TIMER_LAG
 
     def _remember(self, address: Value, flush: Fresh) -> None:
         known = self.fresh.pop(address, flush)

@@ -22,6 +22,7 @@ from bento.judging.proof.values import CONSTANT, LINE, Base, Value, add, plus
 
 R10, R11 = 10, 11
 LOCKED_NO_OP = bytes.fromhex("f0830c2400")
+TIMER_BARRIER = bytes.fromhex("f083042400 0faee8")  # lock add dword [rsp], 0; lfence
 POP_RETURN_ADDRESS, PUSH_NOTHING = bytes.fromhex("488d642408"), bytes.fromhex("488d6424f8")
 _TEST_R11, _CLEAR_R11 = bytes.fromhex("4d85db"), bytes.fromhex("4531db")
 HOLD_NOTHING = bytes.fromhex("41bb00000000")  # mov r11d, 0

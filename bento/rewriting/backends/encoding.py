@@ -19,6 +19,8 @@ _GREATER_OR_EQUAL = b"\x7d"
 RETURN, CALL = b"\xc3", b"\xe8\0\0\0\0"
 _SFENCE, _MFENCE = b"\x0f\xae\xf8", b"\x0f\xae\xf0"
 _LOCKED_NO_OP = b"\xf0\x83\x0c\x24\x00"  # lock or dword [rsp], 0
+# lock add dword [rsp], 0; lfence. Not `or`, which a program's own lfence may follow.
+_TIMER_BARRIER = bytes.fromhex("f083042400 0faee8")
 _COMPARE_SIZES = b"\x48\x39\xca"  # cmp rdx, rcx
 _LOAD_VECTOR_SIZE = Raw(b"\x0f\xb6\x05\0\0\0\0", Fixed("vectors"))  # movzx eax, byte [...]
 _TEST_R11, _CLEAR_R11 = b"\x4d\x85\xdb", b"\x45\x31\xdb"
@@ -94,6 +96,8 @@ def encode(op: Op, instruction: Instruction | None) -> list[Item]:
             return [Raw(_LOCKED_NO_OP)]
         case ops.FullFence():
             return [Raw(_SFENCE + _LOCKED_NO_OP)]
+        case ops.TimerFence():
+            return [Raw(_SFENCE + _TIMER_BARRIER)]
         case ops.ClwbUnlessCovered():
             return _clwb_unless_covered(op)
         case ops.SkipToLastRound():

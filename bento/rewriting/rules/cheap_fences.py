@@ -10,7 +10,8 @@ It is moved ahead of the window's flushes, and later loads no longer wait for th
 No one can observe that: the thread's next visible store still waits behind the sfence.
 
 An mfence unrelated to any flush stays. So does one that may be there to order a timer read, unless
-one thread is assumed.
+one thread is assumed. Where the timer only paces a delay loop beside a flush, the mfence takes the
+cheaper form, with an lfence that keeps the read behind it.
 """
 
 from collections.abc import Iterator
@@ -25,12 +26,13 @@ from bento.binary.facts.windows import (
     QUIET_EFFECTS,
     among,
     fence_edges,
+    leads_to_a_delay,
     orders_a_timer,
     spread,
     window,
 )
 from bento.rewriting.rules.draft import BARRIER, Draft, Insert, Remark, Replace, Step
-from bento.rewriting.rules.ops import FullFence, Mfence, Sfence
+from bento.rewriting.rules.ops import FullFence, Mfence, Sfence, TimerFence
 
 
 def weaken(draft: Draft) -> Iterator[Step]:
@@ -43,7 +45,8 @@ def weaken(draft: Draft) -> Iterator[Step]:
         if not orders_a_timer(node) and _no_shared_load_follows(node):
             yield Replace(node, Sfence(), "no shared load comes before the next full fence")
     for node in draft.fences(Effect.MFENCE):
-        if orders_a_timer(node):
+        is_timed = orders_a_timer(node)
+        if is_timed and not leads_to_a_delay(node):
             yield Remark(node, "it may be there to order a timer read")
         elif node.stack is None:
             yield Remark(node, "rsp may not point to a stack here, so a locked no-op has no place")
@@ -52,7 +55,8 @@ def weaken(draft: Draft) -> Iterator[Step]:
         elif not draft.settings.cpu.locked_no_op_beats_mfence:
             yield Remark(node, "a locked no-op is no faster on this CPU")
         else:
-            yield Replace(node, FullFence(), "sfence and a locked no-op order as much, sooner")
+            op = TimerFence() if is_timed else FullFence()
+            yield Replace(node, op, "sfence and a locked no-op order as much, sooner")
 
 
 def _hoist_above_flushes(draft: Draft) -> Iterator[Step]:

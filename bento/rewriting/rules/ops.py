@@ -32,6 +32,13 @@ class FullFence:
 
 
 @dataclass(frozen=True)
+class TimerFence:
+    """A `FullFence`, then `lfence`, which holds a timer read back until that is done."""
+
+    effect: ClassVar = Effect.MFENCE
+
+
+@dataclass(frozen=True)
 class Clwb:
     """Writes back an instruction's operand plus `offset`; by default, the edited one's."""
 
@@ -146,6 +153,7 @@ Op = (
     | Mfence
     | LockedNoOp
     | FullFence
+    | TimerFence
     | Clwb
     | ClwbUnlessCovered
     | HoldNothing

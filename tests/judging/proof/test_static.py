@@ -14,11 +14,14 @@ from tests.rewriting.rewriter.building import assembly_file, function
 BODY = """mov [rsi], rdx; mov eax, 7; clflush [rdi]; mov [rsi+64], rdx; mfence; mov rcx, [rsi+128]
 test rcx, rcx; jz 1f; clflush [rdi+64]; add eax, 2; 1: ret"""
 SFENCE, MFENCE, NOP, CLWB, FULL = "0faef8", "0faef0", "0f1f00", "660fae37", "f0830c2400"
+DELAYED = """mov [rsi], rdx; mfence; rdtsc; clflush [rdi]; 1: rdtsc; cmp eax, ecx; jb 1b; mfence
+xor eax, eax; ret"""
 
 
 @pytest.fixture
-def pair(tmp_path):
-    text = function("commit", BODY) + ".globl main\n" + function("main", "xor eax, eax; ret")
+def pair(tmp_path, request):
+    body = getattr(request, "param", BODY)
+    text = function("commit", body) + ".globl main\n" + function("main", "xor eax, eax; ret")
     program = tools.compile_program(tmp_path / "main", assembly_file(tmp_path / "main.s", text))
     return program, bento.patch(program).output
 
@@ -71,6 +74,14 @@ def test_a_lost_guarantee_is_named(pair, old, new, occurrence, risk):
 def test_a_stronger_form_is_still_proved(pair, old, new):
     tamper(pair[1], old, new)
     assert bento.verify(*pair, static=True).passed
+
+
+@pytest.mark.parametrize("pair", [DELAYED], indirect=True, ids=["delayed"])
+def test_a_timer_read_needs_the_lfence_after_a_locked_no_op(pair):
+    assert bento.verify(*pair, static=True).passed
+    tamper(pair[1], "f083042400 0faee8", FULL + NOP)
+    (failure,) = bento.verify(*pair, static=True).unproved
+    assert "read of the clock" in failure.message
 
 
 def test_an_assumption_counts_only_if_the_record_names_it(pair):

@@ -26,6 +26,20 @@ def test_a_timer_read_keeps_the_mfences_on_both_sides(scan):
     assert [site.action for site in sites[1:]] == ["kept", "kept"]
 
 
+@pytest.mark.parametrize(
+    ("after", "action"),
+    [
+        ("clflush [rsi]; 1: pause; rdtsc; cmp eax, ecx; jb 1b", "rewritten"),
+        ("clflush [rsi]; 1: mov r8, [rdi]; rdtsc; cmp eax, ecx; jb 1b", "kept"),
+        ("1: clflush [rsi]; rdtsc; cmp eax, ecx; jb 1b", "kept"),
+    ],
+    ids=["delay", "timed load", "timed flush"],
+)
+def test_only_a_delay_loop_lets_a_timers_mfence_change(scan, after, action):
+    fence, *_ = scan(f"mov [rdi], rax; mfence; rdtsc; {after}; mfence; xor eax, eax; ret")
+    assert fence.action == action
+
+
 def test_a_spill_to_a_frame_that_escapes_later_hides_no_timer_read(scan):
     fence, *_ = scan(
         "sub rsp, 24; 1: mov [rsi], rax; mfence; mov [rsp+8], rax; rdtsc; clflush [rsi]; sfence;"
