@@ -180,9 +180,15 @@ static void notice_escape(const struct ring *ring) {
 
 /* A zombie still answers to its id, and may hold the store lock. */
 static bool has_ended(const struct ring *ring, bool holds_lock) {
-    if (!ring->tid || (!holds_lock && ring->state == RING_CLOSED))
+    int32_t tid = __atomic_load_n(&ring->tid, __ATOMIC_ACQUIRE);
+    if (!tid || (!holds_lock && ring->state == RING_CLOSED))
         return ring->state == RING_CLOSED;
-    return holds_lock ? !is_running(ring->tid) : kill(ring->tid, 0) && errno == ESRCH;
+    if (holds_lock ? is_running(tid) : !kill(tid, 0) || errno != ESRCH)
+        return false;
+    /* A thread also loses its id by an exec, which may be under way or over. */
+    if (__atomic_load_n(&ring->is_replacing, __ATOMIC_ACQUIRE) && is_running(ring->pid))
+        return false;
+    return __atomic_load_n(&ring->tid, __ATOMIC_ACQUIRE) == tid;
 }
 
 static void free_ended_rings(bool looks_for_the_dead) {
@@ -199,7 +205,7 @@ static void free_ended_rings(bool looks_for_the_dead) {
         free(owners[i]);
         owners[i] = NULL;
         ring->pid = ring->tid = ring->need = 0;
-        ring->is_escaping = ring->has_begun = false;
+        ring->is_escaping = ring->is_replacing = ring->has_begun = false;
         __atomic_fetch_sub(&arena->rings_open, 1, __ATOMIC_SEQ_CST);
         __atomic_store_n(&ring->state, RING_FREE, __ATOMIC_RELEASE);
     }

@@ -33,6 +33,11 @@ static bool changes_memory(uint64_t number) {
            number == SYS_mprotect || number == SYS_pkey_mprotect;
 }
 
+/* If they ran meanwhile, one could die between a store and its record. */
+static bool ends_other_threads(uint64_t number) {
+    return number == SYS_execve || number == SYS_execveat || number == SYS_exit_group;
+}
+
 static void consult(struct task *task, enum request request) {
     const uint64_t *call = task->syscall;
     ask(request, WORDS(task->thread.pid, task->thread.tid, call[0], call[1], call[2], call[3],
@@ -62,8 +67,8 @@ bool enter_syscall(struct task *task) {
     }
     if (number == SYS_exit_group)
         refresh_space(&task->thread);
-    return changes_memory(number) || number == SYS_clone || number == SYS_clone3 ||
-           number == SYS_fork || number == SYS_vfork;
+    return changes_memory(number) || ends_other_threads(number) || number == SYS_clone ||
+           number == SYS_clone3 || number == SYS_fork || number == SYS_vfork;
 }
 
 static uint64_t end_of(uint64_t start, uint64_t size) {

@@ -82,6 +82,11 @@ static void note_status(pid_t tid, int status) {
     task->stop = status;
     if (task->state == TASK_AWAY)
         task->state = TASK_READY;
+    /* A thread that calls exec takes over the leader's id, and its own never reports an end. */
+    unsigned long former;
+    if (status >> 16 == PTRACE_EVENT_EXEC && !ptrace(PTRACE_GETEVENTMSG, tid, 0, &former) &&
+        (pid_t)former != tid && find_task(former))
+        find_task(former)->state = TASK_GONE;
 }
 
 /* Notes one change of any task. False if no task is left, or if bento asked for the end. */
@@ -152,12 +157,6 @@ void claim_child(struct task *parent) {
 }
 
 void replace_process(struct task *task) {
-    /* A thread that calls exec takes over the leader's id, and its own never reports an end. */
-    unsigned long former = 0;
-    ptrace(PTRACE_GETEVENTMSG, task->thread.tid, 0, &former);
-    if (find_task(former) && find_task(former) != task)
-        find_task(former)->state = TASK_GONE;
-
     load_registers(task);
     task->signal = 0;
     join(task, create_process(task->thread.tid, NULL));

@@ -32,6 +32,18 @@ static long count_words(uint64_t list) {
     }
 }
 
+/* An exec that leaves the probe behind. Needs the store lock. */
+static long escape(struct context *context, const struct call *call, const char *path) {
+    /* The collector frees the lock when its holder's id is gone, but the first thread's stays. */
+    if (context->ring->tid == context->ring->pid)
+        unlock_stores(context);
+    append_text(context->memory->text, path);
+    __atomic_store_n(&context->ring->is_escaping, true, __ATOMIC_RELEASE);
+    long result = call_for_program(call);
+    __atomic_store_n(&context->ring->is_escaping, false, __ATOMIC_RELEASE);
+    return result;
+}
+
 static long replace_program(struct context *context, const struct call *call) {
     bool is_at = call->number == SYS_execveat;
     const uint64_t *arguments = call->arguments + is_at;
@@ -55,15 +67,16 @@ static long replace_program(struct context *context, const struct call *call) {
     memset(words, 0, size);
     memcpy(exec.arguments, (const void *)arguments[1], count * sizeof(char *));
     memcpy(exec.environment, (const void *)arguments[2], variables * sizeof(char *));
+    /* The exec kills the other threads, and none may be between a store and its record. */
+    lock_stores(context);
+    __atomic_store_n(&context->ring->is_replacing, true, __ATOMIC_RELEASE);
     long result = exec_under_probe(exec);
+    __atomic_store_n(&context->ring->is_replacing, false, __ATOMIC_RELEASE);
     if (words != on_stack)
         KERNEL(SYS_munmap, words, size);
-    if (result != EXEC_NOT_FOLLOWED)
-        return result;
-    append_text(context->memory->text, path);
-    __atomic_store_n(&context->ring->is_escaping, true, __ATOMIC_RELEASE);
-    result = call_for_program(call);
-    __atomic_store_n(&context->ring->is_escaping, false, __ATOMIC_RELEASE);
+    if (result == EXEC_NOT_FOLLOWED)
+        result = escape(context, call, path);
+    unlock_stores(context);
     return result;
 }
 

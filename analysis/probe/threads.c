@@ -79,6 +79,9 @@ struct context *first_context(uint32_t ring) {
     attach_ring(context, ring);
     context->stack_top = (uint64_t)__builtin_frame_address(0) + LARGEST_STACK / 2;
     become(context, 0);
+    /* What an exec left set. */
+    __atomic_store_n(&context->ring->is_replacing, false, __ATOMIC_RELEASE);
+    __sync_bool_compare_and_swap(&arena->store_lock, ring + 1, 0);
     return context;
 }
 

@@ -63,7 +63,8 @@ struct ring {
     uint32_t state, need;
     int32_t pid, tid;
     bool has_begun;
-    bool is_escaping; /* an exec that cannot be followed is under way; the text names the file */
+    bool is_replacing; /* an exec under the probe is under way, which changes `tid` to `pid` */
+    bool is_escaping;  /* an exec that cannot be followed is under way; the text names the file */
 };
 
 struct ring_memory {

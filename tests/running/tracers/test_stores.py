@@ -26,7 +26,9 @@ def test_replaying_the_stores_gives_the_pool(build, engine, tmp_path, scene, det
     assert_replays(play(build(), scene, tmp_path, engine=engine, detail=detail), tmp_path / "pool")
 
 
-def test_an_exec_from_a_second_thread(build, engine, tmp_path):
+# The exec kills the first thread at any point of its loop, so one run may miss a race.
+@pytest.mark.parametrize("attempt", range(6))
+def test_an_exec_from_a_second_thread(build, engine, tmp_path, attempt):
     trace = play(
         build(),
         "usurps",
@@ -38,6 +40,7 @@ def test_an_exec_from_a_second_thread(build, engine, tmp_path):
         detail=Detail.ORDER,
     )
     assert_replays(trace, tmp_path / "next")
+    assert_replays(trace, tmp_path / "pool")
 
 
 def test_earlier_contents_and_moved_mappings(build, engine, tmp_path):
