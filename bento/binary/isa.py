@@ -39,6 +39,26 @@ STREAMING_LOADS = mnemonics("MOVNTDQA", "VMOVNTDQA")
 NON_TEMPORAL_STORES = (
     mnemonics("MOVNT", "VMOVNT", "MASKMOV", "VMASKMOVDQU", "MOVDIR") - STREAMING_LOADS
 )
+# For a non-temporal store, the ordinary one with the same operands, faults and CPU features.
+CACHED_FORMS: dict[int, int] = {
+    getattr(iced.Code, streaming): getattr(iced.Code, cached)
+    for streaming, cached in (
+        *((f"MOVNTI_M{bits}_R{bits}", f"MOV_RM{bits}_R{bits}") for bits in (32, 64)),
+        *(
+            (
+                f"{prefix}MOVNT{kind}_M{bits}_{vector}",
+                f"{prefix}MOV{aligned}_{vector}M{bits}{mask}_{vector}",
+            )
+            for prefix, mask, integers, widths in (
+                ("", "", "DQA", 1),
+                ("VEX_V", "", "DQA", 2),
+                ("EVEX_V", "_K1Z", "DQA32", 3),
+            )
+            for kind, aligned in (("DQ", integers), ("PS", "APS"), ("PD", "APD"))
+            for bits, vector in ((128, "XMM"), (256, "YMM"), (512, "ZMM"))[:widths]
+        ),
+    )
+}
 _MASKED_STORES = mnemonics("MASKMOV", "VMASKMOV", "VPMASKMOV", "VCOMPRESS", "VPCOMPRESS", "FXSAVE")
 _BIT_STORES = (Mnemonic.BTS, Mnemonic.BTR, Mnemonic.BTC)
 _STRING_STORES = mnemonics("STOS", "MOVS", "INS")

@@ -194,7 +194,7 @@ class CopyWalker(Walker):
         if skip := self._sequences.skip(cursor.new):
             self._skip_rounds(cursor, skip)
             return True
-        if self._store_and_flush(cursor):
+        if self._store_and_flush(cursor) or self._store_through_cache(cursor):
             return True
         name, is_call = self._original.imported(cursor.old), self._old[cursor.old].flow in _CALLS
         if is_call and (found := self._sequences.flushed_copy(cursor.new, name)):
@@ -223,6 +223,19 @@ class CopyWalker(Walker):
         cursor.old, cursor.new = cursor.old + old.length, cursor.new + len(whole)
         self.change_flags(cursor)
         cursor.state.registers[R11] = Base(), 0
+        return True
+
+    def _store_through_cache(self, cursor: Cursor) -> bool:
+        """It is weighed as the non-temporal store, whose orders include its own."""
+        old, new = self._old[cursor.old], self._new[cursor.new]
+        if not new.is_cached_form_of(cursor.new, old, cursor.old):
+            return False
+        if not cursor.state.ordering.assume.persistent_caches:
+            raise Unproved(Risk.DURABILITY, "a non-temporal store now stays in the cache")
+        if action := self._action(old):
+            action(cursor.state, cursor.old)
+        cursor.old, cursor.new = cursor.old + old.length, cursor.new + new.length
+        cursor.popped = None
         return True
 
     def _copy_and_flush(self, cursor: Cursor, name: str, found: Alternative) -> bool:

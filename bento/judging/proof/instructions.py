@@ -60,6 +60,15 @@ _ENDS_OF_CODE = (
     ControlFlow.STOP,
     ControlFlow.INVALID,
 )
+_CACHED_FORMS = {
+    Mnemonic.MOVNTI: (Mnemonic.MOV,),
+    Mnemonic.MOVNTDQ: (Mnemonic.MOVDQA,),
+    Mnemonic.MOVNTPS: (Mnemonic.MOVAPS,),
+    Mnemonic.MOVNTPD: (Mnemonic.MOVAPD,),
+    Mnemonic.VMOVNTDQ: (Mnemonic.VMOVDQA, Mnemonic.VMOVDQA32),
+    Mnemonic.VMOVNTPS: (Mnemonic.VMOVAPS,),
+    Mnemonic.VMOVNTPD: (Mnemonic.VMOVAPD,),
+}
 IMMEDIATES = frozenset(getattr(OpKind, name) for name in dir(OpKind) if "IMMEDIATE" in name)
 INFO = iced.InstructionInfoFactory()
 
@@ -168,6 +177,20 @@ class DecodedInstruction:
             signed(distance) == other_address - address
             and self._without_displacement == other._without_displacement
         )
+
+    def is_cached_form_of(
+        self, address: int, other: "DecodedInstruction", other_address: int
+    ) -> bool:
+        """Whether it is an ordinary store of all that a non-temporal one stores."""
+        if self.mnemonic not in _CACHED_FORMS.get(other.mnemonic, ()):
+            return False
+        ours, theirs = (
+            (d.encoding, d.op0_kind, d.op1_kind, d.op1_register, d.op_mask, d.has_repe_prefix)
+            for d in (self.decoded, other.decoded)
+        )
+        if ours != theirs or self.memory is None or other.memory is None:
+            return False
+        return self.memory.at(address) == other.memory.at(other_address)
 
     def text(self, address: int) -> str:
         if self.flow is ControlFlow.INVALID:

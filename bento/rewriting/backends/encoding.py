@@ -7,6 +7,7 @@ from bento.binary.facts.semantics import R10, R11, semantics_of
 from bento.binary.facts.values import LINE
 from bento.binary.flow import Flow, Instruction
 from bento.binary.flow.instructions import IMMEDIATES, Reg, decoder_at, signed
+from bento.binary.isa import CACHED_FORMS
 from bento.rewriting.backends.assembler import Fixed, Item, Jump, Label, Raw
 from bento.rewriting.output import Origin
 from bento.rewriting.rules import ops
@@ -120,6 +121,10 @@ def encode(op: Op, instruction: Instruction | None) -> list[Item]:
             return _flushed_copy(op, instruction)
         case ops.Clwb():
             return [with_operand(instruction, Code.CLWB_M8, -1)]
+        case ops.CachedStore():
+            cached = instruction.decoded.copy()
+            cached.code = CACHED_FORMS[cached.code]  # type: ignore[assignment]
+            return [_relocatable(_encoded(cached), instruction.rip_target)]
         case ops.HoldLine():
             return _hold_line(instruction)
         case ops.StreamingCopy():

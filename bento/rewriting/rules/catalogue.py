@@ -66,6 +66,7 @@ PASSES = [
     Pass("persistent-caches", {PERSISTENT_CACHES}, persistent_caches.drop_flushes),
     Pass("idle-fences", {"merge-fences"}, merge_fences.drop_idle_sfences),
     Pass("idle-loops", {PERSISTENT_CACHES, RUN_TIME_TESTS}, persistent_caches.skip_idle_loops),
+    Pass("short-streams", {PERSISTENT_CACHES}, persistent_caches.cache_short_streams),
     Pass("coalesce", {"coalesce"}, coalesce.drop_proved),
     Pass("unordered-copies", {UNORDERED_COPIES, RUN_TIME_TESTS}, unordered_copies.stream),
     Pass("early-write-backs", {"overlap"}, overlap.write_back_early),

@@ -79,6 +79,7 @@ class Draft:
         nodes = self.graph.nodes
         self.sites = [node for node in nodes if node.instruction and node.instruction.kind]
         self.calls = [node for node in nodes if node.contract]
+        self.skip_reason = skip_reason
         self.skipped = {n: why for n in self.sites + self.calls if (why := skip_reason(n))}
         # Flushes that stay as they are, with the fences around them.
         self.left_alone = {node for node in self.skipped if node.effect is Effect.FLUSH}

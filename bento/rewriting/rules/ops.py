@@ -102,6 +102,13 @@ class PersistUnstreamed:
 
 
 @dataclass(frozen=True)
+class CachedStore:
+    """Stands for a non-temporal store, and makes an ordinary one. The fences stay as they are."""
+
+    effect: ClassVar = Effect.WEAK_STORE
+
+
+@dataclass(frozen=True)
 class SkipToLastRound:
     """Advances an idle loop's counter to the last value below its limit."""
 
@@ -162,5 +169,6 @@ Op = (
     | StreamingCopy
     | ClwbUnlessStreamed
     | PersistUnstreamed
+    | CachedStore
     | SkipToLastRound
 )

@@ -9,6 +9,10 @@ that order nothing go after it. A call to libpmem's pmem_flush goes; pmem_persis
 become sfence. A loop that has nothing left to do skips to its last round, which leaves every
 register as the whole loop would have.
 
+A non-temporal store no longer saves a flush, and its fence still waits for the memory. So it
+becomes an ordinary store, which is ordered at least as strongly. A loop keeps streaming, since a
+long copy gains from bypassing the cache.
+
 While pmem_deep_*, pmem2_deep_flush or pmem_msync runs, the whole file runs its safe code.
 """
 
@@ -21,9 +25,11 @@ from bento.binary.facts.calls import PMEM_CALLS
 from bento.binary.facts.graph import Node
 from bento.binary.facts.loops import SimpleLoop, simple_loop
 from bento.binary.facts.semantics import Effect, Move, semantics_of
+from bento.binary.facts.windows import FORWARD, window
 from bento.binary.flow import Flow, Function, Instruction, Program
+from bento.binary.isa import CACHED_FORMS
 from bento.rewriting.rules.draft import Draft, Insert, Replace, Step
-from bento.rewriting.rules.ops import Sfence, SkipToLastRound
+from bento.rewriting.rules.ops import CachedStore, Sfence, SkipToLastRound
 
 _DEEP_FLUSH = re.compile(rb"pmem_deep_|pmem2_deep_flush|pmem_msync")
 _SETTING_OF_LIBPMEM = b"PMEM_NO_GENERIC_MEMCPY\0"
@@ -62,6 +68,17 @@ def drop_flushes(draft: Draft) -> Iterator[Step]:
     for node in draft.library_calls(PMEM_CALLS):
         op = None if node.contract == "pmem_flush" else Sfence()
         yield Replace(node, op, "the caches are persistent")
+
+
+def cache_short_streams(draft: Draft) -> Iterator[Step]:
+    # Beside a flush that may be there to invalidate, a store may have to bypass the cache too.
+    if draft.left_alone:
+        return
+    for node in draft.graph.having(Effect.WEAK_STORE):
+        if node.instruction and node.instruction.decoded.code in CACHED_FORMS:
+            ahead = window(node, FORWARD, lambda each: each.effect is not Effect.UNKNOWN)
+            if ahead.ends and node not in ahead.inside and not draft.skip_reason(node):
+                yield Replace(node, CachedStore(), "the caches are persistent")
 
 
 def skip_idle_loops(draft: Draft) -> Iterator[Step]:

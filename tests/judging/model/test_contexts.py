@@ -67,6 +67,7 @@ SOUND = {
 WITH_PERSISTENT_CACHES = {
     "clwb goes": lambda rng: "[WB a >]",
     "clflush becomes sfence": lambda rng: "[FL a > SF]",
+    "a stream is cached": lambda rng: "[nt a=1 > a=1]",
     "no stream on either side": lambda rng: (
         f"SF; a=1; [{rng.choice(['FL a', 'WB a; SF'])} >]; {rng.choice(['b=1', 'u=1'])}; SF"
     ),

@@ -16,6 +16,8 @@ test rcx, rcx; jz 1f; clflush [rdi+64]; add eax, 2; 1: ret"""
 SFENCE, MFENCE, NOP, CLWB, FULL = "0faef8", "0faef0", "0f1f00", "660fae37", "f0830c2400"
 DELAYED = """mov [rsi], rdx; mfence; rdtsc; clflush [rdi]; 1: rdtsc; cmp eax, ecx; jb 1b; mfence
 xor eax, eax; ret"""
+STREAMED = "movntdq [rsi+16], xmm1; clflush [rdi]; sfence; xor eax, eax; ret"
+MOVNTDQ, MOVDQA = "660fe74e10", "660f7f4e10"
 
 
 @pytest.fixture
@@ -82,6 +84,27 @@ def test_a_timer_read_needs_the_lfence_after_a_locked_no_op(pair):
     tamper(pair[1], "f083042400 0faee8", FULL + NOP)
     (failure,) = bento.verify(*pair, static=True).unproved
     assert "read of the clock" in failure.message
+
+
+@pytest.mark.parametrize("pair", [STREAMED], indirect=True, ids=["streamed"])
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [(MOVNTDQ, MOVDQA), (MOVDQA, "660f7f4e20"), (MOVDQA, "660f7f5610"), (MOVDQA, "660f6f4e10")],
+    ids=["in the safe version", "elsewhere", "from another register", "as a load"],
+)
+def test_a_stream_is_cached_only_as_it_was(pair, old, new):
+    bento.patch(*pair, assume=["persistent-caches"])
+    assert bento.verify(*pair, static=True).passed
+    tamper(pair[1], old, new)
+    assert bento.verify(*pair, static=True).verdict == "violation"
+
+
+@pytest.mark.parametrize("pair", [STREAMED], indirect=True, ids=["streamed"])
+def test_a_stream_is_cached_only_under_the_assumption(pair):
+    bento.patch(*pair, assume=["persistent-caches"])
+    pair[1].write_bytes(pair[1].read_bytes().replace(b'["persistent-caches"]', b"[]".ljust(21)))
+    (failure,) = bento.verify(*pair, static=True).unproved
+    assert "stays in the cache" in failure.message
 
 
 def test_an_assumption_counts_only_if_the_record_names_it(pair):

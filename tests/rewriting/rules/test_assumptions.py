@@ -12,6 +12,7 @@ import pytest
 
 import bento
 from bento.binary.elf import load_image, resolve_libraries
+from bento.running.events import Flag, Kind, Trace
 from tests import tools
 from tests.rewriting.rewriter import building
 from tests.rewriting.rewriter.execution import FLUSHES, execute
@@ -71,6 +72,40 @@ def test_persistent_caches(build, counts, case, flushes, fences):
     assert found[0] == flushes and found[2] == counts(build(), case)[2]
     # The caller of any function may have made a non-temporal store.
     assert fences <= found[1] <= fences + 1
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ("movnti [rdi+8], eax", "mov"),
+        ("movnti fs:[rdi+r9*8], r10", "mov"),
+        ("movntdq [rip+data], xmm9", "movdqa"),
+        ("movntps [edi], xmm1", "movaps"),
+        ("vmovntpd [rdi-32], ymm1", "vmovapd"),
+        ("vmovntdq [rdi+128], zmm17", "vmovdqa32"),
+        ("movntq [rdi], mm0", "movntq"),
+        ("1: movnti [rdi], rax; add rdi, 8; sfence; dec ecx; jnz 1b", "movnti"),
+    ],
+)
+def test_a_stream_outside_a_loop_goes_through_persistent_caches(tmp_path, code, expected):
+    text = building.function("main", f"{code}; clwb [rsi]; sfence; xor eax, eax; ret")
+    source = building.assembly_file(tmp_path / "a.s", f".globl main\n{text}.comm data, 64, 64\n")
+    program = tools.compile_program(tmp_path / "a", source)
+    result = bento.patch(program, assume=[CACHES], diff=True)
+    assert result.is_proved and not [w for w in result.warnings if "not proved" in w]
+    words = [text.split()[0] for change in result.changes for _, text in change.after]
+    assert next(word for word in words if "mov" in word) == expected
+
+
+def test_a_cached_stream_is_verified_by_running(build, tmp_path):
+    arguments = ["stream", tmp_path / "pool"]
+    assert bento.verify(build(), build(CACHES), arguments).passed
+    streams = []
+    for program in (build(), build(CACHES)):
+        bento.trace([program, *arguments], tmp_path / "trace", stores=True)
+        events = Trace(tmp_path / "trace").events()
+        streams.append(sum(e.kind == Kind.STORE and Flag.NON_TEMPORAL in e.flags for e in events))
+    assert streams == [1, 0]
 
 
 def in_sysfs(tmp_path, domains, *command):
@@ -204,9 +239,11 @@ def test_random_functions(tmp_path, options):
         execute(each, (0x9E3779B97F4A7C00, 0x61C8864680B583F8)) for each in (program, output)
     )
     assert result.is_proved
+    kinds = {"load": "load", "store": "store", "rep": "rep"}
+    kinds["nt"] = "store" if "assume" in options else "nt"
     for case, old in before.items():
         visible = [
-            [e for e in run.events if e.kind in ("load", "store", "nt", "rep")]
+            [e._replace(kind=kinds[e.kind]) for e in run.events if e.kind in kinds]
             for run in (old, after[case])
         ]
         assert (old.result, visible[0]) == (after[case].result, visible[1])
