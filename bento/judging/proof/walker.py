@@ -131,15 +131,32 @@ class Walker:
             self._spin(cursor)
             return False
         exit_ = None if cursor.new in self._new.within else self._old.landing(cursor.new)
-        theirs: list[int] = []
-        cursor.old = self._old.landing(cursor.old)
-        while self._old[cursor.old].is_silent and cursor.old != exit_ and len(theirs) < _MAX_SILENT:
-            theirs.append(cursor.old)
-            cursor.old = self._old.landing(cursor.old + self._old[cursor.old].length)
+        # A sequence may change the flags, so a branch that the new code omits is decided first.
+        has_sequence = cursor.new in self._special or any(not i.is_silent for _, i, _ in ours)
+        decides = has_sequence and not self._new[cursor.new].condition
+        theirs = self._pass_old(cursor, exit_, decides)
         if ours or theirs:
             self._weigh(cursor, theirs, ours)
         is_in_sequence = cursor.tested is not None or cursor.target is not None
         return not (meets and exit_ is None and not is_in_sequence and self._meet(cursor))
+
+    def _pass_old(self, cursor: Cursor, exit_: int | None, decides_branches: bool) -> list[int]:
+        """Returns the flushes and fences on the way."""
+        silent, known = list[int](), cursor.state.comparison if decides_branches else None
+        for _ in range(_MAX_SILENT):
+            cursor.old = self._old.landing(cursor.old)
+            instruction = self._old[cursor.old]
+            if cursor.old == exit_:
+                break
+            if instruction.is_silent:
+                silent.append(cursor.old)
+                cursor.old += instruction.length
+            elif known is not None and instruction.condition:
+                is_taken = instruction.condition in known
+                cursor.old += instruction.distance if is_taken else instruction.length
+            else:
+                break
+        return silent
 
     def _weigh(
         self, cursor: Cursor, theirs: list[int], ours: list[tuple[int, DecodedInstruction, Event]]
