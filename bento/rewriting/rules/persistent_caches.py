@@ -10,8 +10,8 @@ become sfence. A loop that has nothing left to do skips to its last round, which
 register as the whole loop would have.
 
 A non-temporal store no longer saves a flush, and its fence still waits for the memory. So it
-becomes an ordinary store, which is ordered at least as strongly. A loop keeps streaming, since a
-long copy gains from bypassing the cache.
+becomes an ordinary store, which is ordered at least as strongly. A loop with no call keeps
+streaming, since a long copy gains from bypassing the cache.
 
 While pmem_deep_*, pmem2_deep_flush or pmem_msync runs, the whole file runs its safe code.
 """
