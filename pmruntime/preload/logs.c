@@ -4,11 +4,14 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <sys/resource.h>
+#include <sys/sysmacros.h>
 #include <unistd.h>
 
 /* What a descriptor was last found to be. A stale answer can misplace a count, but never a debt,
  * since each sync asks the kernel for its file. */
 enum { UNKNOWN, OTHER, SYNCHRONOUS, FIRST_LOG };
+
+enum { MOST_BYTES_DIRTIED_A_NANOSECOND = 16 };
 
 struct log *find_log(const struct stat *file) {
     for (struct log *log = process->logs; log < process->logs + process->logs_used; log++)
@@ -163,6 +166,25 @@ static bool look_at(int descriptor, const struct log *log, struct sighting *sigh
     return fstat(descriptor, &sighting->file) == 0 && find_log(&sighting->file) == log;
 }
 
+/* The usual sync follows a counted write, and then the file's time tells nothing. Asking for it
+ * would make the kernel journal a finer one at the next write. Holds `lock`. */
+static struct log *glance_at(int descriptor, struct sighting *sighting) {
+    int kind = (unsigned)descriptor < CACHED_DESCRIPTORS ? process->descriptors[descriptor] : OTHER;
+    struct log *log = kind >= FIRST_LOG ? &process->logs[kind - FIRST_LOG] : NULL;
+    if (!log || !log->used || log->needs_times)
+        return NULL;
+    struct statx file;
+    sighting->tally = tally_of(log->device, log->inode)->finished;
+    if (sighting->tally == log->tally ||
+        statx(descriptor, "", AT_EMPTY_PATH, STATX_INO | STATX_SIZE, &file) != 0)
+        return NULL;
+    sighting->file = (struct stat){.st_dev = makedev(file.stx_dev_major, file.stx_dev_minor),
+                                   .st_ino = file.stx_ino,
+                                   .st_size = file.stx_size,
+                                   .st_mtim.tv_nsec = UTIME_OMIT};
+    return find_log(&sighting->file) == log ? log : NULL;
+}
+
 static void remember(struct log *log, const struct sighting *sighting) {
     log->tally = sighting->tally;
     log->size = sighting->file.st_size;
@@ -184,17 +206,26 @@ static size_t bytes_dirtied(void) {
 /* A file's size and time do not show an uncounted write beside a counted one, but the kernel's
  * count for the process does. That also covers other files, so it may err towards a real sync. */
 static bool has_dirtied_much_unseen(void) {
+    size_t much = family->window / 16;
+    int64_t now = nanoseconds_now();
+    if (now < process->next_count)
+        return false;
+    process->next_count = now + much / MOST_BYTES_DIRTIED_A_NANOSECOND;
     size_t dirtied = bytes_dirtied(), unseen = dirtied - process->dirtied;
     unseen -= unseen < process->explained ? unseen : process->explained;
-    bool is_much = unseen > family->window / 8;
+    bool is_much = unseen > much;
     process->dirtied = is_much ? dirtied : dirtied - unseen;
     process->explained = 0;
     return is_much;
 }
 
 /* Whether the writes that were seen account for all that has happened to the file. */
-static bool is_accounted_for(const struct log *log, const struct stat *file, int descriptor) {
+static bool is_accounted_for(struct log *log, const struct stat *file, int descriptor) {
     uint64_t started = tally_of(log->device, log->inode)->started, seen = started - log->tally;
+    if (!seen && !log->mapped && log->modified.tv_nsec == UTIME_OMIT) {
+        log->needs_times = true;
+        return false;
+    }
     bool touched = file->st_mtim.tv_sec != log->modified.tv_sec ||
                    file->st_mtim.tv_nsec != log->modified.tv_nsec;
     if (file->st_size > log->size + (off_t)seen || (touched && !seen && !log->mapped)) {
@@ -241,14 +272,16 @@ void note_mapped_file(int descriptor, const struct stat *file) {
 
 int sync_descriptor(int descriptor, int (*real_sync)(int)) {
     struct sighting now;
-    if (!process || fstat(descriptor, &now.file) != 0)
+    if (!process)
         return real_sync(descriptor);
     struct section section;
     enter_section(&section);
     pthread_mutex_lock(&process->lock);
-    struct log *log = log_for(descriptor, &now.file);
-    if (log && !look_at(descriptor, log, &now))
-        log = NULL;
+    struct log *log = glance_at(descriptor, &now);
+    if (!log && fstat(descriptor, &now.file) == 0) {
+        log = log_for(descriptor, &now.file);
+        log = log && look_at(descriptor, log, &now) ? log : NULL;
+    }
     bool is_hiding = log && has_dirtied_much_unseen();
     if (is_hiding && log->counted)
         explain_real_syncs(descriptor, "gets a real sync whenever the program has written much "

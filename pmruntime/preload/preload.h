@@ -79,13 +79,14 @@ struct log {
     int error;      /* for good, since the kernel drops the pages that it fails to write */
     atomic_bool owed;
     bool mapped;
-    bool counted; /* everything that is dirty has been counted */
+    bool counted;     /* everything that is dirty has been counted */
+    bool needs_times; /* it has been synced with no counted write since the last sync */
     unsigned writers, uncounted_writers, uncounted_writes;
     size_t unsaved;
     off_t last_end;
     /* The file and its tally at the last sync, and the tally at the last real one. */
     off_t size;
-    struct timespec modified;
+    struct timespec modified; /* UTIME_OMIT if it was not asked for */
     uint64_t tally, tally_when_saved;
 };
 
@@ -105,6 +106,7 @@ struct process {
         const struct stat *file;
     } opening;
     size_t dirtied, explained; /* bytes of pages: by the kernel's count, and by counted writes */
+    int64_t next_count;        /* before that time, too little can have been dirtied to matter */
     size_t pool_bytes, pool_bytes_since_failure;
     atomic_int logs_used;
     struct log logs[MOST_LOGS];
@@ -139,6 +141,7 @@ void enter_section(struct section *section);
 void leave_section(const struct section *section);
 void say(const char *format, ...) __attribute__((format(printf, 1, 2)));
 pid_t thread_id(void);
+int64_t nanoseconds_now(void);
 void wait_for_change(atomic_uint *word, unsigned seen, int milliseconds);
 void announce_change(atomic_uint *word);
 /* `path` has PATH_MAX bytes. */

@@ -9,7 +9,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
-#include <time.h>
 #include <unistd.h>
 
 #ifndef SYS_close_range
@@ -157,12 +156,6 @@ static void save(struct member *member) {
     announce_change(&family->progress);
 }
 
-static int64_t milliseconds_now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * 1000 + time.tv_nsec / 1000000;
-}
-
 /* The notice was given to another process. */
 static void pass_notice_on(void) {
     process->signalled = true;
@@ -172,7 +165,7 @@ static void pass_notice_on(void) {
 static _Noreturn void serve(struct member *member) {
     for (int64_t due = 0;;) {
         unsigned seen = member->doorbell;
-        int64_t now = milliseconds_now();
+        int64_t now = nanoseconds_now() / 1000000;
         bool has_notice = family->notice && !member->saved_for_notice;
         pthread_mutex_lock(&process->lock);
         if (!due && has_deferred_sync())

@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/syscall.h>
+#include <time.h>
 #include <unistd.h>
 
 extern struct next_function __start_next_functions[] __attribute__((visibility("hidden")));
@@ -52,6 +53,12 @@ void say(const char *format, ...) {
 }
 
 pid_t thread_id(void) { return NEXT(syscall)(SYS_gettid); }
+
+int64_t nanoseconds_now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1000000000 + time.tv_nsec;
+}
 
 void wait_for_change(atomic_uint *word, unsigned seen, int milliseconds) {
     struct timespec limit = {milliseconds / 1000, milliseconds % 1000 * 1000000L};

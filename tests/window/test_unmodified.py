@@ -124,6 +124,12 @@ def test_a_counted_write_does_not_hide_those_through_stdio(built, windowed):
         assert b"cannot count" in process.stderr.read()
 
 
+def test_an_uncounted_write_that_keeps_the_size_gets_a_real_sync(built, windowed):
+    with windowed("log", built[1], "log", "20", "rewrite", size="1M") as process:
+        assert records_after(process) == (20, 20)
+    assert Path("log").read_bytes().startswith(b"x")
+
+
 def test_a_child_saves_its_own_writes(built, windowed):
     with windowed("log", built[1], "log", "20", "fork", size="1M") as process:
         assert records_after(process) == (25, 25)

@@ -71,6 +71,10 @@ int main(int count, char **words) {
         must(fprintf(stream, "%*s", atoi(words[2]) * RECORD, "") > 0 && !fflush(stream));
         append(file, 1);
     }
+    if (strcmp(then, "rewrite") == 0) {
+        FILE *stream = fopen("log", "r+");
+        must(fputc('x', stream) != EOF && !fflush(stream) && !fsync(file));
+    }
     if (strcmp(then, "read") == 0) {
         char *mapped = mmap(NULL, RECORD, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
         must(read(open(words[0], O_RDONLY), mapped, 4) == 4 && !msync(mapped, 4, MS_SYNC));
