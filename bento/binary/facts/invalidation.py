@@ -27,8 +27,12 @@ _SMALL_PROGRAM = 256 << 10
 
 def shows_persistence(program: Program) -> bool:
     image = program.image
-    if any(image.data.find(word) >= 0 for word in _PERSISTENCE_WORDS):
-        return True
+    # Most of a large file is code, which holds no words.
+    text = image.section(".text")
+    before, after = (text.offset, text.offset + text.size) if text else (0, 0)
+    for word in _PERSISTENCE_WORDS:
+        if image.data.find(word, 0, before) >= 0 or image.data.find(word, after) >= 0:
+            return True
     imported = set(program.layout.imports.values())
     is_small = sum(end - start for start, end in image.code) < _SMALL_PROGRAM
     opens = any(name.startswith(("open", "__open")) for name in imported)

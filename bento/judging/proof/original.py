@@ -24,8 +24,8 @@ from bento.judging.proof.instructions import (
 from bento.judging.proof.state import Action, SymbolicMemory
 
 _DEEP_FLUSH = re.compile(rb"pmem_deep_|pmem2_deep_flush|pmem_msync")
-_CHUNK = 1 << 20
-_MAX_FUNCTION = 4 << 20
+_CHUNK, _STRETCH = 1 << 18, 1 << 26
+_MAX_FUNCTION, _FARTHEST = 4 << 20, 1 << 32
 _SHORT_REACH, _PROLOGUE = 130, 32
 
 
@@ -108,9 +108,7 @@ class Original:
 
     def ways_into(self, within: range) -> Iterator[tuple[int, int]]:
         """The source and target of each direct call or jump that leads into a range."""
-        targets, sources = self._long_branches
-        found = slice(targets.searchsorted(within.start), targets.searchsorted(within.stop))
-        for source, target in zip(sources[found].tolist(), targets[found].tolist(), strict=True):
+        for source, target in self._long_branches_into(within):
             function = self.function_around(source)
             swept = self.sweep(function) if function else {source: target}
             if target in (swept.get(source), swept.get(source - 1)):
@@ -144,24 +142,36 @@ class Original:
             depth, address = depth - decoded.stack_pointer_increment, address + instruction.length
         return False
 
+    def _long_branches_into(self, within: range) -> Iterator[tuple[int, int]]:
+        for base, keys in self._long_branches.items():
+            if abs(within.start - base) < _FARTHEST:
+                low, high = ((edge - base) * _STRETCH for edge in (within.start, within.stop))
+                for key in keys[keys.searchsorted(low) : keys.searchsorted(high)].tolist():
+                    yield base + key % _STRETCH, base + key // _STRETCH
+
     @cached_property
-    def _long_branches(self) -> NDArray[np.int64]:
-        code, parts = self.image.code, [np.empty((2, 0), np.int64)]
-        for start, end in code:
-            for first in range(start, end, _CHUNK):
-                size = min(_CHUNK, end - first)
-                data = self.image.read(first, size + 6).ljust(size + 6, b"\0")
-                octets = np.frombuffer(data, np.uint8)
-                is_conditional = (octets[:size] == 0x0F) & (octets[1 : size + 1] & 0xF0 == 0x80)
-                places = np.flatnonzero((octets[:size] & 0xFE == 0xE8) | is_conditional)
-                fields = places + 1 + is_conditional[places]
-                targets = (
-                    first + fields + 4 + np.ndarray(size + 3, "<i4", data, strides=(1,))[fields]
-                )
-                is_code = (targets >= code[0].start) & (targets < code[-1].end)
-                parts.append(np.stack([targets[is_code], first + places[is_code]]))
-        table = np.concatenate(parts, axis=1)
-        return np.ascontiguousarray(table[:, np.argsort(table[0])])
+    def _long_branches(self) -> dict[int, NDArray[np.int64]]:
+        """For each stretch of code, sorted words that pack a target and its source, as offsets."""
+        stretches = {}
+        for start, end in self.image.code:
+            for base in range(start, end, _STRETCH):
+                offsets = range(0, min(_STRETCH, end - base), _CHUNK)
+                keys = np.concatenate([self._search_chunk(base, at, end) for at in offsets])
+                keys.sort()
+                stretches[base] = keys
+        return stretches
+
+    def _search_chunk(self, base: int, offset: int, end: int) -> NDArray[np.int64]:
+        code, size = self.image.code, min(_CHUNK, end - base - offset)
+        data = self.image.read(base + offset, size + 6).ljust(size + 6, b"\0")
+        octets = np.frombuffer(data, np.uint8)
+        is_conditional = (octets[:size] == 0x0F) & (octets[1 : size + 1] & 0xF0 == 0x80)
+        places = np.flatnonzero((octets[:size] & 0xFE == 0xE8) | is_conditional)
+        fields = places + 1 + is_conditional[places]
+        targets = offset + fields + 4 + np.ndarray(size + 3, "<i4", data, strides=(1,))[fields]
+        is_code = (targets >= code[0].start - base) & (targets < code[-1].end - base)
+        keys: NDArray[np.int64] = (targets * _STRETCH + offset + places)[is_code]
+        return keys
 
     @cached_property
     def _stored_pointers(self) -> NDArray[np.int64]:
