@@ -16,6 +16,7 @@
 
 #include <algorithm>
 #include <coroutine>
+#include <cpuid.h>
 #include <cstddef>
 #include <cstdint>
 #include <new>
@@ -161,6 +162,7 @@ class group {
   public:
     template <class Start, class Fence>
     static void run(std::size_t count, std::size_t size, Start &start, Fence &fence) {
+        static const std::size_t lookahead = choose_lookahead();
         std::vector<operation> running, waiting;
         for (std::size_t started = 0;;) {
             while (started < count && running.size() + waiting.size() < size) {
@@ -188,8 +190,13 @@ class group {
 
   private:
     // A processor may drop prefetches when too many are under way, so each range is loaded only
-    // this many operations before its turn.
-    static constexpr std::size_t lookahead = 5;
+    // this many operations before its turn. Zen 5 keeps more under way than Zen 3 does.
+    static std::size_t choose_lookahead() {
+        constexpr unsigned zen5_family = 26;
+        unsigned signature, ebx, ecx, edx;
+        __cpuid(1, signature, ebx, ecx, edx);
+        return (signature >> 8 & 0xf) + (signature >> 20 & 0xff) >= zen5_family ? 12 : 5;
+    }
 
     // A prefetch that misses the TLB holds up what follows it. Back to back, the walks overlap.
     static void warm_up_pages(const std::vector<operation> &running) {
