@@ -62,7 +62,9 @@ def command(as_json: bool, **options: Any) -> int:
 
 def _print(result: CheckResult, update: bool) -> None:
     before = None if result.before is None else total(result.before)
-    click.echo("\n".join(aligned(totals_table(before, total(result.functions)))) + "\n")
+    click.echo("\n".join(aligned(totals_table(before, total(result.judged)))) + "\n")
+    for note in result.notes:
+        click.echo(note)
     baseline = printable(str(result.baseline))
     for failure in (each for each in result.checks if not each.passed):
         click.echo(f"{paint('failed:', 'red', bold=True)} {printable(failure.message)}")

@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +50,8 @@ class CheckResult:
     functions: ByFunction
     warnings: list[str]
     unpersisted_bytes: Mapping[str, int] | None = None
+    judged: ByFunction = field(default_factory=dict)
+    """`functions` without what bento added to the program, as a baseline holds them."""
 
     @property
     def passed(self) -> bool:
@@ -58,6 +60,13 @@ class CheckResult:
     @property
     def totals(self) -> dict[str, int]:
         return every_metric(total(self.functions))
+
+    @property
+    def notes(self) -> list[str]:
+        added = total(self.functions) - total(self.judged)
+        flushes = counted(added["flushes"], "flush", "flushes")
+        fences = counted(added["fences"], "fence")
+        return [f"Not counted, since bento added them: {flushes} and {fences}."] if added else []
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -137,7 +146,7 @@ def check(
         write_baseline(path, now)
     warnings += [*(gap.message for gap in analysis.trace.gaps), *analysis.places.warnings]
     earlier = before.functions if before else None
-    result = CheckResult(checks, path, updated, earlier, analysis.functions, warnings, lost)
+    result = CheckResult(checks, path, updated, earlier, analysis.functions, warnings, lost, judged)
     _write_reports(result, analysis, settings)
     return result
 
@@ -196,7 +205,9 @@ def _write_reports(result: CheckResult, analysis: Analysis, settings: ProjectSet
     places = (
         places | lossy if any(c.rule == "durability" and not c.passed for c in checks) else places
     )
-    markdown = outputs.as_markdown(checks, result.before, result.functions, result.warnings)
+    markdown = outputs.as_markdown(
+        checks, result.before, result.judged, [*result.warnings, *result.notes]
+    )
     for path, text in (
         (settings.junit, outputs.as_junit(checks)),
         (settings.sarif, outputs.as_sarif(checks, places, str(result.baseline))),

@@ -57,6 +57,15 @@ def test_growth_fails_in_every_report(program):
     assert bento.check(workload(program, 60), tolerance="20%").passed
 
 
+def test_what_a_patch_adds_is_not_shown_as_growth(program):
+    tools.bento("patch", program, "-o", "patched")
+    tools.bento("check", "--update", "--", *workload("./patched"))
+    shown = tools.bento("check", "--markdown", "m.md", "--", *workload("./patched")).stdout
+    for text in (shown, Path("m.md").read_text()):
+        assert "Not counted, since bento added them" in text
+        assert "same" in text and "%" not in text
+
+
 def test_a_limit_fails_even_an_update(program):
     done = tools.bento("check", "--update", "--limit", "clflush=0", *workload(program), status=1)
     assert "clflush: 150 executed, and the limit is 0" in done.stdout
