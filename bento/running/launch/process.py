@@ -6,8 +6,9 @@ import signal
 import subprocess
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,6 +56,7 @@ class Process:
                 stderr=launch.stderr,
                 pass_fds=[*inherited, *(tracer.descriptors if tracer else ())],
                 start_new_session=not self._helpers,
+                preexec_fn=_heeding_stop_signal(launch),
             )
         except OSError as error:
             raise BentoError(f"cannot run {launch.command[0]}: {error.strerror}") from error
@@ -137,6 +139,13 @@ def _in_view(launch: Launch, exec_: Exec, inherited: list[int], is_tracer: bool)
     variables = [f"{name}={text}" for name, text in exec_.environment.items()]
     words += ["--", str(len(variables)), *variables, exec_.program, *exec_.arguments]
     return Exec(supervisor, words, {})
+
+
+def _heeding_stop_signal(launch: Launch) -> Callable[[], object] | None:
+    """A script's `&` and nohup make bento ignore signals, and a server would inherit that."""
+    if launch.server is None or signal.getsignal(launch.server.stop_signal) != signal.SIG_IGN:
+        return None
+    return partial(signal.signal, launch.server.stop_signal, signal.SIG_DFL)
 
 
 def _inherited_descriptors() -> list[int]:

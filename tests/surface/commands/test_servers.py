@@ -69,8 +69,11 @@ def test_whoever_fails_is_named(server, options, arguments, cause):
     )
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_the_stop_signal_comes_first(number, capfd):
+@pytest.mark.parametrize("inherited", [signal.SIG_DFL, signal.SIG_IGN])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
+def test_the_stop_signal_comes_first(number, inherited, capfd, request):
+    earlier = signal.signal(number, inherited)
+    request.addfinalizer(lambda: signal.signal(number, earlier))
     name = number.name.removeprefix("SIG")
     script = f"trap 'echo clean stop; exit' {name}; touch up; while :; do sleep 0.02; done"
     bento.trace(["sh", "-c", script], "t", server=bento.Server("true", "test -e up", number))
