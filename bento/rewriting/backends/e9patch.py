@@ -26,6 +26,10 @@ from bento.support.errors import BentoError
 from bento.support.files import shipped
 
 NO_STRIP = "e9patch's output stops working if it is stripped, and runs with CET off"
+STATIC_PIE = (
+    "e9patch's loader now and then aborts a static PIE at start-up, with its whole process group; "
+    "the native back end does not"
+)
 _NEIGHBOURHOOD = 140
 _MAX_HOPS = 6
 _ESCAPE = re.compile(r"\\(?:u(00..)|.)")
@@ -34,6 +38,10 @@ Message = tuple[str, dict[str, Any]]
 
 def find_e9patch() -> str | None:
     return shutil.which(os.environ.get("E9PATCH") or "e9patch")
+
+
+def _is_pie(image: Image) -> bool:
+    return bool(image.interpreter or image.dynamic_value(abi.DT_FLAGS_1) & abi.DF_1_PIE)
 
 
 class E9patchBackend:
@@ -76,7 +84,8 @@ class E9patchBackend:
                 ]
             )
         ]
-        written = Written(placed, [NO_STRIP], missed)
+        is_static_pie = _is_pie(self._image) and not self._image.interpreter
+        written = Written(placed, [NO_STRIP, STATIC_PIE] if is_static_pie else [NO_STRIP], missed)
         written.describe_in(record)
         write_record(path, record)
         return written
@@ -120,9 +129,8 @@ class E9patchBackend:
 
     def _messages(self, output: Path) -> list[Message]:
         image = self._image
-        is_pie = image.interpreter or image.dynamic_value(abi.DT_FLAGS_1) & abi.DF_1_PIE
         is_library = image.is_position_independent and (
-            abi.DT_SONAME in image.dynamic or not is_pie
+            abi.DT_SONAME in image.dynamic or not _is_pie(image)
         )
         binary = {
             "version": self._version,

@@ -69,10 +69,10 @@ class Execution:
         return "; ".join(map(str, self.events))
 
 
-def execute(program, inputs=(0,), env=None):
+def execute(program, inputs=(0,), env=None, launcher=()):
     """Returns {(case, input): Execution}."""
     log = program.with_name(program.name + ".steps")
-    run(program, log, *inputs, env={"LD_BIND_NOW": "1", **(env or {})})
+    run(*launcher, program, log, *inputs, env={"LD_BIND_NOW": "1", **(env or {})})
     data, position, executions = memoryview(log.read_bytes()), 0, {}
     log.unlink()
     while position < len(data):

@@ -8,6 +8,7 @@ import pytest
 from elftools.elf.elffile import ELFFile
 
 import bento
+from bento.rewriting.backends.e9patch import STATIC_PIE
 from tests.rewriting.rewriter.building import (
     ALONE,
     PROGRAMS,
@@ -76,7 +77,7 @@ def assert_loadable(path):
 @pytest.fixture(scope="module", params=BUILDS)
 def built(request, tmp_path_factory):
     program = build(tmp_path_factory.mktemp("built"), request.param)
-    return program, execute(program, INPUTS)
+    return program, execute(program, INPUTS), request.param
 
 
 @pytest.fixture(scope="module")
@@ -85,10 +86,14 @@ def program(tmp_path_factory):
 
 
 def test_executable(built, backend):
-    program, before = built
+    program, before, command = built
     output, result = patched(program, backend)
     assert not unconverted_but_pinned(result)
-    assert_converted(before, execute(output, INPUTS))
+    is_warned = STATIC_PIE in result.warnings
+    assert is_warned == (backend == "e9patch" and "-static-pie" in command)
+    # Whether e9patch's loader aborts depends on where the kernel puts the program.
+    launcher = ("setarch", "--addr-no-randomize") if is_warned else ()
+    assert_converted(before, execute(output, INPUTS, launcher=launcher))
     if backend == "native":
         assert_loadable(output)
         for strip in ("strip", "llvm-strip"):
