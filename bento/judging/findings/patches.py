@@ -6,6 +6,9 @@ from contextlib import suppress
 from bento.binary.elf import Record, read_record
 from bento.judging.findings.binaries import open_traced
 from bento.running.events import FENCES, FLUSHES, Kind, Site, Trace
+from bento.support.assumptions import (
+    PERSISTENT_CACHES,
+)
 from bento.support.errors import BentoError
 
 _COPIED, _REPLACES_ONE = "", "replaced"
@@ -24,7 +27,7 @@ class Patches:
 
     @property
     def persistent_caches(self) -> bool:
-        return any("persistent-caches" in record.assume for record in self._records.values())
+        return any(PERSISTENT_CACHES in record.assume for record in self._records.values())
 
     def covers(self, site: Site) -> bool:
         record = self._records.get(site.module)

@@ -7,6 +7,9 @@ import tomli
 from bento.judging.model.durability import Reading
 from bento.judging.model.machine import Values, behaviours
 from bento.judging.model.notation import parse_rewrite
+from bento.support.assumptions import (
+    PERSISTENT_CACHES,
+)
 from bento.support.files import shipped
 
 OK = "ok"
@@ -24,7 +27,7 @@ class LitmusTest:
 
     @property
     def has_persistent_caches(self) -> bool:
-        return "persistent-caches" in self.assume
+        return PERSISTENT_CACHES in self.assume
 
 
 def litmus_tests(rule: str) -> list[LitmusTest]:

@@ -4,11 +4,14 @@ fences that it is sure to run. Its own patched form only takes behaviours away."
 import re
 
 from bento.judging.proof.instructions import RSP, ControlFlow, DecodedInstruction
-from bento.judging.proof.ordering import EVENTFUL, UNKNOWN_PAST, Assumptions, Ordering
+from bento.judging.proof.ordering import EVENTFUL, UNKNOWN_PAST, Ordering
 from bento.judging.proof.original import Original
 from bento.judging.proof.results import Risk, Unproved
 from bento.judging.proof.state import PathState
 from bento.judging.proof.walker import Cursor, Walker
+from bento.support.assumptions import (
+    Assumptions,
+)
 
 CHANGED_BY_A_CALL = (0, 1, 2, 6, 7, 8, 9, 10, 11)
 _RETURNS_TWICE = re.compile(r"_*((sig)?setjmp|vfork|getcontext|savectx)")

@@ -23,6 +23,9 @@ from bento.judging.proof.scratch import Scratch
 from bento.judging.proof.sequences import R10, R11, Alternative, Sequences
 from bento.judging.proof.values import Base, Value, unknown
 from bento.judging.proof.walker import Cursor, Event, Walker
+from bento.support.assumptions import (
+    PERSISTENT_CACHES,
+)
 
 _RAX, _RDI = 0, 7
 _CALLS = (ControlFlow.CALL, ControlFlow.INDIRECT_CALL)
@@ -150,7 +153,7 @@ class CopyWalker(Walker):
     def _step(self, cursor: Cursor) -> bool:
         if cursor.new not in self._new.within and self._old.landing(cursor.new) == cursor.old:
             return self._leave(cursor, cursor.new)
-        if cursor.state.ordering.assume.persistent_caches:
+        if PERSISTENT_CACHES in cursor.state.ordering.assume:
             self._refuse_deep_flush(cursor.old)
         if cursor.tested is not None and self._follow_test(cursor):
             return True
@@ -230,7 +233,7 @@ class CopyWalker(Walker):
         old, new = self._old[cursor.old], self._new[cursor.new]
         if not new.is_cached_form_of(cursor.new, old, cursor.old):
             return False
-        if not cursor.state.ordering.assume.persistent_caches:
+        if PERSISTENT_CACHES not in cursor.state.ordering.assume:
             raise Unproved(Risk.DURABILITY, "a non-temporal store now stays in the cache")
         if action := self._action(old):
             action(cursor.state, cursor.old)
@@ -266,7 +269,7 @@ class CopyWalker(Walker):
     def _skip_rounds(self, cursor: Cursor, skip: sequences.Skip) -> None:
         state = cursor.state
         silent = idle_round(self._old, cursor.old, skip, state)
-        if silent is None or not state.ordering.assume.persistent_caches:
+        if silent is None or PERSISTENT_CACHES not in state.ordering.assume:
             raise Unproved(Risk.RESULT, "it skips rounds of a loop that may not be idle")
         for instruction in silent:
             self._run_old(cursor, cursor.old, instruction)
@@ -353,7 +356,7 @@ class CopyWalker(Walker):
         name, ordering = self._original.imported(cursor.old), cursor.state.ordering
         if name not in (*_FLUSHING_CALLS, "pmem_drain") or not self._original.links_libpmem:
             return False
-        if not ordering.assume.persistent_caches:
+        if PERSISTENT_CACHES not in ordering.assume:
             raise Unproved(Risk.DURABILITY, f"the call to {name} is left out")
         if name != "pmem_flush":
             ordering.original_sfence()

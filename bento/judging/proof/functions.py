@@ -8,13 +8,20 @@ from bento.binary.startup import Startup
 from bento.judging.proof.callees import Callees
 from bento.judging.proof.copies import CopyWalker, Surroundings
 from bento.judging.proof.instructions import Code, ControlFlow, DecodedInstruction, sweep
-from bento.judging.proof.ordering import Assumptions, Ordering
+from bento.judging.proof.ordering import Ordering
 from bento.judging.proof.original import Original
 from bento.judging.proof.results import Risk, Unproved
 from bento.judging.proof.scratch import Scratch
 from bento.judging.proof.sequences import POP_RETURN_ADDRESS, PUSH_NOTHING, Sequences
 from bento.judging.proof.state import PathState
 from bento.judging.proof.walker import Cursor
+from bento.support.assumptions import (
+    PERSISTENT_CACHES,
+    SINGLE_THREADED,
+    UNORDERED_COPIES,
+    Assumptions,
+    recorded_assumptions,
+)
 
 DETOUR_SIZE = 5
 _ENDBR64 = bytes.fromhex("f30f1efa")
@@ -34,12 +41,11 @@ class FunctionProver:
         self._scratch = Scratch(self._original)
         self._patched = patched
         self._startup = start_up
-        self._record = record
-        one_thread = "single-threaded" in record.assume
-        safe = Assumptions(one_thread, one_thread and "line-order" in record.assume)
-        self._assumptions = (safe, safe._replace(persistent_caches=True))
+        self._assumed = recorded_assumptions(record.assume)
+        # Only the version behind the start-up test may lean on persistent caches.
+        self._assumptions = (self._assumed - {PERSISTENT_CACHES}, self._assumed)
         self._callees = {assume: Callees(self._original, assume) for assume in self._assumptions}
-        self._may_drop_flushes = start_up.asks_kernel and "persistent-caches" in record.assume
+        self._may_drop_flushes = start_up.asks_kernel and PERSISTENT_CACHES in self._assumed
         detours = (detour for function in record.functions for detour in function.detours)
         self._overwritten = {detour + n for detour in detours for n in range(1, DETOUR_SIZE)}
         self._special = {
@@ -70,7 +76,7 @@ class FunctionProver:
         new = Code(self._patched, self._known, within)
         labels = set(sweep(self._patched, within).values())
         is_fixed = not self._patched.is_position_independent
-        may_stream = "unordered-copies" in self._record.assume
+        may_stream = UNORDERED_COPIES in self._assumed
         sequences, hints = Sequences(new, self._startup, is_fixed), (labels, self._special)
         around = Surroundings(
             self._original,
@@ -156,7 +162,10 @@ class FunctionProver:
         is_call = detour == self._body(around.function.start) and self._original.is_called_at(
             detour
         )
-        memory.volatile, callees.is_thorough = set(_VOLATILE if assume.one_thread else ()), False
+        memory.volatile, callees.is_thorough = (
+            set(_VOLATILE if SINGLE_THREADED in assume else ()),
+            False,
+        )
         while True:
             memory.flushed_kinds.clear()
             walker = CopyWalker(around, callees, detour, has_clwb)

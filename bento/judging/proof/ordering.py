@@ -23,6 +23,12 @@ from bento.judging.proof.values import (
     touches_line,
     unknown,
 )
+from bento.support.assumptions import (
+    LINE_ORDER,
+    PERSISTENT_CACHES,
+    SINGLE_THREADED,
+    Assumptions,
+)
 
 # Each flag says that something may be so. Since the copy's last fence there may have been:
 STORED = 1 << 0  # a visible store
@@ -57,12 +63,6 @@ _LOSSES = (
 BEHIND_NONE, BEHIND_FENCED, BEHIND_ALL = range(3)
 _REMEMBERED = 32
 HELD = unknown()  # the line that new code keeps in r11, to flush it later
-
-
-class Assumptions(NamedTuple):
-    one_thread: bool = False
-    line_order: bool = False
-    persistent_caches: bool = False
 
 
 class Owed(NamedTuple):
@@ -108,7 +108,7 @@ class Ordering:
     def load(self) -> None:
         if self.flags & LOADS_LAG:
             self._refuse(LOADS_LAG, "a shared load")
-        if self.fresh and not self.assume.one_thread:
+        if self.fresh and SINGLE_THREADED not in self.assume:
             self.fresh.clear()
 
     def store(self, address: Value, size: int, *, always: bool) -> None:
@@ -161,7 +161,7 @@ class Ordering:
         self.flags &= ~TIMER_LAG
         if is_strong:
             self._order_stores()
-        if self.assume.persistent_caches:
+        if PERSISTENT_CACHES in self.assume:
             return
         needed = self._needed(is_strong)
         everywhere = residues(address)
@@ -179,20 +179,20 @@ class Ordering:
 
     def original_sfence(self) -> None:
         flags = self.flags & ~TIMER_LAG | EVENTFUL
-        if flags & AWAITED and not self.assume.persistent_caches:
+        if flags & AWAITED and PERSISTENT_CACHES not in self.assume:
             flags |= DUE
-        if flags & STORED and not (self.assume.one_thread or self.assume.persistent_caches):
+        if flags & STORED and self.assume.isdisjoint((SINGLE_THREADED, PERSISTENT_CACHES)):
             flags |= FLUSHES_LAG
         self.flags = flags
         self._order_stores()
         if self.owed:
             self.owed = {line: owed._replace(is_due=True) for line, owed in self.owed.items()}
-        if self.fresh and not self.assume.one_thread:
+        if self.fresh and SINGLE_THREADED not in self.assume:
             self.fresh = {k: v for k, v in self.fresh.items() if v.behind == BEHIND_ALL}
 
     def original_mfence(self) -> None:
         self.original_sfence()
-        if not self.assume.one_thread:
+        if SINGLE_THREADED not in self.assume:
             self.flags |= TIMER_LAG | (LOADS_LAG if self.flags & UNBARRED else 0)
 
     # What only the copy does.
@@ -259,7 +259,7 @@ class Ordering:
 
     def _needed(self, is_strong: bool) -> int:
         """What a flush of the original is behind, that one of the copy might not be."""
-        if self.assume.one_thread:
+        if SINGLE_THREADED in self.assume:
             return BEHIND_NONE
         if is_strong:
             return BEHIND_ALL
@@ -268,7 +268,7 @@ class Ordering:
     def _behind(self, address: Value) -> int:
         """What a weak flush of the copy is behind. Ordinary stores become visible in order."""
         flags = self.flags
-        if not flags & STORED or self.assume.one_thread:
+        if not flags & STORED or SINGLE_THREADED in self.assume:
             return BEHIND_ALL
         if self.last_stores is not None and not flags & STREAMED:
             where = residues(address)
@@ -285,7 +285,7 @@ class Ordering:
 
     def _is_ordered_within(self, line: Value, owed: Owed, address: Value, size: int) -> bool:
         """Whether a store cannot be durable without what an owed flush writes back."""
-        if not (self.assume.line_order and self.assume.one_thread and size):
+        if not (LINE_ORDER in self.assume and size):
             return False
         return not owed.where & ~(shared(line, address) & shared(line, plus(address, size - 1)))
 

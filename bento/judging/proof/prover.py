@@ -1,7 +1,7 @@
 """Decides whether a pair of files can be judged, and proves each changed function."""
 
 import filecmp
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from bento.binary.elf import (
     Image,
@@ -15,11 +15,15 @@ from bento.binary.elf import (
 from bento.judging.proof.files import MismatchError, start_up, stray_changes
 from bento.judging.proof.functions import DETOUR_SIZE, FunctionProver
 from bento.judging.proof.results import FunctionProof, Proof, Unproved
+from bento.support.assumptions import (
+    Assumption,
+    names_of,
+)
 from bento.support.files import StrPath
 from bento.support.memory import collector_paused
 
 
-def prove(original: StrPath, patched: StrPath, assume: Iterable[str] = ()) -> Proof:
+def prove(original: StrPath, patched: StrPath, assume: Collection[Assumption] = ()) -> Proof:
     """`assume` adds to the assumptions that the record names."""
     old, new = load_image(original), load_image(patched)
     proof = Proof(str(original), str(patched))
@@ -29,7 +33,7 @@ def prove(original: StrPath, patched: StrPath, assume: Iterable[str] = ()) -> Pr
     try:
         if record is None:
             raise MismatchError("it has no record of a patch")
-        proof.assume = record.assume = sorted({*record.assume, *assume})
+        proof.assume = record.assume = sorted({*record.assume, *names_of(assume)})
         proof.cause = _why_not_provable(record, earlier)
         if proof.cause is None:
             with collector_paused():

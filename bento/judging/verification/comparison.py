@@ -10,7 +10,7 @@ from bento.judging.verification.addresses import Pointers
 from bento.judging.verification.guarantees import ThreadPair, different_stores
 from bento.judging.verification.history import History, Store
 from bento.judging.verification.locks import UnseenLocks
-from bento.judging.verification.replay import Premises, flushed_lines, is_locked, replay
+from bento.judging.verification.replay import flushed_lines, is_locked, replay
 from bento.judging.verification.results import (
     Mask,
     different_output,
@@ -20,6 +20,10 @@ from bento.judging.verification.results import (
 from bento.judging.verification.runs import RecordedRun
 from bento.judging.verification.violations import Violation, explain
 from bento.running.events import Event
+from bento.support.assumptions import (
+    SINGLE_THREADED,
+    Assumptions,
+)
 from bento.support.memory import collector_paused
 
 
@@ -45,7 +49,7 @@ class Comparison:
 
 
 def histories(
-    run: RecordedRun, first: RecordedRun, assumed: Premises, all_locks: bool = True
+    run: RecordedRun, first: RecordedRun, assumed: Assumptions, all_locks: bool = True
 ) -> list[History]:
     if all_locks not in run.replays:
         emulated = flushed_lines(first.trace, first.space)
@@ -57,7 +61,7 @@ def histories(
 
 
 @collector_paused()
-def compare(old: RecordedRun, new: RecordedRun, assumed: Premises, mask: Mask) -> Comparison:
+def compare(old: RecordedRun, new: RecordedRun, assumed: Assumptions, mask: Mask) -> Comparison:
     def threads(all_locks: bool) -> list[tuple[History, History]]:
         return _paired(*(histories(run, old, assumed, all_locks) for run in (old, new)))
 
@@ -107,7 +111,7 @@ def compare(old: RecordedRun, new: RecordedRun, assumed: Premises, mask: Mask) -
         seen,
         sum(len(history.stores) for history, _ in both),
         sum(pair.points for pair in pairs),
-        0 if assumed.single_threaded else sum(pair.unwatched for pair in pairs),
+        0 if SINGLE_THREADED in assumed else sum(pair.unwatched for pair in pairs),
     )
 
 

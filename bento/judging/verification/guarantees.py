@@ -7,8 +7,13 @@ from dataclasses import dataclass
 
 from bento.judging.verification.addresses import Name, Pointers
 from bento.judging.verification.history import NEVER, Flush, History, Point, SeenWrite, Store
-from bento.judging.verification.replay import Premises
 from bento.running.events import Event, Flag
+from bento.support.assumptions import (
+    LINE_ORDER,
+    PERSISTENT_CACHES,
+    SINGLE_THREADED,
+    Assumptions,
+)
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ def different_stores(old: History, new: History, pointers: Pointers) -> Iterator
 class ThreadPair:
     """Two histories with the same stores, although perhaps not in the same order."""
 
-    def __init__(self, old: History, new: History, assumed: Premises) -> None:
+    def __init__(self, old: History, new: History, assumed: Assumptions) -> None:
         self._old, self._new, self._assumed = old, new, assumed
         self._positions = _match(old.points, new.points)
         # For each point of the original, the patched run's first that is that one or a later one.
@@ -69,7 +74,7 @@ class ThreadPair:
                     yield Breach("reordered-store", None, earlier, new.event)
                 latest[new.line] = new
         yield from self._abandoned_help()
-        if not self._assumed.single_threaded:
+        if SINGLE_THREADED not in self._assumed:
             yield from self._unled_flushes()
 
     def _late(self, old: SeenWrite, new: SeenWrite) -> Breach | None:
@@ -86,7 +91,7 @@ class ThreadPair:
     def _persists_after(self, index: int, write: SeenWrite) -> bool:
         later = self._new.stores.get(index)
         in_order = isinstance(write, Store) and write.in_order and later and later.in_order
-        return bool(self._assumed.line_order and in_order and later and later.line == write.line)
+        return bool(LINE_ORDER in self._assumed and in_order and later and later.line == write.line)
 
     def _exposed(self, old: SeenWrite, new: SeenWrite) -> Breach | None:
         """Others can see something before the store is durable, which they saw only after it.
@@ -94,7 +99,7 @@ class ThreadPair:
         Addresses differ between builds, so visible events are counted, from the earliest step
         since which the observer has reported them all.
         """
-        if old.durable == NEVER or not old.watched_to_fence or self._assumed.persistent_caches:
+        if old.durable == NEVER or not old.watched_to_fence or PERSISTENT_CACHES in self._assumed:
             return None
         if old.watched_to_flush:
             since, first = old.seen_at_issue, new.seen_at_issue

@@ -8,9 +8,11 @@ from bento.judging.findings.places import Places
 from bento.judging.verification.comparison import histories
 from bento.judging.verification.guarantees import Breach
 from bento.judging.verification.history import NEVER
-from bento.judging.verification.replay import Premises
 from bento.judging.verification.runs import RecordedRun
 from bento.judging.verification.violations import Violation, explain
+from bento.support.assumptions import (
+    Assumptions,
+)
 
 Pair = tuple[Hashable, Hashable]
 
@@ -18,7 +20,7 @@ Pair = tuple[Hashable, Hashable]
 class _Habits:
     """Each point is known by its source lines, which another build of the source shares."""
 
-    def __init__(self, run: RecordedRun, first: RecordedRun, assumed: Premises) -> None:
+    def __init__(self, run: RecordedRun, first: RecordedRun, assumed: Assumptions) -> None:
         self._threads = histories(run, first, assumed, all_locks=False)
         sites = {store.event.site for thread in self._threads for store in thread.stores.values()}
         places = Places(run.trace, sites)
@@ -63,7 +65,7 @@ class _Habits:
 
 
 def broken_habits(
-    originals: Sequence[RecordedRun], new: RecordedRun, assumed: Premises
+    originals: Sequence[RecordedRun], new: RecordedRun, assumed: Assumptions
 ) -> list[Violation]:
     """Orderings that every run of the original kept each time, and that the patched run broke."""
     olds = [_Habits(run, originals[0], assumed) for run in originals]

@@ -2,12 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from bento.judging.verification.addresses import AddressSpace, Name
 from bento.judging.verification.clearing import Zeroing
 from bento.judging.verification.history import History, line_of
 from bento.running.events import FENCES, FLUSHES, Event, Flag, Kind, Trace
+from bento.support.assumptions import (
+    PERSISTENT_CACHES,
+    SINGLE_THREADED,
+    Assumptions,
+)
 
 # The system calls that publish something. They are matched one to one between the runs.
 PUBLISHING = {
@@ -19,13 +23,6 @@ PUBLISHING = {
 # Those whose number depends on the file's layout or on scheduling, and that publish no data:
 # mmap, mprotect, munmap, brk, sched_yield, madvise, futex and restart_syscall.
 _INCIDENTAL = {9, 10, 11, 12, 24, 28, 202, 219}
-
-
-@dataclass(frozen=True)
-class Premises:
-    single_threaded: bool = False
-    line_order: bool = False
-    persistent_caches: bool = False
 
 
 def is_locked(event: Event) -> bool:
@@ -47,11 +44,11 @@ def replay(
     space: AddressSpace,
     emulated_pm: set[Name],
     cleared: dict[Name, int],
-    assumed: Premises,
+    assumed: Assumptions,
     lock_is_fence: Callable[[Event], bool],
 ) -> list[History]:
     """The threads, in order of creation."""
-    histories = [History(assumed.persistent_caches) for _ in trace.threads]
+    histories = [History(PERSISTENT_CACHES in assumed) for _ in trace.threads]
     zeroing = Zeroing()
     unflushed: dict[Name, dict[int, Event]] = defaultdict(dict)
 
@@ -77,7 +74,7 @@ def replay(
         elif kind == Kind.STORE and (place := pm_place(event)):
             history.store(event, place, zeroing.followed(event, place, cleared))
             unflushed[line_of(place)][event.thread] = event
-        elif kind in (Kind.STORE, Kind.VISIBLE_STORE) and not assumed.single_threaded:
+        elif kind in (Kind.STORE, Kind.VISIBLE_STORE) and SINGLE_THREADED not in assumed:
             history.see(event)
         elif kind == Kind.SYSCALL and event.offset not in _INCIDENTAL:
             history.see(event)

@@ -7,10 +7,13 @@ from typing import Any
 from bento.judging.proof import Proof
 from bento.judging.verification.comparison import Comparison, compare
 from bento.judging.verification.habits import broken_habits
-from bento.judging.verification.replay import Premises
 from bento.judging.verification.results import Mask
 from bento.judging.verification.runs import RecordedRun
 from bento.judging.verification.violations import Violation
+from bento.support.assumptions import (
+    UNORDERED_COPIES,
+    recorded_assumptions,
+)
 from bento.support.text import counted
 
 SCHEMA = 1
@@ -61,8 +64,7 @@ class Judge:
     def decide(self, ignore_output: bool) -> None:
         """The patch is to blame only for what further runs of the original do not show too."""
         result, old = self.result, self.old
-        names = ("single-threaded", "line-order", "persistent-caches")
-        self._assumed = Premises(*(name in result.assume for name in names))
+        self._assumed = recorded_assumptions(result.assume)
         ignored = {*old.outputs, *self.new.outputs} if ignore_output else set()
         mask, controls = Mask(streams=set(ignored)), [old]
         found = compare(old, self.new, self._assumed, mask)
@@ -86,7 +88,7 @@ class Judge:
 
         result.evidence = ["status", *["output"] * ("output" not in mask.streams)]
         # A streamed copy stores the same bytes in other pieces. Faster code changes a schedule.
-        may_differ = "unordered-copies" in result.assume or has_threads
+        may_differ = UNORDERED_COPIES in self._assumed or has_threads
         proofs = self.prove() if noise or (may_differ and found.violations) else []
         if noise or (proofs and all(proof.passed for proof in proofs)):
             self._rest_on_proof(found, noise, proofs, controls)

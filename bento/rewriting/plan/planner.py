@@ -15,14 +15,12 @@ from bento.rewriting.plan.plans import Detour, EntryRoute, FunctionPlan, Version
 from bento.rewriting.plan.selection import Selection
 from bento.rewriting.rules.catalogue import RUN_TIME_TESTS, SITE_BY_SITE, RuleSet, run_rules
 from bento.rewriting.rules.cpu import AMD, ANY, INTEL
-from bento.rewriting.rules.draft import (
+from bento.rewriting.rules.draft import Draft, Settings, kind_of
+from bento.rewriting.rules.persistent_caches import deep_flushes
+from bento.support.assumptions import (
     PERSISTENT_CACHES,
     UNORDERED_COPIES,
-    Draft,
-    Settings,
-    kind_of,
 )
-from bento.rewriting.rules.persistent_caches import deep_flushes
 from bento.support.errors import BentoError
 
 OUT_OF_REACH = "the added code would lie more than 2 GiB away"

@@ -14,17 +14,14 @@ from bento.rewriting.plan.selection import Selection
 from bento.rewriting.rules import paper
 from bento.rewriting.rules.catalogue import RuleSet, load_rule_set
 from bento.rewriting.rules.cpu import ANY, cpu_named
-from bento.rewriting.rules.draft import (
-    ASSUMPTIONS,
-    LINE_ORDER,
+from bento.rewriting.rules.draft import Settings
+from bento.rewriting.rules.persistent_caches import hides_deep_flushes
+from bento.support.assumptions import (
     PERSISTENT_CACHES,
     SINGLE_THREADED,
     UNORDERED_COPIES,
-    Settings,
+    parse_assumptions,
 )
-from bento.rewriting.rules.persistent_caches import hides_deep_flushes
-from bento.support.documents import unknown_name
-from bento.support.errors import BentoError
 from bento.support.files import StrPath
 from bento.support.text import counted
 
@@ -51,12 +48,7 @@ class Request(NamedTuple):
         cpu: str,
         force: bool,
     ) -> "Request":
-        assumptions = frozenset(_words(assume))
-        for name in sorted(assumptions - set(ASSUMPTIONS)):
-            raise BentoError(unknown_name("assumption", name, ASSUMPTIONS))
-        if LINE_ORDER in assumptions and SINGLE_THREADED not in assumptions:
-            raise BentoError(f"--assume {LINE_ORDER} needs --assume {SINGLE_THREADED} as well")
-        settings = Settings(cpu_named(cpu), assumptions)
+        settings = Settings(cpu_named(cpu), parse_assumptions(assume))
         return cls(load_rule_set(rules), settings, Selection(_words(only), _words(skip)), force)
 
     def planner(self, program: Program, **options: Any) -> Planner:

@@ -10,6 +10,9 @@ from bento.rewriting.plan.outcomes import Action, SiteOutcome
 from bento.rewriting.plan.planner import Planner
 from bento.rewriting.plan.request import Request
 from bento.rewriting.rewriter.listing import Change
+from bento.support.assumptions import (
+    names_of,
+)
 
 SCHEMA = 1
 ALREADY_PATCHED = "bento has patched this file already"
@@ -97,7 +100,7 @@ class PatchResult(SiteList):
             "rules": self.request.rule_set.name,
             "backend": self.backend,
             "cpu": self.request.settings.cpu.name,
-            "assume": sorted(self.request.settings.assumptions),
+            "assume": sorted(names_of(self.request.settings.assumptions)),
             "changed": self.is_changed,
             "requires": self.requires,
             "proved": self.is_proved,

@@ -19,7 +19,11 @@ from bento.rewriting.rules import (
     persistent_caches,
     unordered_copies,
 )
-from bento.rewriting.rules.draft import PERSISTENT_CACHES, UNORDERED_COPIES, Draft, Step
+from bento.rewriting.rules.draft import Draft, Step
+from bento.support.assumptions import (
+    PERSISTENT_CACHES,
+    UNORDERED_COPIES,
+)
 from bento.support.documents import read_toml, unknown_name
 from bento.support.errors import BentoError
 from bento.support.files import StrPath, shipped
@@ -35,8 +39,8 @@ RULES: dict[str, ModuleType] = {
     "cheap-fences": cheap_fences,
     "line-order": line_order,
     "overlap": overlap,
-    PERSISTENT_CACHES: persistent_caches,
-    UNORDERED_COPIES: unordered_copies,
+    "persistent-caches": persistent_caches,
+    "unordered-copies": unordered_copies,
     "paper": paper,
 }
 

@@ -24,10 +24,10 @@ from bento.binary.facts.windows import (
 from bento.binary.flow import SiteKind
 from bento.rewriting.rules.cpu import Cpu
 from bento.rewriting.rules.ops import Clwb, Op
-
-SINGLE_THREADED, LINE_ORDER = "single-threaded", "line-order"
-PERSISTENT_CACHES, UNORDERED_COPIES = "persistent-caches", "unordered-copies"
-ASSUMPTIONS = (SINGLE_THREADED, LINE_ORDER, PERSISTENT_CACHES, UNORDERED_COPIES)
+from bento.support.assumptions import (
+    SINGLE_THREADED,
+    Assumptions,
+)
 
 # Why something was added, as the record tells it.
 LEADING, TRAILING, BARRIER = "leading-fence", "trailing-fence", "barrier"
@@ -59,7 +59,7 @@ Step = Replace | Insert | Remark
 @dataclass(frozen=True)
 class Settings:
     cpu: Cpu
-    assumptions: frozenset[str] = frozenset()
+    assumptions: Assumptions = frozenset()
 
     @property
     def one_thread(self) -> bool:

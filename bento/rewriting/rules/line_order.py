@@ -13,8 +13,11 @@ from bento.binary.facts.semantics import Effect
 from bento.binary.facts.values import same_line
 from bento.binary.facts.windows import FORWARD, NAMED_FENCES, window
 from bento.binary.flow import SiteKind
-from bento.rewriting.rules.draft import LINE_ORDER, Draft, Replace, Step, kind_of
+from bento.rewriting.rules.draft import Draft, Replace, Step, kind_of
 from bento.rewriting.rules.ops import Sfence
+from bento.support.assumptions import (
+    LINE_ORDER,
+)
 
 
 def drop_across_stores(draft: Draft) -> Iterator[Step]:

@@ -8,7 +8,10 @@ import click
 from bento.binary.elf import Record
 from bento.rewriting.rewriter.results import SiteList, SiteReport
 from bento.rewriting.rules.cpu import CPU_NAMES
-from bento.rewriting.rules.draft import ASSUMPTIONS
+from bento.support.assumptions import (
+    Assumption,
+    names_of,
+)
 from bento.support.text import counted, duration, printable
 from bento.surface.cli.output import paint
 
@@ -28,7 +31,7 @@ def planning_options(command: _Command) -> _Command:
         click.option(
             "--assume",
             multiple=True,
-            type=click.Choice(ASSUMPTIONS),
+            type=click.Choice(names_of(set(Assumption))),
             help="Something that you know and a binary cannot prove. Repeatable.",
         ),
         click.option("--force", is_flag=True, help="Assume one thread even if it can start more."),

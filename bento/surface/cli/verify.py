@@ -13,11 +13,15 @@ import click
 
 from bento.judging.verification.verdict import VerifyResult
 from bento.running.launch import Server
+from bento.support.assumptions import (
+    Assumption,
+    names_of,
+)
 from bento.support.text import counted, printable
 from bento.surface.cli.output import BAD_INPUT, FINDING, SUCCESS, paint, print_json, warn
 from bento.surface.cli.prove import show
 from bento.surface.cli.servers import server_options
-from bento.surface.commands.verify import ASSUMPTIONS, verify
+from bento.surface.commands.verify import verify
 from bento.surface.reporting.comparison import totals_table
 from bento.surface.reporting.text import aligned
 
@@ -33,7 +37,7 @@ _PATIENCE_SECONDS = 1
 @click.option(
     "--assume",
     multiple=True,
-    type=click.Choice(ASSUMPTIONS),
+    type=click.Choice(names_of(set(Assumption))),
     help="As for patch. What the patched file records is assumed anyway.",
 )
 @click.option("--stdin", metavar="FILE", help="Each run's input. By default, bento's own.")

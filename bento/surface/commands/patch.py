@@ -29,7 +29,13 @@ from bento.rewriting.rewriter.results import (
 )
 from bento.rewriting.rules.catalogue import PASS_NAMES
 from bento.rewriting.rules.cpu import ANY
-from bento.rewriting.rules.draft import PERSISTENT_CACHES, SINGLE_THREADED, UNORDERED_COPIES, Draft
+from bento.rewriting.rules.draft import Draft
+from bento.support.assumptions import (
+    PERSISTENT_CACHES,
+    SINGLE_THREADED,
+    UNORDERED_COPIES,
+    names_of,
+)
 from bento.support.documents import unknown_name
 from bento.support.errors import BentoError
 from bento.support.files import StrPath, atomic_output, copy_attributes, write_atomically
@@ -194,7 +200,10 @@ def _record(result: PatchResult, repaired: Record | None) -> Record:
     record = new_record(request.rule_set.name, result.backend)
     if repaired is not None:
         record = replace(deepcopy(repaired), version=record.version, rules=record.rules)
-    record.cpu, record.assume = request.settings.cpu.name, sorted(request.settings.assumptions)
+    record.cpu, record.assume = (
+        request.settings.cpu.name,
+        sorted(names_of(request.settings.assumptions)),
+    )
     record.requires = _requires(result)
     record.sites = [
         {"address": s.address, "kind": s.kind, "action": s.action} for s in result.sites

@@ -9,8 +9,12 @@ from bento.binary.flow import Program
 from bento.judging.findings.savings import Profile
 from bento.rewriting.plan.request import Request
 from bento.rewriting.rewriter.results import SiteList, call_reports, site_reports
-from bento.rewriting.rules.draft import PERSISTENT_CACHES, SINGLE_THREADED, UNORDERED_COPIES
 from bento.running.events import read_trace
+from bento.support.assumptions import (
+    PERSISTENT_CACHES,
+    SINGLE_THREADED,
+    UNORDERED_COPIES,
+)
 from bento.support.files import StrPath
 
 
@@ -36,7 +40,7 @@ def _estimate(
             other = SiteList(
                 sites=site_reports(program, planner), calls=call_reports(program, planner)
             )
-            savings.assumptions_ns[name] = max(
+            savings.assumptions_ns[name.value] = max(
                 profile.savings(image, other, False).total_ns - savings.total_ns, 0
             )
     return savings.to_json()

@@ -16,6 +16,12 @@ from bento.binary.elf import load_image
 from bento.judging.tuning.contest import ORIGINAL, Contest, Standing, Verdict
 from bento.judging.tuning.runner import Runner
 from bento.running.launch import Launch, Server, command_for, is_library
+from bento.support.assumptions import (
+    LINE_ORDER,
+    SINGLE_THREADED,
+    names_of,
+    parse_assumptions,
+)
 from bento.support.errors import BentoError
 from bento.support.files import StrPath, atomic_output
 from bento.support.timing import FEWEST_ROUNDS, Estimate
@@ -90,14 +96,14 @@ def tune(
 
 def _candidates(assume: Sequence[str]) -> Iterator[tuple[str, str, Sequence[str]]]:
     """Rules, CPU and assumptions. Each is sound under what the user has asserted."""
-    one_thread = [name for name in assume if name in ("single-threaded", "line-order")]
-    others = [name for name in assume if name not in one_thread]
-    sets = [(), one_thread, *([*one_thread, name] for name in others), assume]
-    for assumed in dict.fromkeys(map(tuple, sets)):
+    given = parse_assumptions(assume)
+    one_thread = given & {SINGLE_THREADED, LINE_ORDER}
+    sets = [frozenset(), one_thread, *(one_thread | {each} for each in sorted(given)), given]
+    for assumed in map(names_of, dict.fromkeys(sets)):
         yield from (("safe", cpu, assumed) for cpu in ("intel", "amd"))
         yield "overlap", "intel", assumed
-    if "single-threaded" in assume:
-        yield "paper", "intel", one_thread
+    if one_thread:
+        yield "paper", "intel", names_of(one_thread)
 
 
 @contextmanager

@@ -26,11 +26,16 @@ from bento.running.launch import (
     is_library,
 )
 from bento.running.tracers import Run
-from bento.support.documents import unknown_name
+from bento.support.assumptions import (
+    LINE_ORDER,
+    SINGLE_THREADED,
+    Assumptions,
+    names_of,
+    parse_assumptions,
+    recorded_assumptions,
+)
 from bento.support.errors import BentoError
 from bento.support.files import StrPath
-
-ASSUMPTIONS = ("single-threaded", "line-order", "persistent-caches", "unordered-copies")
 
 
 @overload
@@ -101,7 +106,7 @@ def compare_runs(
         result = VerifyResult(
             every_metric(old.tally.totals),
             every_metric(Counter()),
-            assumed,
+            names_of(assumed),
             pinned=list(pins.names),
         )
         try:
@@ -115,8 +120,8 @@ def compare_runs(
             result.warnings.append(
                 "none of the rewritten sites ran, so this run says nothing about them"
             )
-        if "single-threaded" in assumed and _threads_share_pm(new.trace):
-            result.assume = [name for name in assumed if name not in ASSUMPTIONS[:2]]
+        if SINGLE_THREADED in assumed and _threads_share_pm(new.trace):
+            result.assume = names_of(assumed - {SINGLE_THREADED, LINE_ORDER})
             result.warnings.append("several threads used PM, so one thread was not assumed")
         result.cause = _nothing_to_compare(old, library)
         if not result.cause:
@@ -125,7 +130,7 @@ def compare_runs(
                 new,
                 result,
                 lambda: run_of(originals),
-                lambda: [prove(*pair, assume) for pair in builds.items()],
+                lambda: [prove(*pair, assumed) for pair in builds.items()],
             )
             judge.decide(ignore_output)
         return result
@@ -175,16 +180,9 @@ def _check_pair(original: Image, patched: Image) -> None:
             raise BentoError(f"{image.path}: it is not executable")
 
 
-def _assumptions(asked: Sequence[str], records: list[Record | None]) -> list[str]:
-    for name in asked:
-        if name not in ASSUMPTIONS:
-            raise BentoError(unknown_name("assumption", name, ASSUMPTIONS))
-    given = {*asked, *(name for record in records if record for name in record.assume)}
-    if "line-order" in asked and "single-threaded" not in given:
-        raise BentoError("--assume line-order needs --assume single-threaded as well")
-    if "single-threaded" not in given:
-        given.discard("line-order")
-    return [name for name in ASSUMPTIONS if name in given]
+def _assumptions(asked: Sequence[str], records: list[Record | None]) -> Assumptions:
+    recorded = [name for record in records if record for name in record.assume]
+    return parse_assumptions(asked, already=recorded_assumptions(recorded))
 
 
 def _redirected_calls(record: Record | None) -> list[int]:
