@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from bento.judging.crash.editing import CAVEAT
-from bento.judging.crash.minimized import MinimizedSite, MinimizeResult
+from bento.editing.minimize.result import MinimizedSite, MinimizeResult
+from bento.editing.minimize.sites import CAVEAT
 from bento.judging.findings.places import describe
 from bento.support.errors import BentoError
 from bento.support.text import counted, printable

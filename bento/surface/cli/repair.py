@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from bento.judging.crash.repairing import CAVEAT, RepairResult
+from bento.editing.repair.repairer import CAVEAT, RepairResult
 from bento.support.text import counted, printable
 from bento.surface.cli.crashes import crash_options, failure_lines, tried_of
 from bento.surface.cli.output import FINDING, SUCCESS, paint, print_json, progress, warn

@@ -10,9 +10,9 @@ from subprocess import DEVNULL
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from bento.editing.minimize.minimizer import CrashTestFailed, Minimizer
+from bento.editing.minimize.result import MinimizeResult
 from bento.judging.crash.keeping import require_usable
-from bento.judging.crash.minimized import MinimizeResult
-from bento.judging.crash.minimizer import CrashTestFailed, Minimizer
 from bento.judging.crash.oracle import Progress
 from bento.judging.crash.tester import DEFAULT_BUDGET
 from bento.judging.crash.workload import Sampling

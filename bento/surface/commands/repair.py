@@ -8,9 +8,9 @@ from pathlib import Path
 from subprocess import DEVNULL
 from typing import Any
 
+from bento.editing.repair.repairer import Repairer, RepairResult
 from bento.judging.crash.keeping import require_usable
 from bento.judging.crash.oracle import Progress
-from bento.judging.crash.repairing import Repairer, RepairResult
 from bento.judging.crash.tester import DEFAULT_BUDGET_FOR_ALL
 from bento.judging.crash.workload import Sampling
 from bento.judging.model import Reading

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from bento.binary.elf import read_record
 from bento.binary.flow import CodeSite, Program
-from bento.judging.crash.library_calls import PmdkCall
+from bento.editing.minimize.library_calls import PmdkCall
 from bento.rewriting.rewriter import apply_edits, new_record
 from bento.rewriting.rewriter.custom import Edit
 from bento.rewriting.rules.ops import CallThrough, Clwb, FlushRange, Op, Sfence

@@ -4,10 +4,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from bento.judging.crash.editing import CAVEAT
+from bento.editing.minimize.search import Action
+from bento.editing.minimize.sites import CAVEAT
 from bento.judging.crash.failure import Failure
 from bento.judging.crash.result import CrashTestResult
-from bento.judging.crash.search import Action
 from bento.judging.crash.tester import Coverage
 from bento.judging.findings.places import Place
 

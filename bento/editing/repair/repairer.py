@@ -9,10 +9,10 @@ from typing import Any
 
 from bento.binary.elf import load_image, read_record
 from bento.binary.flow import Program
+from bento.editing.repair.mending import Mender, Repairs, UnmendableError
 from bento.judging.crash.capture import recorded
 from bento.judging.crash.causes import Diagnoser
 from bento.judging.crash.failure import Failure
-from bento.judging.crash.mending import Mender, Repairs, UnmendableError
 from bento.judging.crash.oracle import Progress
 from bento.judging.crash.result import CrashTestResult, crash_test
 from bento.judging.crash.workload import Sampling, Workload

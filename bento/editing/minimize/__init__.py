@@ -1,0 +1,1 @@
+"""`bento minimize`: removes the flushes and fences whose loss no crash test minds."""

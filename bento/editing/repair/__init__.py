@@ -1,0 +1,1 @@
+"""`bento repair`: adds the flushes and fences that crash tests show to be missing."""
