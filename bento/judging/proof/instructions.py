@@ -52,6 +52,8 @@ _FLOWS_BY_CODE = {
 _FAR_FLOWS = (FlowControl.RETURN, FlowControl.INDIRECT_BRANCH, FlowControl.INDIRECT_CALL)
 FLUSHES = (Mnemonic.CLFLUSH, Mnemonic.CLFLUSHOPT, Mnemonic.CLWB)
 _FENCES = (Mnemonic.SFENCE, Mnemonic.MFENCE)
+# A prefetch never faults, and only brings in a line as the processor may at any time.
+_WITHOUT_EFFECT = (Mnemonic.NOP, Mnemonic.ENDBR64, Mnemonic.PREFETCHW, Mnemonic.PREFETCHT0)
 _NOP, _JUMP = ControlFlow.NOP, ControlFlow.JUMP
 _ENDS_OF_CODE = (
     ControlFlow.JUMP,
@@ -199,7 +201,7 @@ class DecodedInstruction:
 
 
 def _flow(decoded: iced.Instruction, data: bytes) -> ControlFlow:
-    if decoded.mnemonic in (Mnemonic.NOP, Mnemonic.ENDBR64):
+    if decoded.mnemonic in _WITHOUT_EFFECT:
         return ControlFlow.NOP
     flow = _FLOWS_BY_CODE.get(decoded.code) or _FLOWS.get(decoded.flow_control)
     if flow in (None, ControlFlow.NEXT, ControlFlow.INVALID, ControlFlow.STOP):

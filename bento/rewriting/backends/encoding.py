@@ -69,6 +69,7 @@ def with_operand(instruction: Instruction, code: int, register: int, offset: int
     changed.op0_kind = OpKind.MEMORY
     changed.has_repe_prefix = changed.has_repne_prefix = changed.has_lock_prefix = False
     changed.op_mask = Register.NONE
+    changed.is_broadcast = changed.zeroing_masking = False
     if register >= 0:
         changed.op0_kind, changed.op0_register = OpKind.REGISTER, _wide(register)
         changed.op1_kind = OpKind.MEMORY
@@ -109,6 +110,8 @@ def encode(op: Op, instruction: Instruction | None) -> list[Item]:
             return [Raw(_NEGATE_R11), Jump(done := Label(), EQUAL), Raw(_CLWB_R11), done]
         case ops.Clwb() if op.of is not None:
             return [with_operand(op.of, Code.CLWB_M8, -1, op.offset)]
+        case ops.Prefetch():
+            return [_prefetch(op)]
         case ops.FlushRange():
             return [Raw(_RANGE_OF_ARGUMENTS + _FLUSH_RANGE)]
         case ops.CallThrough():
@@ -134,6 +137,17 @@ def encode(op: Op, instruction: Instruction | None) -> list[Item]:
         case ops.PersistUnstreamed():
             return _persist_unstreamed(instruction)
     raise AssertionError(op)
+
+
+def _prefetch(op: ops.Prefetch) -> Raw:
+    if op.of is not None:
+        return with_operand(op.of, Code.PREFETCHW_M8, -1, op.offset)
+    base, index = (
+        _wide(number) if number >= 0 else Register.NONE for number in (op.base, op.index)
+    )
+    size = 1 if op.offset or op.base < 0 else 0
+    place = MemoryOperand(base, index, op.scale, displ=op.offset, displ_size=size)
+    return Raw(_encoded(iced.Instruction.create_mem(Code.PREFETCHW_M8, place)))
 
 
 def _clwb_unless_covered(op: ops.ClwbUnlessCovered) -> list[Item]:

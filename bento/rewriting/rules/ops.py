@@ -48,6 +48,19 @@ class Clwb:
 
 
 @dataclass(frozen=True)
+class Prefetch:
+    """`prefetchw` of `offset` plus an instruction's memory operand, or else of `offset` plus
+    `base + index * scale`. Registers go by number, and a negative one is absent."""
+
+    effect: ClassVar = Effect.QUIET
+    of: Instruction | None = None
+    offset: int = 0
+    base: int = -1
+    index: int = -1
+    scale: int = 1
+
+
+@dataclass(frozen=True)
 class ClwbUnlessCovered:
     """A `Clwb`, skipped unless the operand plus `probe` is in the first `step` bytes of a line."""
 
@@ -162,6 +175,7 @@ Op = (
     | FullFence
     | TimerFence
     | Clwb
+    | Prefetch
     | ClwbUnlessCovered
     | HoldNothing
     | HoldLine

@@ -78,6 +78,12 @@ def test_a_stronger_form_is_still_proved(pair, old, new):
     assert bento.verify(*pair, static=True).passed
 
 
+@pytest.mark.parametrize("prefetch", ["0f0d0b", "0f180b"], ids=["prefetchw", "prefetcht0"])
+def test_a_prefetch_may_name_any_address(pair, prefetch):
+    tamper(pair[1], SFENCE + FULL, MFENCE + prefetch + "6690")
+    assert bento.verify(*pair, static=True).passed
+
+
 @pytest.mark.parametrize("pair", [DELAYED], indirect=True, ids=["delayed"])
 def test_a_timer_read_needs_the_lfence_after_a_locked_no_op(pair):
     assert bento.verify(*pair, static=True).passed
