@@ -6,9 +6,9 @@ from pathlib import Path
 
 from bento.binary.elf import read_record
 from bento.binary.flow import CodeSite, Program
+from bento.editing.edits import Edit, apply_edits
 from bento.editing.minimize.library_calls import PmdkCall
-from bento.rewriting.rewriter import apply_edits, new_record
-from bento.rewriting.rewriter.custom import Edit
+from bento.editing.writing import new_record
 from bento.rewriting.rules.ops import CallThrough, Clwb, FlushRange, Op, Sfence
 from bento.running.events import Kind
 

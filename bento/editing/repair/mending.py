@@ -9,10 +9,10 @@ from bento.binary.elf import Record
 from bento.binary.facts.calls import Calls
 from bento.binary.flow import Flow, Instruction, Program
 from bento.binary.flow.instructions import full_register, writes_register
+from bento.editing.edits import Edit
 from bento.judging.crash.causes import Cause, Diagnoser, Race
 from bento.judging.crash.recording import Recording
 from bento.judging.model import Route
-from bento.rewriting.rewriter.custom import Edit
 from bento.rewriting.rules.ops import Clwb, FlushedCopy, FlushedString, Op, Sfence
 from bento.running.events import LINE, Kind
 

@@ -9,7 +9,9 @@ from typing import Any
 
 from bento.binary.elf import load_image, read_record
 from bento.binary.flow import Program
+from bento.editing.edits import apply_edits
 from bento.editing.repair.mending import Mender, Repairs, UnmendableError
+from bento.editing.writing import new_record, require_writable
 from bento.judging.crash.capture import recorded
 from bento.judging.crash.causes import Diagnoser
 from bento.judging.crash.failure import Failure
@@ -18,8 +20,6 @@ from bento.judging.crash.result import CrashTestResult, crash_test
 from bento.judging.crash.workload import Sampling, Workload
 from bento.judging.findings.binaries import Binary
 from bento.judging.findings.places import Place
-from bento.judging.proof import prove
-from bento.rewriting.rewriter import apply_edits, new_record
 from bento.support.errors import BentoError
 from bento.support.files import StrPath
 
@@ -83,6 +83,7 @@ class Repairer:
         """Returns the last build that was tested: one in `folder`, or the binary itself."""
         result, repairs = self.result, Repairs()
         build, program = result.binary, Program(load_image(result.binary))
+        require_writable(program.image)
         if program.layout.record is not None:
             raise BentoError(
                 f"{build}: bento has rewritten it; repair the original, and then patch"
@@ -137,10 +138,6 @@ class Repairer:
         }
         for reason in apply_edits(program, repairs.edits(program), path, record).values():
             raise UnmendableError(f"its code cannot be changed: {reason}")
-        proof = prove(program.image.path, path)
-        if not proof.passed:
-            why = next((f.message for f in proof.unproved), None) or [*proof.faults, proof.cause][0]
-            raise UnmendableError(f"the change was not proved harmless: {why}")
 
 
 def _mends(program: Program, repairs: Repairs, with_lines: bool = True) -> Iterator[Mend]:

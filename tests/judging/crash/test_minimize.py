@@ -8,7 +8,7 @@ import pytest
 import bento
 from bench.ycsb.crash_script import crash_steps, write_script
 from bento.binary.elf import load_image, read_record
-from bento.judging.crash import minimizer
+from bento.editing.minimize import minimizer
 from tests import tools
 
 SINGLE = ["single-threaded"]

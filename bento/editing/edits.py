@@ -1,6 +1,8 @@
 """Applies edits that come from a test of the program, and not from the rules."""
 
 from collections.abc import Iterable
+from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,16 +11,16 @@ from bento.binary.facts.analyser import Analyser, Depth
 from bento.binary.facts.graph import Edge
 from bento.binary.flow import Function, Instruction, Program
 from bento.binary.flow.instructions import nops
+from bento.editing.writing import write_binary
 from bento.rewriting.backends.assembler import Raw
 from bento.rewriting.backends.encoding import encode
 from bento.rewriting.backends.native import NativeBackend
 from bento.rewriting.plan import EntryRoute, FunctionPlan, Version
 from bento.rewriting.plan.detours import Detours
-from bento.rewriting.plan.planner import NO_DETOUR, OUT_OF_REACH
+from bento.rewriting.plan.planner import NO_DETOUR
 from bento.rewriting.rules.cpu import INTEL
 from bento.rewriting.rules.draft import Draft, Insert, Replace, Settings
 from bento.rewriting.rules.ops import Op
-from bento.support.errors import BentoError
 from bento.support.files import atomic_output
 
 _ALONE = Depth(helpers=False, summaries=False, pointers=False)
@@ -35,34 +37,51 @@ class Edit(NamedTuple):
 def apply_edits(
     program: Program, edits: Iterable[Edit], output: Path, record: Record
 ) -> dict[int, str]:
-    """Returns the edits that could not be made, each with the reason.
-
-    An instruction that is only removed or shortened changes in place, on every path to it.
-    """
-    by_function: dict[Function, dict[int, Edit]] = {}
-    in_place, failed = {}, {}
-    for edit in edits:
-        address = edit.instruction.address
-        function = program.function_at(address)
-        if function is None or address not in function.instructions:
-            failed[address] = "no known path reaches it"
-            continue
-        by_function.setdefault(function, {})[address] = edit
-        if (code := _in_place(edit)) is not None:
-            in_place[address] = code
-    analyser, plans = Analyser(program), []
-    for function, own in by_function.items():
-        if goals := own.keys() - in_place.keys():
-            plan, reached = _plan(analyser, function, own, goals)
-            plans += [plan] if plan.routes else []
-            failed |= dict.fromkeys(goals - reached, function.pinned or NO_DETOUR)
+    """Returns the edits that could not be made, each with the reason."""
+    plan, backend = _EditPlan(program, edits), NativeBackend(program)
     with atomic_output(output) as draft:
-        try:
-            NativeBackend(program).write(plans, record, draft, in_place)
-        except OverflowError:
-            raise BentoError(f"{program.image.path}: {OUT_OF_REACH}") from None
-        draft.chmod(program.image.mode)
-    return failed
+        image, fresh_record = program.image, partial(deepcopy, record)
+        write_binary(image, plan, backend, fresh_record, draft, overwrites=plan.overwrites)
+        draft.chmod(image.mode)
+    return plan.failed
+
+
+class _EditPlan:
+    """An instruction that is only removed or shortened changes in place, on every path to it.
+    Any other edit is made in a copy of its function."""
+
+    def __init__(self, program: Program, edits: Iterable[Edit]) -> None:
+        self.overwrites: dict[int, bytes] = {}
+        self.failed: dict[int, str] = {}
+        by_function: dict[Function, dict[int, Edit]] = {}
+        for edit in edits:
+            address = edit.instruction.address
+            function = program.function_at(address)
+            if function is None or address not in function.instructions:
+                self.failed[address] = "no known path reaches it"
+                continue
+            by_function.setdefault(function, {})[address] = edit
+            if (code := _in_place(edit)) is not None:
+                self.overwrites[address] = code
+        analyser = Analyser(program)
+        self._copies: dict[Function, tuple[FunctionPlan, set[int]]] = {}
+        for function, own in by_function.items():
+            if goals := own.keys() - self.overwrites.keys():
+                plan, reached = _plan(analyser, function, own, goals)
+                self.failed |= dict.fromkeys(goals - reached, function.pinned or NO_DETOUR)
+                self._copies[function] = plan, goals & reached
+
+    @property
+    def plans(self) -> list[FunctionPlan]:
+        return [plan for plan, _ in self._copies.values() if plan.routes]
+
+    def retreat(self, function: Function, why: str, *, is_final: bool = False) -> None:
+        """An edit has no weaker form."""
+        _, goals = self._copies.pop(function)
+        self.failed |= dict.fromkeys(goals, why)
+
+    def avoid(self, function: Function, detours: list[int]) -> None:
+        self.retreat(function, NO_DETOUR)
 
 
 def _in_place(edit: Edit) -> bytes | None:
