@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from bento.binary.facts.calls import Calls
 from bento.binary.flow import Flow, Instruction, Program
-from bento.judging.crash.recording import Recording
+from bento.judging.crash import Recording
 from bento.running.events import Kind
 
 # The search knows instructions, so each call goes by the one that has the same weaker form.

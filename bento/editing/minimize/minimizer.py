@@ -13,14 +13,20 @@ from bento.editing.minimize.library_calls import PmdkCall, library_calls
 from bento.editing.minimize.result import MinimizedSite, MinimizeResult
 from bento.editing.minimize.search import Candidate, Choices, Decisions, Search, Subject
 from bento.editing.minimize.sites import kind_of, orders_threads, write_edited
-from bento.judging.crash.capture import recorded
-from bento.judging.crash.causes import Diagnoser
-from bento.judging.crash.failure import Failure, explain
-from bento.judging.crash.keeping import default_folder, new_folder
-from bento.judging.crash.oracle import Oracle, Progress
-from bento.judging.crash.result import crash_test
-from bento.judging.crash.timeline import State
-from bento.judging.crash.workload import Sampling, Workload
+from bento.judging.crash import (
+    Diagnoser,
+    Failure,
+    Oracle,
+    Progress,
+    Sampling,
+    State,
+    Workload,
+    crash_test,
+    default_folder,
+    explain,
+    new_folder,
+    recorded,
+)
 from bento.judging.findings.binaries import Binary
 from bento.judging.findings.places import Place
 from bento.running.events import FENCES, FLUSHES, Kind

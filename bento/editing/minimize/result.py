@@ -6,9 +6,7 @@ from typing import Any
 
 from bento.editing.minimize.search import Action
 from bento.editing.minimize.sites import CAVEAT
-from bento.judging.crash.failure import Failure
-from bento.judging.crash.result import CrashTestResult
-from bento.judging.crash.tester import Coverage
+from bento.judging.crash import Coverage, CrashTestResult, Failure
 from bento.judging.findings.places import Place
 
 

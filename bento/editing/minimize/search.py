@@ -9,9 +9,7 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Literal, NamedTuple
 
-from bento.judging.crash.oracle import Oracle, Progress
-from bento.judging.crash.tester import Coverage, try_states
-from bento.judging.crash.timeline import State, Timeline
+from bento.judging.crash import Coverage, Oracle, Progress, State, Timeline, try_states
 from bento.judging.model import Reading
 from bento.running.events import FENCES, Frame, Kind
 

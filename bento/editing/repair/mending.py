@@ -10,8 +10,7 @@ from bento.binary.facts.calls import Calls
 from bento.binary.flow import Flow, Instruction, Program
 from bento.binary.flow.instructions import full_register, writes_register
 from bento.editing.edits import Edit
-from bento.judging.crash.causes import Cause, Diagnoser, Race
-from bento.judging.crash.recording import Recording
+from bento.judging.crash import Cause, Diagnoser, Race, Recording
 from bento.judging.model import Route
 from bento.rewriting.rules.ops import Clwb, FlushedCopy, FlushedString, Op, Sfence
 from bento.running.events import LINE, Kind

@@ -12,12 +12,16 @@ from bento.binary.flow import Program
 from bento.editing.edits import apply_edits
 from bento.editing.repair.mending import Mender, Repairs, UnmendableError
 from bento.editing.writing import new_record, require_writable
-from bento.judging.crash.capture import recorded
-from bento.judging.crash.causes import Diagnoser
-from bento.judging.crash.failure import Failure
-from bento.judging.crash.oracle import Progress
-from bento.judging.crash.result import CrashTestResult, crash_test
-from bento.judging.crash.workload import Sampling, Workload
+from bento.judging.crash import (
+    CrashTestResult,
+    Diagnoser,
+    Failure,
+    Progress,
+    Sampling,
+    Workload,
+    crash_test,
+    recorded,
+)
 from bento.judging.findings.binaries import Binary
 from bento.judging.findings.places import Place
 from bento.support.errors import BentoError

@@ -1,4 +1,59 @@
-"""Crash testing, repair, and the search for the fewest flushes and fences that pass.
+"""Crash testing. Each room imports only from those before it.
 
-recording -> timeline (when each store is durable) -> states -> oracle (images, judges) -> causes
+recording -> storage (what a crash can lose) -> judges -> diagnosis -> exploring -> result
 """
+
+from bento.judging.crash.diagnosis.causes import KINDS, Cause, Diagnoser, Race
+from bento.judging.crash.diagnosis.failure import CrashStore, Failure, explain
+from bento.judging.crash.diagnosis.keeping import (
+    DEFAULT_FOLDER,
+    default_folder,
+    new_folder,
+    require_usable,
+)
+from bento.judging.crash.exploring.trial import (
+    DEFAULT_BUDGET,
+    DEFAULT_BUDGET_FOR_ALL,
+    MAX_COUNT,
+    Coverage,
+    try_states,
+)
+from bento.judging.crash.judges.oracle import Oracle, Progress
+from bento.judging.crash.recording.run import Recording, State
+from bento.judging.crash.result import CrashTestResult, crash_test
+from bento.judging.crash.script import Script
+from bento.judging.crash.session import recorded
+from bento.judging.crash.storage.timeline import Timeline
+from bento.judging.crash.workload import DEFAULT_TIMEOUT, CheckerCommand, Sampling, Workload
+
+__all__ = [
+    "DEFAULT_BUDGET",
+    "DEFAULT_BUDGET_FOR_ALL",
+    "DEFAULT_FOLDER",
+    "DEFAULT_TIMEOUT",
+    "KINDS",
+    "MAX_COUNT",
+    "Cause",
+    "CheckerCommand",
+    "Coverage",
+    "CrashStore",
+    "CrashTestResult",
+    "Diagnoser",
+    "Failure",
+    "Oracle",
+    "Progress",
+    "Race",
+    "Recording",
+    "Sampling",
+    "Script",
+    "State",
+    "Timeline",
+    "Workload",
+    "crash_test",
+    "default_folder",
+    "explain",
+    "new_folder",
+    "recorded",
+    "require_usable",
+    "try_states",
+]

@@ -3,15 +3,15 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from bento.judging.crash.capture import caveats
-from bento.judging.crash.causes import Cause, Diagnoser
-from bento.judging.crash.failure import Failure, explain
-from bento.judging.crash.hunt import Hunt
-from bento.judging.crash.images import save_image
-from bento.judging.crash.keeping import default_folder, new_folder
-from bento.judging.crash.oracle import Oracle, Progress
-from bento.judging.crash.tester import Coverage, try_states
-from bento.judging.crash.timeline import Timeline
+from bento.judging.crash.diagnosis.causes import Cause, Diagnoser
+from bento.judging.crash.diagnosis.failure import Failure, explain
+from bento.judging.crash.diagnosis.keeping import default_folder, new_folder
+from bento.judging.crash.exploring.hunt import Hunt
+from bento.judging.crash.exploring.trial import Coverage, try_states
+from bento.judging.crash.judges.oracle import Oracle, Progress
+from bento.judging.crash.session import caveats
+from bento.judging.crash.storage.images import save_image
+from bento.judging.crash.storage.timeline import Timeline
 from bento.judging.crash.workload import Sampling
 from bento.support.files import StrPath
 

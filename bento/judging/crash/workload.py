@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import get_args
 
-from bento.judging.crash.checker import DEFAULT_TIMEOUT, Checker
 from bento.judging.crash.script import Script
 from bento.judging.model import Reading
 from bento.running.launch import Launch, Server, View, swapped
 from bento.support.errors import BentoError
 from bento.support.files import StrPath
+
+CheckerCommand = str | Sequence[StrPath]
+DEFAULT_TIMEOUT = 10.0
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Sampling:
 @dataclass(frozen=True)
 class Workload:
     command: Sequence[str]
-    checker: Checker | None
+    checker: CheckerCommand | None
     script: Script | None = None
     pm: Sequence[str] = ()
     timeout: float = DEFAULT_TIMEOUT

@@ -5,11 +5,17 @@ from typing import Any, TypeVar, get_args
 
 import click
 
-from bento.judging.crash.checker import DEFAULT_TIMEOUT
-from bento.judging.crash.failure import CrashStore, Failure
-from bento.judging.crash.keeping import DEFAULT_FOLDER
-from bento.judging.crash.result import CrashTestResult
-from bento.judging.crash.tester import DEFAULT_BUDGET, DEFAULT_BUDGET_FOR_ALL, MAX_COUNT, Coverage
+from bento.judging.crash import (
+    DEFAULT_BUDGET,
+    DEFAULT_BUDGET_FOR_ALL,
+    DEFAULT_FOLDER,
+    DEFAULT_TIMEOUT,
+    MAX_COUNT,
+    Coverage,
+    CrashStore,
+    CrashTestResult,
+    Failure,
+)
 from bento.judging.findings.places import describe
 from bento.judging.model import WORD, Reading
 from bento.support.text import counted, printable

@@ -4,17 +4,26 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from bento.judging.crash.capture import recorded
-from bento.judging.crash.checker import DEFAULT_TIMEOUT, Checker
-from bento.judging.crash.keeping import require_usable
-from bento.judging.crash.known_bugs import read_known_bugs, which_are_known, write_known_bugs
-from bento.judging.crash.oracle import Progress
-from bento.judging.crash.result import CrashTestResult, crash_test
-from bento.judging.crash.script import Script
-from bento.judging.crash.tester import DEFAULT_BUDGET, DEFAULT_BUDGET_FOR_ALL
-from bento.judging.crash.workload import Sampling, Workload
+from bento.judging.crash import (
+    DEFAULT_BUDGET,
+    DEFAULT_BUDGET_FOR_ALL,
+    DEFAULT_TIMEOUT,
+    CheckerCommand,
+    CrashTestResult,
+    Progress,
+    Sampling,
+    Script,
+    Workload,
+    crash_test,
+    recorded,
+    require_usable,
+)
+from bento.judging.crash.diagnosis.known_bugs import (
+    read_known_bugs,
+    which_are_known,
+    write_known_bugs,
+)
 from bento.judging.model import Reading
 from bento.running.launch import Server
 from bento.support.documents import unknown_name
@@ -23,13 +32,19 @@ from bento.support.files import StrPath, write_atomically
 from bento.support.userfiles import refuse_to_overwrite
 from bento.surface.reporting import crashes
 
-CheckerCommand = str | Sequence[StrPath]
-
 
 def crashtest(
     command: Sequence[StrPath],
     checker: CheckerCommand | None = None,
     *,
+    script: StrPath | None = None,
+    ignore_lines: Sequence[str] | str = (),
+    pm: Sequence[StrPath] = (),
+    timeout: float = DEFAULT_TIMEOUT,
+    start_from: StrPath | None = None,
+    env: Mapping[str, str] | None = None,
+    server: Server | None = None,
+    lose_unsynced: bool = False,
     budget: int | None = None,
     seed: int = 0,
     reading: Reading = "px86",
@@ -44,11 +59,11 @@ def crashtest(
     sarif: StrPath | None = None,
     junit: StrPath | None = None,
     html: StrPath | None = None,
-    **options: Any,
 ) -> CrashTestResult:
     """Run `command`, and judge the pool images that a power cut could have left.
 
-    `workload_of` gives the other options.
+    The options are those of `bento crashtest`. `{}` in the checker stands for an image's path, and
+    `env` adds variables for every program.
     """
     for name in set(assume) - {"persistent-caches"}:
         raise BentoError(unknown_name("assumption", name, ["persistent-caches"]))
@@ -57,7 +72,19 @@ def crashtest(
     find_all = all or baseline is not None
     usual = DEFAULT_BUDGET_FOR_ALL if find_all else DEFAULT_BUDGET
     sampling = Sampling(usual if budget is None else budget, seed, reading, jobs)
-    workload = replace(workload_of(command, checker, **options), persistent_caches=bool(assume))
+    workload = workload_of(
+        command,
+        checker,
+        script=script,
+        ignore_lines=ignore_lines,
+        pm=pm,
+        timeout=timeout,
+        start_from=start_from,
+        env=env,
+        server=server,
+        lose_unsynced=lose_unsynced,
+    )
+    workload = replace(workload, persistent_caches=bool(assume))
     reports = {sarif: crashes.as_sarif, junit: crashes.as_junit, html: crashes.as_html}
     require_usable(keep)
     require_usable(keep_all)
@@ -65,7 +92,7 @@ def crashtest(
     with recorded(workload, jobs) as oracle:
         inputs = [
             baseline,
-            options.get("script"),
+            script,
             *(pool.path for pool in oracle.recording.pools.all),
         ]
         for report in filter(None, reports):
@@ -103,7 +130,7 @@ def workload_of(
         raise BentoError("--ignore-lines needs --script")
     return Workload(
         [os.fspath(word) for word in command],
-        None if checker is None else Checker(checker, timeout, env),
+        checker,
         None if script is None else Script(script, patterns),
         [os.fspath(word) for word in pm],
         timeout,

@@ -12,17 +12,14 @@ from typing import Any
 
 from bento.editing.minimize.minimizer import CrashTestFailed, Minimizer
 from bento.editing.minimize.result import MinimizeResult
-from bento.judging.crash.keeping import require_usable
-from bento.judging.crash.oracle import Progress
-from bento.judging.crash.tester import DEFAULT_BUDGET
-from bento.judging.crash.workload import Sampling
+from bento.judging.crash import DEFAULT_BUDGET, CheckerCommand, Progress, Sampling, require_usable
 from bento.judging.model import Reading
 from bento.rewriting.rewriter.results import PatchResult
 from bento.running.launch import command_for
 from bento.support.errors import BentoError
 from bento.support.files import StrPath, atomic_output
 from bento.support.userfiles import refuse_to_overwrite
-from bento.surface.commands.crashtest import CheckerCommand, workload_of
+from bento.surface.commands.crashtest import workload_of
 from bento.surface.commands.patch import patch
 
 NO_RULES = "none"

@@ -9,15 +9,18 @@ from subprocess import DEVNULL
 from typing import Any
 
 from bento.editing.repair.repairer import Repairer, RepairResult
-from bento.judging.crash.keeping import require_usable
-from bento.judging.crash.oracle import Progress
-from bento.judging.crash.tester import DEFAULT_BUDGET_FOR_ALL
-from bento.judging.crash.workload import Sampling
+from bento.judging.crash import (
+    DEFAULT_BUDGET_FOR_ALL,
+    CheckerCommand,
+    Progress,
+    Sampling,
+    require_usable,
+)
 from bento.judging.model import Reading
 from bento.running.launch import command_for
 from bento.support.files import StrPath, atomic_output
 from bento.support.userfiles import refuse_to_overwrite
-from bento.surface.commands.crashtest import CheckerCommand, workload_of
+from bento.surface.commands.crashtest import workload_of
 
 
 def repair(

@@ -3,9 +3,7 @@
 import shlex
 from xml.etree.ElementTree import Element
 
-from bento.judging.crash.causes import KINDS
-from bento.judging.crash.failure import CrashStore, Failure
-from bento.judging.crash.result import CrashTestResult
+from bento.judging.crash import KINDS, CrashStore, CrashTestResult, Failure
 from bento.judging.gate.judge import Check
 from bento.support.text import counted
 from bento.surface.reporting import gate

@@ -2,9 +2,9 @@
 
 import random
 
-from bento.judging.crash.dialogue import Transcript
-from bento.judging.crash.pools import Pools
-from bento.judging.crash.recording import Recording
+from bento.judging.crash.recording.exchange import Transcript
+from bento.judging.crash.recording.pools import Pools
+from bento.judging.crash.recording.run import Recording
 from bento.judging.model import parse_program
 from bento.running.events import (
     Area,

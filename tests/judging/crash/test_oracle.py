@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 from bento import BentoError
-from bento.judging.crash import image_file
-from bento.judging.crash.checker import Checker
-from bento.judging.crash.images import ImageFolder, save_image
-from bento.judging.crash.oracle import Oracle
-from bento.judging.crash.states import select_states
-from bento.judging.crash.timeline import State, Timeline
+from bento.judging.crash.exploring.states import select_states
+from bento.judging.crash.judges.checker import Checker
+from bento.judging.crash.judges.oracle import Oracle
+from bento.judging.crash.storage import image_file
+from bento.judging.crash.storage.images import ImageFolder, save_image
+from bento.judging.crash.storage.timeline import State, Timeline
 from bento.running.events import Event, Kind
 from tests.judging.crash.synthetic import recording_of
 from tests.tools import run

@@ -1,8 +1,8 @@
 from contextlib import closing
 
 from bento.editing.minimize.search import Candidate, Search, Subject
-from bento.judging.crash.checker import Rejection
-from bento.judging.crash.oracle import Oracle
+from bento.judging.crash.judges.checker import Rejection
+from bento.judging.crash.judges.oracle import Oracle
 from bento.judging.model import crash_states
 from bento.running.events import Kind
 from tests.judging.crash.synthetic import KINDS, as_model_state, random_program, recording_of

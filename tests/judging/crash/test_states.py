@@ -1,11 +1,11 @@
 import pytest
 
-from bento.judging.crash import sampling
-from bento.judging.crash.checker import Rejection
-from bento.judging.crash.images import ImageFolder
-from bento.judging.crash.shrink import shrink
-from bento.judging.crash.states import select_states
-from bento.judging.crash.timeline import State, Timeline
+from bento.judging.crash.diagnosis.shrink import shrink
+from bento.judging.crash.exploring import sampling
+from bento.judging.crash.exploring.states import select_states
+from bento.judging.crash.judges.checker import Rejection
+from bento.judging.crash.storage.images import ImageFolder
+from bento.judging.crash.storage.timeline import State, Timeline
 from bento.judging.model import crash_states
 from bento.running.events import Event, Flag, Frame, Kind
 from tests.judging.crash.synthetic import as_model_state, events_of, random_program, recording_of
@@ -22,7 +22,7 @@ def images(recording, chosen, folder):
 
 
 def count(events, folder):
-    return Timeline(recording_of(events, folder)).census[0]
+    return Timeline(recording_of(events, folder)).state_count[0]
 
 
 @pytest.mark.parametrize("reading", ["px86", "per-word"])
@@ -34,14 +34,14 @@ def test_images_equal_the_models_crash_states(tmp_path_factory, reading):
         expected = crash_states(program, reading)
         assert selection.exhaustive
         assert sorted(images(timeline.recording, selection.states, folder)) == sorted(expected)
-        assert timeline.census[0] == len(expected), program
+        assert timeline.state_count[0] == len(expected), program
 
 
 def test_samples_are_distinct_crash_states_of_the_model(tmp_path_factory):
     for seed in range(40):
         program, folder = random_program(seed, length=11), tmp_path_factory.mktemp("run")
         timeline = Timeline(recording_of(program, folder))
-        budget = timeline.census[0] - 1
+        budget = timeline.state_count[0] - 1
         selection = select_states(timeline, budget, seed)
         found = images(timeline.recording, selection.states, folder)
         assert not selection.exhaustive

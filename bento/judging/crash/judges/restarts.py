@@ -15,8 +15,8 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from bento.judging.crash.checker import Rejection
-from bento.judging.crash.recording import Position
+from bento.judging.crash.judges.checker import Rejection
+from bento.judging.crash.recording.run import Position
 from bento.judging.crash.script import Script, wait_for_reader
 from bento.judging.crash.workload import Workload
 from bento.running.events import Outcome

@@ -8,11 +8,11 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
-from bento.judging.crash.causes import Cause
-from bento.judging.crash.images import save_image
-from bento.judging.crash.oracle import Oracle
-from bento.judging.crash.pools import SCRIPT_NAME
-from bento.judging.crash.recording import Recording
+from bento.judging.crash.diagnosis.causes import Cause
+from bento.judging.crash.judges.oracle import Oracle
+from bento.judging.crash.recording.pools import SCRIPT_NAME
+from bento.judging.crash.recording.run import Recording
+from bento.judging.crash.storage.images import save_image
 from bento.judging.findings.places import Place
 from bento.judging.model import WORD
 

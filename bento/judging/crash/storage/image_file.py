@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from bento.judging.crash.pools import Pool
-from bento.judging.crash.tampering import WriteWatch
+from bento.judging.crash.recording.pools import Pool
+from bento.judging.crash.storage.tampering import WriteWatch
 from bento.support.sparse import PAGE, copy_data, data_ranges, write_at
 
 _PIECE = 64 * PAGE

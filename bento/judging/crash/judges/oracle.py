@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cached_property
 from pathlib import Path
 
-from bento.judging.crash.checker import Checker, Rejection
-from bento.judging.crash.images import ImageFolder, ImageView
-from bento.judging.crash.recording import Recording
-from bento.judging.crash.restarts import Restarts
-from bento.judging.crash.timeline import State
+from bento.judging.crash.judges.checker import Checker, Rejection
+from bento.judging.crash.judges.restarts import Restarts
+from bento.judging.crash.recording.run import Recording
+from bento.judging.crash.storage.images import ImageFolder, ImageView
+from bento.judging.crash.storage.timeline import State
 
 Progress = Callable[[int, int], None]
 

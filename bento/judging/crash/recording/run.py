@@ -12,11 +12,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from bento.judging.crash.columns import Barriers, Writes, count_below, joined
-from bento.judging.crash.dialogue import Transcript, Transfer
-from bento.judging.crash.files import FILE_KINDS, FileChange, FileHistory
-from bento.judging.crash.pools import PAGE_WORDS, Pools
-from bento.judging.crash.splitting import StoreSplitter
+from bento.judging.crash.recording.columns import Barriers, Writes, count_below, joined
+from bento.judging.crash.recording.exchange import Transcript, Transfer
+from bento.judging.crash.recording.files import FILE_KINDS, FileChange, FileHistory
+from bento.judging.crash.recording.pools import PAGE_WORDS, Pools
+from bento.judging.crash.recording.splitting import StoreSplitter
 from bento.judging.findings.places import Places
 from bento.judging.model.bulk import next_of_thread
 from bento.running.events import (
@@ -86,7 +86,7 @@ class Recording:
         self._flushes_elsewhere: list[_Steps] = []
         self._payloads = trace.payloads()
         self.writes, self.barriers = self._read()
-        self.dialogue = transcript.dialogue(*(self._transfers.pop(kind) for kind in _TRANSFERS))
+        self.exchange = transcript.exchange(*(self._transfers.pop(kind) for kind in _TRANSFERS))
         self.files = FileHistory(
             (change for change in self._file_changes if str(change.path) not in other_files),
             [pool.path for pool in pools.all],
@@ -117,7 +117,7 @@ class Recording:
         return count_below(self.writes.step, step)
 
     def output_before(self, step: int) -> int:
-        return self.dialogue.output_before(step)
+        return self.exchange.output_before(step)
 
     def changes_before(self, step: int) -> int:
         """To pools and to other files."""
@@ -125,7 +125,7 @@ class Recording:
 
     def position(self, step: int) -> Position | None:
         """None before the first line is asked for, and without a script."""
-        requests = self.dialogue.request_steps
+        requests = self.exchange.request_steps
         done = bisect_left(requests, step) - 1
         if done < 0:
             return None

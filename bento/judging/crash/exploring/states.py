@@ -4,8 +4,8 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice, product
 
-from bento.judging.crash.sampling import Sampler
-from bento.judging.crash.timeline import State, Timeline
+from bento.judging.crash.exploring.sampling import Sampler
+from bento.judging.crash.storage.timeline import State, Timeline
 
 # Enumeration meets the same image many times, so it may look at this many states for each one kept.
 _ENUMERATION_SLACK = 20
@@ -37,7 +37,7 @@ def select_states(
         timeline, with_unsynced_lost(timeline, sampler.draw()), FRUITLESS_DRAWS, beyond
     )
     states = list(islice(drawn, budget))
-    existing = timeline.census.total - (beyond.census.total if beyond else 0)
+    existing = timeline.state_count.total - (beyond.state_count.total if beyond else 0)
     return ChosenStates(
         states, states_at_least(timeline, existing, states), paths, len(sampler.covered)
     )
@@ -45,7 +45,7 @@ def select_states(
 
 def states_at_least(timeline: Timeline, counted: int, sample: list[State]) -> int:
     """A count may be an estimate, and leaves out the loss of unsynced bytes."""
-    is_exact = timeline.census.sizes is not None and not timeline.recording.may_lose_unsynced
+    is_exact = timeline.state_count.sizes is not None and not timeline.recording.may_lose_unsynced
     return max(counted, len(sample) + (not is_exact))
 
 
@@ -55,7 +55,7 @@ def every_state(
     """At these crash points, or at all. None if they are more than the budget."""
     if points == []:
         return []
-    if (sizes := timeline.census.sizes) is None:
+    if (sizes := timeline.state_count.sizes) is None:
         return None
     points = points or list(range(len(sizes)))
     counts = [10 ** min(sizes[point], 18) for point in points]

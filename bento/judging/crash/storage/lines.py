@@ -10,7 +10,7 @@ from itertools import chain, product
 
 import numpy as np
 
-from bento.judging.crash.columns import Writes
+from bento.judging.crash.recording.columns import Writes
 from bento.judging.model import Reading, Route, keeps_line_order
 
 

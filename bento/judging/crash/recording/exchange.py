@@ -19,7 +19,7 @@ class Transfer(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Dialogue:
+class Exchange:
     output: bytes = b""
     output_steps: Sequence[int] = ()
     output_totals: Sequence[int] = ()  # after each of those steps
@@ -42,9 +42,9 @@ class Transcript:
     markers: list[int] = field(default_factory=list)
     keep_output: bool = True  # without a checker, states that differ only in output are the same
 
-    def dialogue(
+    def exchange(
         self, outputs: Sequence[Transfer], inputs: Sequence[Transfer], sends: Sequence[Transfer]
-    ) -> Dialogue:
+    ) -> Exchange:
         if self.served:
             output, dated = self._client_output(sends)
             requests = self._client_requests(sends)
@@ -53,8 +53,8 @@ class Transcript:
             dated = [(event.step, min(event.offset, len(output))) for event in outputs]
             requests = self._own_requests(inputs)
         if not self.keep_output:
-            return Dialogue(request_steps=requests)
-        return Dialogue(output, [step for step, _ in dated], [n for _, n in dated], requests)
+            return Exchange(request_steps=requests)
+        return Exchange(output, [step for step, _ in dated], [n for _, n in dated], requests)
 
     def _own_requests(self, inputs: Sequence[Transfer]) -> list[int]:
         """A line is asked for by the first read that starts at or after its first byte."""

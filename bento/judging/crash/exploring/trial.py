@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
-from bento.judging.crash.oracle import Oracle, Progress
-from bento.judging.crash.shrink import shrink
-from bento.judging.crash.states import select_states
-from bento.judging.crash.timeline import State, Timeline
+from bento.judging.crash.diagnosis.shrink import shrink
+from bento.judging.crash.exploring.states import select_states
+from bento.judging.crash.judges.oracle import Oracle, Progress
+from bento.judging.crash.storage.timeline import State, Timeline
 
 # The largest count that every JSON reader holds exactly.
 MAX_COUNT = 2**53

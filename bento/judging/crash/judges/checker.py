@@ -19,7 +19,6 @@ from bento.support.errors import BentoError
 from bento.support.files import StrPath
 
 PLACEHOLDER = "{}"
-DEFAULT_TIMEOUT = 10.0
 _MESSAGE_BYTES = 4096
 _LONGEST_WAIT = 0.1
 

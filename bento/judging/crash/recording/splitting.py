@@ -5,8 +5,8 @@ import mmap
 import numpy as np
 from numpy.typing import NDArray
 
-from bento.judging.crash.columns import Writes
-from bento.judging.crash.pools import PAGE_WORDS, Pools
+from bento.judging.crash.recording.columns import Writes
+from bento.judging.crash.recording.pools import PAGE_WORDS, Pools
 from bento.judging.model import WORD, Route, routes_of
 from bento.running.events import Batch, Kind
 from bento.support.sparse import PAGE

@@ -8,8 +8,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from bento.judging.crash.lines import LineOrder
-from bento.judging.crash.recording import Recording
+from bento.judging.crash.recording.run import Recording
+from bento.judging.crash.storage.lines import LineOrder
 from bento.judging.model import WORDS_PER_LINE
 
 # Counting is exact up to this many writes. Its cost grows faster than the run.
@@ -30,14 +30,14 @@ class _Timeline(Protocol):
     def external_steps(self) -> list[int]: ...
 
 
-class Census(NamedTuple):
+class StateCount(NamedTuple):
     total: int
     sizes: list[float] | None  # the logarithm of the count at each crash point, if it is exact
 
 
-def take_census(timeline: _Timeline) -> Census:
+def count_states(timeline: _Timeline) -> StateCount:
     if len(timeline.recording.writes) > _MOST_COUNTED:
-        return Census(_estimate(timeline), None)
+        return StateCount(_estimate(timeline), None)
     recording, last_unsafe = timeline.recording, timeline.last_unsafe.tolist()
     line_of = (recording.writes.word // WORDS_PER_LINE).tolist()
     by_durability = sorted(range(len(last_unsafe)), key=last_unsafe.__getitem__)
@@ -69,7 +69,7 @@ def take_census(timeline: _Timeline) -> Census:
         current = recount({line_of[index] for index in fresh})
         total += current - counted
         sizes.append(math.log10(current))
-    return Census(total, sizes)
+    return StateCount(total, sizes)
 
 
 def _estimate(timeline: _Timeline) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from bento.judging.crash.failure import Failure
+from bento.judging.crash.diagnosis.failure import Failure
 from bento.support.errors import BentoError
 from bento.support.files import write_atomically
 from bento.support.userfiles import read_user_text

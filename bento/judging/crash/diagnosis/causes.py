@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from bento.judging.crash.checker import Rejection
-from bento.judging.crash.columns import count_below
-from bento.judging.crash.oracle import Oracle
-from bento.judging.crash.shrink import Trials, last_failing, shrink
-from bento.judging.crash.timeline import State, Timeline
+from bento.judging.crash.diagnosis.shrink import Trials, last_failing, shrink
+from bento.judging.crash.judges.checker import Rejection
+from bento.judging.crash.judges.oracle import Oracle
+from bento.judging.crash.recording.columns import count_below
+from bento.judging.crash.storage.timeline import State, Timeline
 from bento.judging.model import FENCING, PERSISTS_AT_FENCE, Route
 from bento.judging.model.bulk import next_of_thread
 from bento.running.events import FLUSHES, Kind
@@ -121,7 +121,7 @@ class Diagnoser:
         after = slice(count_below(barriers.step, late.step), None)
         fence = next_of_thread(barriers, FENCING, np.array([late.thread]), np.array([late.step]))[0]
         told = sorted(
-            {*self._recording.dialogue.request_steps, *self._recording.dialogue.output_steps}
+            {*self._recording.exchange.request_steps, *self._recording.exchange.output_steps}
         )
         is_together = bisect_left(told, late.step) == bisect_left(told, moment)
         race = race._replace(is_fenced=bool(fence < moment), is_in_one_operation=is_together)
@@ -146,8 +146,8 @@ class Diagnoser:
 
     def _is_same_operation(self, overtaker: int | None, moment: int, flush: int) -> bool:
         """Otherwise the flush was meant for some later store to the line."""
-        dialogue, before = self._recording.dialogue, self._recording.writes_before
-        requests, outputs = dialogue.request_steps, dialogue.output_steps
+        exchange, before = self._recording.exchange, self._recording.writes_before
+        requests, outputs = exchange.request_steps, exchange.output_steps
         if bisect_left(requests, moment) != bisect_left(requests, flush):
             return False
         between = slice(before(moment + 1), before(flush))
@@ -163,7 +163,7 @@ class Diagnoser:
             return Cause(
                 "wrong-order", state, [Race(write, None)], False, ("files", int(self.lines[write]))
             )
-        requests = recording.dialogue.request_steps
+        requests = recording.exchange.request_steps
         begun = bisect_left(requests, state.step)
         floor = max(recording.first_crash, requests[begun - 1] + 1 if begun else 0)
         step = last_failing(lambda step: trials.fails(State(step)), state.step, floor)
@@ -211,7 +211,7 @@ class Diagnoser:
             return False
         span, requests = (
             writes[last].step - writes[first].step,
-            self._recording.dialogue.request_steps,
+            self._recording.exchange.request_steps,
         )
         others = np.flatnonzero(writes.site == writes.site[first])
         tried = []

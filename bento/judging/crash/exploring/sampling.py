@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from bento.judging.crash.columns import count_below
-from bento.judging.crash.timeline import State, Timeline
+from bento.judging.crash.recording.columns import count_below
+from bento.judging.crash.storage.timeline import State, Timeline
 
 # A state costs as much as it has unsafe writes. Once a sample has handled this many, its further
 # states keep all but the latest few.
@@ -63,7 +63,7 @@ class Sampler:
     def draw(self) -> Iterator[State]:
         groups, files = self._new_code_first(), self._file_steps()
         # The states of one operation share their reference runs, so a script's come together.
-        is_scripted = bool(self._timeline.recording.dialogue.request_steps)
+        is_scripted = bool(self._timeline.recording.exchange.request_steps)
         rounds = [self._moves[:3], self._moves[3:]] if is_scripted else [[m] for m in self._moves]
         while groups or files:
             for moves in rounds:
@@ -76,8 +76,8 @@ class Sampler:
     def _grouped(self) -> dict[_Group, NDArray[np.int32]]:
         timeline, writes = self._timeline, self._writes
         recording, points = timeline.recording, timeline.crash_points
-        dialogue, barriers = recording.dialogue, recording.barriers
-        told = np.array(sorted({*dialogue.output_steps, *dialogue.request_steps}), np.int32)
+        exchange, barriers = recording.exchange, recording.barriers
+        told = np.array(sorted({*exchange.output_steps, *exchange.request_steps}), np.int32)
         site_at = np.zeros(recording.steps + 1, np.uint32)
         site_at[barriers.step] = barriers.site
         shape = len(recording.trace.sites), len(recording.trace.sites), 2, _LONG_WINDOW + 1
@@ -182,7 +182,7 @@ class Sampler:
 
     def _lose_it_late(self, write: int) -> State:
         """With a script, by the end of its operation: the rest must be left to show the loss."""
-        step, requests = self._step(write, -1), self._timeline.recording.dialogue.request_steps
+        step, requests = self._step(write, -1), self._timeline.recording.exchange.request_steps
         following = bisect_right(requests, self._safe_until.item(write))
         if following < len(requests):
             step = min(step, requests[following] + 1)

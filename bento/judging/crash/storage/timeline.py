@@ -10,10 +10,10 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from bento.judging.crash.census import Census, take_census
-from bento.judging.crash.columns import Barriers, count_below
-from bento.judging.crash.lines import LineOrder
-from bento.judging.crash.recording import Recording, State
+from bento.judging.crash.recording.columns import Barriers, count_below
+from bento.judging.crash.recording.run import Recording, State
+from bento.judging.crash.storage.counting import StateCount, count_states
+from bento.judging.crash.storage.lines import LineOrder
 from bento.judging.model import WORDS_PER_LINE, BarrierColumns, Reading, durable_steps
 from bento.running.events import Frame, Kind
 
@@ -49,7 +49,7 @@ class Timeline:
     def external_steps(self) -> list[int]:
         """Events that change what a judge is given, or expects, though the pools stay the same."""
         recording = self.recording
-        return sorted({*recording.dialogue.output_steps, *self._ends, *recording.files.steps})
+        return sorted({*recording.exchange.output_steps, *self._ends, *recording.files.steps})
 
     @cached_property
     def crash_points(self) -> NDArray[np.int32]:
@@ -57,7 +57,7 @@ class Timeline:
         recording = self.recording
         is_point = np.zeros(recording.steps + 1, np.bool_)
         is_point[self.last_unsafe] = is_point[recording.steps] = True
-        is_point[[*recording.dialogue.output_steps, *recording.files.steps]] = True
+        is_point[[*recording.exchange.output_steps, *recording.files.steps]] = True
         is_point[[step + 1 for step in (*self._ends, *recording.files.steps)]] = True
         is_point[: recording.first_crash] = False
         steps = np.flatnonzero(is_point).astype(np.int32)
@@ -67,8 +67,8 @@ class Timeline:
         return points
 
     @cached_property
-    def census(self) -> Census:
-        return take_census(self)
+    def state_count(self) -> StateCount:
+        return count_states(self)
 
     def points_between(self, after: int, until: int) -> range:
         """Indexes of the crash points in (after, until]."""
@@ -131,7 +131,7 @@ class Timeline:
     @cached_property
     def _ends(self) -> list[int]:
         """Of the script's start-up, and of each of its operations that changes anything."""
-        requests, changes = self.recording.dialogue.request_steps, self.recording.changes_before
+        requests, changes = self.recording.exchange.request_steps, self.recording.changes_before
         changing = [end for start, end in pairwise(requests) if changes(end) > changes(start)]
         return [*requests[:1], *changing]
 

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from bento.judging.crash.checker import Rejection
-from bento.judging.crash.timeline import State, Timeline
+from bento.judging.crash.judges.checker import Rejection
+from bento.judging.crash.storage.timeline import State, Timeline
 
 _MAX_TRIALS = 400
 _MAX_TIME_OUTS = 4

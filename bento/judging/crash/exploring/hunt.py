@@ -11,17 +11,17 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
-from bento.judging.crash.causes import Cause, Diagnoser
-from bento.judging.crash.oracle import Oracle, Progress
-from bento.judging.crash.sampling import Sampler
-from bento.judging.crash.states import (
+from bento.judging.crash.diagnosis.causes import Cause, Diagnoser
+from bento.judging.crash.exploring.sampling import Sampler
+from bento.judging.crash.exploring.states import (
     FRUITLESS_DRAWS,
     every_state,
     states_at_least,
     with_unsynced_lost,
 )
-from bento.judging.crash.tester import Coverage, coverage_of
-from bento.judging.crash.timeline import State, Timeline
+from bento.judging.crash.exploring.trial import Coverage, coverage_of
+from bento.judging.crash.judges.oracle import Oracle, Progress
+from bento.judging.crash.storage.timeline import State, Timeline
 from bento.judging.crash.workload import Sampling
 from bento.judging.model import WORDS_PER_LINE
 
@@ -61,7 +61,7 @@ class Hunt:
         if everything is not None:
             coverage = coverage_of(len(everything), len(everything), len(paths), len(paths))
         else:
-            existing = states_at_least(self._original, self._original.census.total, self.tried)
+            existing = states_at_least(self._original, self._original.state_count.total, self.tried)
             coverage = coverage_of(
                 existing, len(self.tried), len(paths), len(paths & self._covered)
             )

@@ -8,11 +8,17 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from bento.judging.crash.files import FileReplay, users_content, write_contents
-from bento.judging.crash.image_file import ImageFile
-from bento.judging.crash.pools import OUTPUT_NAME, PAGE_WORDS, SCRIPT_NAME, Pool, claim_name
-from bento.judging.crash.recording import Recording
-from bento.judging.crash.timeline import State
+from bento.judging.crash.recording.files import FileReplay, users_content, write_contents
+from bento.judging.crash.recording.pools import (
+    OUTPUT_NAME,
+    PAGE_WORDS,
+    SCRIPT_NAME,
+    Pool,
+    claim_name,
+)
+from bento.judging.crash.recording.run import Recording
+from bento.judging.crash.storage.image_file import ImageFile
+from bento.judging.crash.storage.timeline import State
 from bento.judging.model import WORD
 from bento.running.launch import View
 from bento.support.sparse import PAGE
@@ -139,7 +145,7 @@ class ImageFolder:
             if content is not None:
                 placed[self._place_of(path)] = content
         write_contents(placed)
-        output = self._recording.dialogue.output
+        output = self._recording.exchange.output
         self.output.write_bytes(output[: self._recording.output_before(state.step)])
 
 

@@ -1,0 +1,1 @@
+"""From a rejected state to one bug, at the line that is at fault."""

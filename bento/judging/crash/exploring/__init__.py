@@ -1,0 +1,1 @@
+"""Choosing the crash states to try, and spending the budget on them."""

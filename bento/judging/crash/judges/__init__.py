@@ -1,0 +1,1 @@
+"""Whether an image is sound: the user's checker, or restarts on the rest of a script."""
