@@ -1,3 +1,5 @@
+add_subdirectory(syscalls)
+
 add_library(bento-recorder STATIC recorder/recorder.c recorder/supervisor.c recorder/table.c)
 target_include_directories(bento-recorder PUBLIC recorder)
 target_compile_definitions(bento-recorder PUBLIC _GNU_SOURCE)
