@@ -3,15 +3,15 @@ fences that it is sure to run. Its own patched form only takes behaviours away."
 
 import re
 
-from bento.judging.proof.instructions import RSP, ControlFlow, DecodedInstruction
+from iced_x86 import Mnemonic
+
+from bento.judging.proof.instructions import RSP, SFENCE, ControlFlow, DecodedInstruction
 from bento.judging.proof.ordering import EVENTFUL, UNKNOWN_PAST, Ordering
 from bento.judging.proof.original import Original
 from bento.judging.proof.results import Risk, Unproved
 from bento.judging.proof.state import PathState
 from bento.judging.proof.walker import Cursor, Walker
-from bento.support.assumptions import (
-    Assumptions,
-)
+from bento.support.assumptions import FENCES_FOR_FLUSHES, Assumptions
 
 CHANGED_BY_A_CALL = (0, 1, 2, 6, 7, 8, 9, 10, 11)
 _RETURNS_TWICE = re.compile(r"_*((sig)?setjmp|vfork|getcontext|savectx)")
@@ -35,7 +35,8 @@ class Callees:
         if flags is None or (ordering.owed and flags & EVENTFUL):
             ordering.settle("a call")
         else:
-            ordering.last_stores = None if flags & EVENTFUL else ordering.last_stores
+            if flags & EVENTFUL:
+                ordering.last_stores, ordering.window = None, frozenset()
             ordering.flags = flags | ordering.flags & EVENTFUL
             ordering.fresh.clear()
         returns_twice = bool(_RETURNS_TWICE.fullmatch(self._original.callee_name(address)))
@@ -70,6 +71,17 @@ class _CalleeWalker(Walker):
         state.ordering.flags, self._top = flags, state.registers[RSP]
         self.walk(Cursor(address, address, state))
         return self._flags
+
+    def _run_old(self, cursor: Cursor, at: int, instruction: DecodedInstruction) -> None:
+        super()._run_old(cursor, at, self._as_patched(instruction, cursor))
+
+    def _run_new(self, cursor: Cursor, at: int, instruction: DecodedInstruction) -> None:
+        super()._run_new(cursor, at, self._as_patched(instruction, cursor))
+
+    def _as_patched(self, instruction: DecodedInstruction, cursor: Cursor) -> DecodedInstruction:
+        """Under this assumption, the callee's patched form may have only an sfence there."""
+        may_weaken = FENCES_FOR_FLUSHES in cursor.state.ordering.assume
+        return SFENCE if may_weaken and instruction.mnemonic == Mnemonic.MFENCE else instruction
 
     def _branch(self, cursor: Cursor, old: DecodedInstruction, new: DecodedInstruction) -> bool:
         self._labels.add(cursor.old + old.distance)

@@ -6,10 +6,12 @@ from iced_x86 import ConditionCode, Mnemonic
 
 from bento.judging.proof import sequences
 from bento.judging.proof.callees import CHANGED_BY_A_CALL, Callees
+from bento.judging.proof.flush_fences import Place
 from bento.judging.proof.instructions import (
     NONE,
     RETURNING,
     RSP,
+    SFENCE,
     Code,
     ControlFlow,
     DecodedInstruction,
@@ -23,9 +25,7 @@ from bento.judging.proof.scratch import Scratch
 from bento.judging.proof.sequences import R10, R11, Alternative, Sequences
 from bento.judging.proof.values import Base, Value, unknown
 from bento.judging.proof.walker import Cursor, Event, Walker
-from bento.support.assumptions import (
-    PERSISTENT_CACHES,
-)
+from bento.support.assumptions import FENCES_FOR_FLUSHES, PERSISTENT_CACHES
 
 _RAX, _RDI = 0, 7
 _CALLS = (ControlFlow.CALL, ControlFlow.INDIRECT_CALL)
@@ -63,6 +63,17 @@ class CopyWalker(Walker):
         self._detour = detour
         self._has_clwb = has_clwb
         self._old_flushes: set[int] = set()
+        self._flush_fences = around.scratch.flush_fences
+        self._surveyed: set[Place] | None = None  # the mfences met, in a walk that excuses all
+
+    def walk(self, cursor: Cursor) -> None:
+        if FENCES_FOR_FLUSHES in cursor.state.ordering.assume and self._surveyed is None:
+            survey = CopyWalker(self._around, self._callees, self._detour, self._has_clwb)
+            survey._surveyed = mfences = set[Place]()
+            survey.walk(cursor.fork(cursor.old, cursor.new))
+            if all(place in self._flush_fences for place in mfences):
+                return
+        super().walk(cursor)
 
     def change_flags(self, cursor: Cursor) -> None:
         if not self._around.scratch.are_flags_dead(
@@ -73,12 +84,25 @@ class CopyWalker(Walker):
 
     def _run_old(self, cursor: Cursor, at: int, instruction: DecodedInstruction) -> None:
         self._old_flushes.add(instruction.mnemonic)
+        ordering, place = cursor.state.ordering, (at, cursor.returns)
+        if self._surveyed is not None and instruction.is_flush:
+            self._flush_fences.note_flush(ordering)
+        elif self._surveyed is not None and instruction.mnemonic == Mnemonic.MFENCE:
+            self._surveyed.add(place)
+            self._flush_fences.note_mfence(place, ordering)
+            instruction = SFENCE
+        elif FENCES_FOR_FLUSHES in ordering.assume and place in self._flush_fences:
+            instruction = SFENCE
         super()._run_old(cursor, at, instruction)
 
     def _run_new(self, cursor: Cursor, at: int, instruction: DecodedInstruction) -> None:
         if instruction.mnemonic in (Mnemonic.CLWB, Mnemonic.CLFLUSHOPT):
             self._require_cpu(instruction.mnemonic)
         super()._run_new(cursor, at, instruction)
+
+    def _keep_eviction(self, cursor: Cursor) -> None:
+        if self._surveyed is not None:
+            self._flush_fences.note_eviction(cursor.state.ordering)
 
     def _require_cpu(self, mnemonic: int = Mnemonic.CLWB) -> None:
         if not (self._has_clwb or mnemonic in self._old_flushes):

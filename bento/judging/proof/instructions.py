@@ -217,6 +217,7 @@ def _flow(decoded: iced.Instruction, data: bytes) -> ControlFlow:
 
 
 NOTHING = DecodedInstruction(b"")
+SFENCE = DecodedInstruction(bytes.fromhex("0faef8"))
 RET = DecodedInstruction(b"\xc3")
 
 

@@ -134,6 +134,7 @@ class Meeting:
 
     def _meet_orderings(self, merged: Ordering, new: Ordering) -> None:
         merged.flags |= new.flags
+        merged.window |= new.window
         if merged.owed or new.owed:
             if len(new.owed) > _MAX_OWED:
                 raise Unproved(Risk.LIMIT, "too many of its flushes are open at once")
@@ -182,4 +183,4 @@ def _contents(state: PathState) -> tuple[object, ...]:
     ordering = state.ordering
     stores = None if ordering.last_stores is None else set(ordering.last_stores)
     known = (state.registers, state.slots, state.escaped, state.comparison)
-    return *known, ordering.flags, ordering.owed, ordering.fresh, stores
+    return *known, ordering.flags, ordering.window, ordering.owed, ordering.fresh, stores

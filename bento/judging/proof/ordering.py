@@ -86,7 +86,7 @@ Store = tuple[Value, int]
 
 
 class Ordering:
-    __slots__ = ("assume", "flags", "fresh", "last_stores", "owed")
+    __slots__ = ("assume", "flags", "fresh", "last_stores", "owed", "window")
 
     def __init__(self, assume: Assumptions) -> None:
         self.assume = assume
@@ -96,10 +96,12 @@ class Ordering:
         self.owed: dict[Value, Owed] = {}
         # The copy's flushes that still cover a flush of the original.
         self.fresh: dict[Value, Fresh] = {}
+        # What the quiet window may hold so far; only flush_fences.py adds to it.
+        self.window: frozenset[object] = frozenset()
 
     def copy(self) -> "Ordering":
         other = Ordering(self.assume)
-        other.flags, other.last_stores = self.flags, self.last_stores
+        other.flags, other.last_stores, other.window = self.flags, self.last_stores, self.window
         other.owed, other.fresh = self.owed.copy(), self.fresh.copy()
         return other
 
@@ -120,6 +122,7 @@ class Ordering:
                 raise _missing_flush(owed, "a visible store")
         self.flags = self.flags & ~TIMER_LAG | _AFTER_STORE
         self.last_stores = ((address, size),) if always and size else None
+        self.window = frozenset()
         if self.fresh:
             lines = self.fresh if size else ()
             self.fresh = {
@@ -132,13 +135,13 @@ class Ordering:
         absent = DUE | STORES_LAG | STREAMS_LAG | STREAMING
         self._require(absent, "a non-temporal store", only_due=True)
         self.flags = self.flags & ~TIMER_LAG | _AFTER_STORE | STREAMED
-        self.last_stores = None
+        self.last_stores, self.window = None, frozenset()
         self.fresh.clear()
 
     def locked(self) -> None:
         self._require(0, "a locked instruction")
         self.mfence()
-        self.flags |= OVERWRITTEN
+        self.flags, self.window = self.flags | OVERWRITTEN, frozenset()
         self.fresh.clear()
 
     def read_clock(self) -> None:
@@ -147,12 +150,12 @@ class Ordering:
 
     @property
     def is_settled(self) -> bool:
-        return not (self.owed or self.flags & _UNSETTLED)
+        return not (self.owed or self.window or self.flags & _UNSETTLED)
 
     def settle(self, event: str) -> None:
         """Code that may do anything comes next, and may have done anything when this goes on."""
         self._require(_UNSETTLED, event)
-        self.flags, self.last_stores = UNKNOWN_PAST, None
+        self.flags, self.last_stores, self.window = UNKNOWN_PAST, None, frozenset()
         self.fresh.clear()
 
     # What only the original does.

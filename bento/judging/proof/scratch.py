@@ -6,6 +6,7 @@ from functools import cache, cached_property
 
 from iced_x86 import Mnemonic, OpAccess, OpKind, Register, RflagsBits
 
+from bento.judging.proof.flush_fences import FlushFences
 from bento.judging.proof.instructions import (
     INFO,
     RSP,
@@ -34,6 +35,7 @@ _MAX_STEPS, _MAX_CALLS = 40_000, 10
 class Scratch:
     def __init__(self, original: Original) -> None:
         self._original, self._code = original, original.code
+        self.flush_fences = FlushFences()
         self._may_keep_r11 = cache(self._find_whether_r11_is_kept)
         self._dead: set[tuple[int, tuple[int, ...], range, int]] = set()
 

@@ -23,6 +23,7 @@ from bento.judging.proof.values import next_serial
 _MAX_SILENT = 20_000
 _SHOWN_STEPS = 200
 _SKIPPED = (ControlFlow.NOP, ControlFlow.JUMP)
+_EVICTING = (Mnemonic.CLFLUSH, Mnemonic.CLFLUSHOPT)
 _Key = tuple[int, int, tuple[int, ...], object]
 # The last step, and the trail before it.
 _Trail = tuple[int, int, "_Trail"] | None
@@ -166,6 +167,10 @@ class Walker:
         old, done = self._old, 0
         for at in theirs:
             instruction, twin = old[at], None
+            if instruction.mnemonic in _EVICTING and any(
+                instruction.does_the_same(at, other, other_at) for other_at, other, _ in ours
+            ):
+                self._keep_eviction(cursor)
             for index in range(done, len(ours) if instruction.mnemonic == Mnemonic.CLFLUSH else 0):
                 if instruction.does_the_same(at, ours[index][1], ours[index][0]):
                     twin = index
@@ -261,6 +266,9 @@ class Walker:
 
     def _has_stack(self, cursor: Cursor) -> bool:
         return cursor.state.registers[RSP][0].is_frame
+
+    def _keep_eviction(self, cursor: Cursor) -> None:
+        """Both sides run a flush that evicts its line."""
 
     def _silent_sequence(self, cursor: Cursor) -> Event | None:
         """Passes a sequence that only flushes or fences, and returns what it does."""

@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 
 import bento
-from bento.binary.elf import abi, load_image, read_record
+from bento.binary.elf import abi, load_image
 from tests import tools
+from tests.judging.proof.pairs import CLWB, FULL, MFENCE, NOP, SFENCE, patched_function, tamper
 from tests.rewriting.rewriter.building import assembly_file, function
 
 BODY = """mov [rsi], rdx; mov eax, 7; clflush [rdi]; mov [rsi+64], rdx; mfence; mov rcx, [rsi+128]
 test rcx, rcx; jz 1f; clflush [rdi+64]; add eax, 2; 1: ret"""
-SFENCE, MFENCE, NOP, CLWB, FULL = "0faef8", "0faef0", "0f1f00", "660fae37", "f0830c2400"
 DELAYED = """mov [rsi], rdx; mfence; rdtsc; clflush [rdi]; 1: rdtsc; cmp eax, ecx; jb 1b; mfence
 xor eax, eax; ret"""
 STREAMED = "movntdq [rsi+16], xmm1; clflush [rdi]; sfence; xor eax, eax; ret"
@@ -22,23 +22,7 @@ MOVNTDQ, MOVDQA = "660fe74e10", "660f7f4e10"
 
 @pytest.fixture
 def pair(tmp_path, request):
-    body = getattr(request, "param", BODY)
-    text = function("commit", body) + ".globl main\n" + function("main", "xor eax, eax; ret")
-    program = tools.compile_program(tmp_path / "main", assembly_file(tmp_path / "main.s", text))
-    return program, bento.patch(program).output
-
-
-def tamper(output, old, new, occurrence=0):
-    image, old = load_image(output), bytes.fromhex(old)
-    (start, size), data = read_record(image).functions[0].code, bytearray(image.data)
-    places = [
-        at
-        for at in range(image.offset_of(start), image.offset_of(start) + size)
-        if data.startswith(old, at)
-    ]
-    data[places[occurrence] : places[occurrence] + len(old)] = bytes.fromhex(new)
-    output.unlink()
-    output.write_bytes(data)
+    return patched_function(tmp_path, getattr(request, "param", BODY))
 
 
 def test_bentos_output_is_proved(pair):
