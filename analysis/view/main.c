@@ -201,11 +201,13 @@ int main(int argc, char **argv) {
     bool waits_for_all = false, is_tracer = false;
     mode_t mask = umask(0);
     optind = 2;
-    for (int option; (option = getopt(argc, argv, "+atd:p:r:m:")) != -1;) {
+    for (int option; (option = getopt(argc, argv, "+atw:d:p:r:m:")) != -1;) {
         waits_for_all |= option == 'a';
         is_tracer |= option == 't';
         if (option == 'd')
             reopen_privately(atoi(optarg));
+        else if (option == 'w')
+            view.writable[0] = optarg;
         else if (option == 'p')
             view.pins = atoi(optarg);
         else if (option == 'r')

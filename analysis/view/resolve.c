@@ -14,6 +14,8 @@ static const char *under(const char *path, const char *folder) {
 const char *behind_private(const char *path) { return under(path, view.files_path); }
 
 static bool is_system(const char *path) {
+    if (view.writable[0] && under(path, view.writable[0]))
+        return true;
     return under(path, "/proc") || under(path, "/sys") || under(path, "/dev/mqueue");
 }
 

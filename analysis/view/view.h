@@ -31,6 +31,7 @@ enum pin { PIN_RANDOM = 1, PIN_TIME = 2, PIN_PID = 4 };
 extern struct view {
     int folder, files, hidden, links, listener;
     char files_path[PATH_MAX];
+    const char *writable[8];
     pid_t tracer; /* is in the view, but has nothing pinned */
     unsigned pins;
     int64_t real_time, monotonic_time; /* where the pinned clocks start, in nanoseconds */

@@ -63,6 +63,10 @@ class Process:
         self._handle = os.pidfd_open(self._child.pid)
         self._timed_out = False
 
+    def fileno(self) -> int:
+        """Becomes readable when the command has ended."""
+        return self._handle
+
     def has_ended(self, patience: float | None = 0) -> bool:
         patience = patience and min(patience, _LONGEST_WAIT)
         return bool(select.select([self._handle], [], [], patience)[0])
@@ -130,6 +134,7 @@ def _in_view(launch: Launch, exec_: Exec, inherited: list[int], is_tracer: bool)
     assert launch.view is not None
     supervisor = str(shipped("analysis/bento-view"))
     words = [supervisor, str(launch.view.folder), *["-t"] * is_tracer]
+    words += (f"-w{folder}" for folder in launch.view.writable)
     words += ["-a"] * (launch.server is not None)
     # Standard input, too, may be a file that is open for writing.
     words += (f"-d{descriptor}" for descriptor in [*inherited, *[0] * (launch.stdin is None)])

@@ -2,13 +2,14 @@
 
 import os
 import shutil
-import tempfile
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import TracebackType
 
 from bento.support.errors import BentoError
 from bento.support.files import StrPath
+from bento.support.scratch import remove_tree, scratch_folder
 from bento.support.sparse import copy_file
 
 _PARTS = ("files", "hidden", "links")
@@ -18,12 +19,11 @@ _REPORT_SIZE = 8192
 class View:
     """A command in it sees its usual paths, and its writes go to a temporary folder."""
 
-    def __init__(self, parent: StrPath | None = None) -> None:
-        try:
-            self.folder = Path(tempfile.mkdtemp(prefix="bento-view-", dir=parent)).resolve()
-        except OSError as error:
-            where = parent or tempfile.gettempdir()
-            raise BentoError(f"cannot make a folder in {where}: {error.strerror}") from error
+    def __init__(self, parent: StrPath | None = None, writable: Sequence[StrPath] = ()) -> None:
+        """`writable` are folders of bento's own, which a command changes in place."""
+        self._cleanup = ExitStack()
+        self.folder = self._cleanup.enter_context(scratch_folder(parent))
+        self.writable = [os.path.realpath(folder) for folder in writable]
         self.builds: dict[str, str] = {}  # the file that stands at each swapped path
         self._files = f"{self.folder}/files"
         self._prepare()
@@ -34,7 +34,14 @@ class View:
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        _remove(self.folder)
+        self.close()
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def withheld(self) -> list[str]:
+        """The system calls that commands asked for, and that answered ENOSYS."""
+        return sorted(mark.name.partition("-")[2] for mark in self.folder.glob("withheld-*"))
 
     def private_path(self, path: StrPath) -> Path:
         """Where the view's own entry for a path lies. The command finds a file put there."""
@@ -114,7 +121,7 @@ class View:
                 (self.folder / part).mkdir()
             (self.folder / "stopped").write_bytes(bytes(_REPORT_SIZE))
         except OSError as error:
-            _remove(self.folder)
+            self.close()
             raise BentoError(f"cannot write to {self.folder.parent}: {error.strerror}") from error
 
 
@@ -130,18 +137,6 @@ def _empty(folder: str, kept: set[str], above_kept: set[str]) -> None:
         if is_folder and entry.path in above_kept:
             _empty(entry.path, kept, above_kept)
         elif is_folder:
-            _remove(Path(entry.path))
+            remove_tree(Path(entry.path))
         elif entry.path not in kept or entry.is_symlink():
             os.unlink(entry.path)
-
-
-def _remove(folder: Path) -> None:
-    """A command may have left folders that cannot be entered."""
-    shutil.rmtree(folder, ignore_errors=True)
-    if folder.exists():
-        folder.chmod(0o700)
-        for parent, children, _ in os.walk(folder):
-            for child in (Path(parent, name) for name in children):
-                if not child.is_symlink():
-                    child.chmod(0o700)
-        shutil.rmtree(folder)
