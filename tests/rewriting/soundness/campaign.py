@@ -33,6 +33,13 @@ MODES = [
     "clang -O3",
     "gcc -Os",
     "clang -Os",
+    "gcc -Oz",
+    "clang -Oz",
+    "g++ -O2",
+    "clang++ -O2",
+    "g++ -O3 -fno-plt",
+    "g++ -Os",
+    "clang++ -O2 -fbasic-block-sections=all",
     "gcc -O2 -flto -flto-partition=none",
     "clang -O2 -flto -fuse-ld=lld",
     "gcc -O2 -fprofile-use -freorder-blocks-and-partition",
@@ -49,7 +56,7 @@ MODES = [
     "gcc -Og -fno-asynchronous-unwind-tables",
 ]
 _ASSUMPTIONS = [(), (), (), building.ALONE, building.LINE_ORDER]
-_CPUS = ["intel", "intel", "intel", "amd", "any"]
+_CPUS = ["intel", "intel", "amd", "any", "any"]
 _INPUTS = 3
 _ABOUT_THE_PROOF = re.compile("not proved that way")
 
@@ -62,7 +69,7 @@ def _random_samples(rng, source):
 
 def compile_random(rng, mode, folder, stepper, inputs):
     splits = any(flag in mode for flag in ("-fprofile", "-fbasic-block-sections"))
-    source = random_source(rng, label_distances=not splits)
+    source = random_source(rng, label_distances=not splits, throws="++" in mode)
     (folder / "main.c").write_text(source)
     command = mode.split()
     command += rng.choice([[], [], ["-fno-pie", "-no-pie"]])

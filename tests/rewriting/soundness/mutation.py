@@ -1,4 +1,4 @@
-"""Breaks one condition at a time, in control flow, facts and rules, and patches random programs.
+"""Breaks one condition or one piece of machine code at a time, and patches random programs.
 
     python -m tests.rewriting.soundness.mutation 100
 
@@ -24,6 +24,7 @@ from tests.rewriting.soundness import campaign, checking
 from tests.tools import ROOT
 
 FOLDERS = ["binary/flow", "binary/facts", "rewriting/rules", "rewriting/plan"]
+FOLDERS += ["rewriting/backends", "rewriting/output"]
 OUTCOMES = ["no effect", "still right", "refused by the proof", "bento stopped", "ESCAPED"]
 INPUTS = (0x9E3779B97F4A7C00, 0x61C8864680B583F8, 0xD1B54A32D192ED2B)
 SECONDS = 40
@@ -37,23 +38,53 @@ def conditions(tree):
             yield from ((node, "values", index) for index in range(len(node.values)))
 
 
+def machine_code(tree):
+    """The literals that hold bytes, as such or in hexadecimal."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Constant) and isinstance(node.value, bytes) and node.value:
+            yield node
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "fromhex":
+            yield from (text for text in node.args if isinstance(text, ast.Constant))
+
+
 def mutants():
+    """A value is the truth that a condition gets, or "flipped" for one bit of machine code."""
     for path in sorted(p for folder in FOLDERS for p in (ROOT / "bento" / folder).glob("*.py")):
-        for number, (node, *_) in enumerate(conditions(ast.parse(path.read_text()))):
+        if path.name == "e9patch.py":  # its output is not proved
+            continue
+        tree = ast.parse(path.read_text())
+        for number, (node, *_) in enumerate(conditions(tree)):
             values = (
                 [isinstance(node.op, ast.And)] if isinstance(node, ast.BoolOp) else [False, True]
             )
             yield from ((path, node.lineno, number, value) for value in values)
+        for number, node in enumerate(machine_code(tree) if path.parent.name == "backends" else ()):
+            yield path, node.lineno, number, "flipped"
 
 
-def install(path, number, value):
-    """Has the next import of `path` load it with one condition replaced by a constant."""
-    tree, get_code = ast.parse(path.read_text()), SourceFileLoader.get_code
+def break_condition(tree, number, value):
     node, field, index = list(conditions(tree))[number]
     if index is None:
         setattr(node, field, ast.Constant(value))
     else:
         node.values[index] = ast.Constant(value)
+
+
+def flip_bit(tree, number):
+    node, rng = list(machine_code(tree))[number], random.Random(number)
+    is_text = isinstance(node.value, str)
+    code = bytearray.fromhex(node.value) if is_text else bytearray(node.value)
+    code[rng.randrange(len(code))] ^= 1 << rng.randrange(8)
+    node.value = code.hex() if is_text else bytes(code)
+
+
+def install(path, number, value):
+    """Has the next import of `path` load its mutant."""
+    tree, get_code = ast.parse(path.read_text()), SourceFileLoader.get_code
+    if value == "flipped":
+        flip_bit(tree, number)
+    else:
+        break_condition(tree, number, value)
     code = compile(ast.fix_missing_locations(tree), path, "exec")
     SourceFileLoader.get_code = lambda self, name: (
         code if Path(self.path) == path else get_code(self, name)

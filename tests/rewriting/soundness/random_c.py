@@ -1,4 +1,4 @@
-"""Generates small random C programs for the stepper.
+"""Generates small random C and C++ programs for the stepper.
 
 Every address stays in the pool, every loop is bounded, and no result depends on where code lies.
 The variable `bits` decides the branches.
@@ -7,6 +7,38 @@ The variable `bits` decides the branches.
 _FLUSHES = ["CLFLUSH"] * 8 + ["CLFLUSHOPT", "CLWB"]
 _FENCES = ["MFENCE();", "MFENCE();", "SFENCE();"]
 _LINKAGES = ["static UNUSED", "static UNUSED NOINLINE", "static UNUSED NOINLINE", "NOINLINE"]
+_STRIDES = [1, 4, 8, 16, 24, 32, 32, 48, 64, 64, 64, 96, 128]
+
+
+def _loop_over(rng, start, size):
+    """Flushes within `size` bytes at `start`, or their lines, in some form that people write."""
+    step, flush = rng.choice(_STRIDES), rng.choice(_FLUSHES)
+    down = f"for (char *p = e - 1; p >= s; p -= {step})"
+    loop = rng.choice(
+        [
+            f"for (char *p = s; p < e; p += {step}) {flush}(p);",
+            f"for (char *p = s; p < e; p += {step}) {flush}(p);",
+            f"for (char *p = s; p <= e - 1; p += {step}) {flush}(p);",
+            f"for (char *p = s; p < e; p += {step}) {flush}(p); if (n) {flush}(e - 1);",
+            f"for (char *p = (char *)((word)s & -64); p < e; p += {step}) {flush}(p);",
+            f"for (char *p = s; p != s + n / {step} * {step}; p += {step}) {flush}(p);",
+            f"for (char *p = s; p + {step} <= e;) {{ p += {step}; {flush}(p - 1); }}",
+            f"for (; s + {step} < e; s += {step}) {{ {flush}(s); {flush}(s + {step}); }}",
+            f"for (word i = 0; i < n; i += {step}) {flush}(s + i);",
+            f"for (int i = 0; i < (int)n; i += {step}) {flush}(&s[i]);",
+            f"for (word i = 0; i < n / {step}; i++) {flush}(s + i * {step});",
+            f"for (word i = n / {step}; i--;) {flush}(s + i * {step});",
+            f"for (long i = n - 1; i >= 0; i -= {step}) {flush}(s + i);",
+            f"for (long left = n; left > 0; left -= {step}, s += {step}) {flush}(s);",
+            f"if (n) do {{ {flush}(s); s += {step}; }} while (s < e);",
+            f"{down} {flush}(p);",
+            f"{down} {{ {flush}(p); {rng.choice(_FENCES)} }}",
+            f"for (char *p = s; p < e; p += {step}) {{ *p += 1; {flush}(p); }}",
+            f"for (char *p = s; p < e; p += {step}) if (*p & 1) {flush}(p);",
+            f"for (char *p = s; p < e && (*p & 7); p += {step}) {flush}(p);",
+        ]
+    )
+    return f"{{ word n = {size}; char *s = {start}, *e = s + n; {loop} }}"
 
 
 def _helper_body(rng, earlier):
@@ -21,6 +53,8 @@ def _helper_body(rng, earlier):
         f"MFENCE(); {lines} MFENCE();",
         f"for (word i = 0; i < size; i += 64) {flush}(start + i); {fence}",
         f"if (size > 8) {{ {fence} }} {flush}(start); if (size > 8) {{ {fence} }}",
+        _loop_over(rng, "start", "size"),
+        f"{_loop_over(rng, 'start', 'size')} {fence}",
         f"AT(start) += size; {flush}(start);",
         f"{lines} shared[8]++;",
         f"if (shared[1] & 1) return; {lines}",
@@ -34,10 +68,10 @@ def _helper_body(rng, earlier):
 
 
 class _Function:
-    def __init__(self, rng, helpers, callees, label_distances):
+    def __init__(self, rng, helpers, callees, label_distances, throws):
         self.rng, self.helpers, self.callees = rng, helpers, callees
-        self.label_distances = label_distances
-        self.locals = [f"v{n}" for n in range(rng.choice([2, 2, 3, 4, 8, 24]))]
+        self.label_distances, self.throws = label_distances, throws
+        self.locals = [f"v{n}" for n in range(rng.choice([2, 2, 3, 4, 8, 11, 13, 24]))]
         self.places = [(rng.choice(["pm", "pm", "near", "far"]), 0), ("pm", rng.choice([56, 192]))]
         self.names = 0
         self.recovers = False
@@ -45,7 +79,7 @@ class _Function:
     def body(self, outermost):
         """Only the outermost function lets an address escape, so that it never dangles."""
         rng = self.rng
-        self.recovers = outermost and rng.random() < 0.2
+        self.recovers = outermost and not self.throws and rng.random() < 0.2
         kind = "volatile word" if self.recovers else "word"
         lines = [f"{kind} bits = input;", "word slots[4] = {input, 1, 0, 3};"]
         lines += [f"{kind} {name} = input * {2 * n + 3};" for n, name in enumerate(self.locals)]
@@ -84,7 +118,9 @@ class _Function:
     def block(self, length, depth):
         simple = [(self.store, 3), (self.flush, 3), (self.fence, 2), (self.compute, 2)]
         simple += [(self.idiom, 4), (self.call, 4), (self.copy, 1), (self.flush_loop, 1)]
-        nested = [(self.branch, 3), (self.loop, 2), (self.switch, 1.2), (self.computed_goto, 0.6)]
+        simple += [(self.loop_at_an_edge, 3), (self.under_pressure, 2)]
+        nested = [(self.branch, 3), (self.loop, 2), (self.switch, 1.2)]
+        nested += [(self.try_block, 5) if self.throws else (self.computed_goto, 0.6)]
         nested += [(self.rare_branch, 1.5), (self.leave, 1.5 if self.recovers else 0.4)]
         choices = simple + [(lambda make=make: make(depth - 1), n) for make, n in nested if depth]
         makers, weights = zip(*choices, strict=True)
@@ -133,6 +169,44 @@ class _Function:
     def flush_loop(self):
         flush = self.rng.choice(_FLUSHES)
         return f"EACH_LINE(line, {self.address()}, {self.size()}) {flush}(line);"
+
+    def loop_at_an_edge(self):
+        """A flush one line too far then faults."""
+        size = self.rng.choice([self.size(), f"({self.local()} & 0xbf)", "96", "128"])
+        start = self.rng.choice(["POOL_START(pm)", "POOL_END(pm) - n", "POOL_END(pm) - n", "near"])
+        fence = self.rng.choice(["", *_FENCES])
+        return f"{self.store()} {_loop_over(self.rng, start, size)} {fence}"
+
+    def under_pressure(self):
+        """Values stay in registers across the flushes, as many as the compiler dares."""
+        kept = ", ".join(f'"+r"({name})' for name in self.locals[:11])
+        hold = "" if self.recovers else f'__asm__ volatile("" : {kept});'
+        first, second = self.address(), self.address()
+        middle = self.rng.choice(
+            [
+                self.idiom(),
+                self.call(),
+                f"AT({first}) = 1; keeping({first}, {second});",
+                f"if ({self.choice(2)}) {{ rare(1); {hold} {self.idiom()} }}",
+            ]
+        )
+        return f"{hold} {middle} {hold}"
+
+    def try_block(self, depth):
+        """gcc moves the arms that throw, and the landing pads, to a cold part."""
+        throws = [f"THROW({self.local()});", f"throw_if_odd({self.local()}); break;", "break;"]
+        arms = [
+            f"case {value}: {{ {self.rng.choice([self.store, self.flush, str])()} "
+            f"{self.rng.choice(throws)} }}"
+            for value in range(self.rng.choice([3, 6, 7]))
+        ]
+        guard = self.rng.choice(["", f"persists_on_exit guard{{{self.address()}}};"])
+        body = f"{guard} {self.idiom()} switch ({self.choice(8)}) {{ {' '.join(arms)} }}"
+        return (
+            f"{{ bool caught = false; try {{ {body} {self.block(1, 0)} }} "
+            f"catch (word thrown) {{ {self.local()} += thrown; caught = true; }} "
+            f"if (caught) {{ step_again(); {self.block(1, depth)} }} }}"
+        )
 
     def call(self):
         if self.callees and self.rng.random() < 0.4:
@@ -196,8 +270,9 @@ class _Function:
         return f"{{ {self.flush()} {jump} {arms} }}"
 
 
-def random_source(rng, label_distances):
-    """`label_distances` is false where two labels of a function may lie in different sections."""
+def random_source(rng, label_distances, throws):
+    """`label_distances` is false where two labels of a function may lie in different sections.
+    A program that `throws` is C++."""
     helpers, callees, parts = [], [], ['#include "random.h"']
     for number in range(rng.randint(1, 3)):
         head = f"{rng.choice(_LINKAGES)} void helper{number}(UNUSED char *start, UNUSED word size)"
@@ -205,10 +280,14 @@ def random_source(rng, label_distances):
         helpers.append(f"helper{number}")
     parts.append(f"static helper *const helpers[] UNUSED = {{{', '.join(helpers)}}};")
     parts.append(f"helper *chosen = {rng.choice(helpers)};")
+    parts.append(
+        "static UNUSED NOINLINE KEEPS_REGISTERS void keeping(char *one, char *other) "
+        f"{{ CLFLUSH(one); CLFLUSH(other); {rng.choice(['', *_FENCES])} }}"
+    )
     if rng.random() < 0.3:
         head = f"{rng.choice(_LINKAGES)} long inner(char *pm, word input, char *near, char *far)"
-        body = _Function(rng, helpers, [], label_distances).body(outermost=False)
+        body = _Function(rng, helpers, [], label_distances, throws).body(outermost=False)
         parts.append(f"{head} {{\n{body}\n}}")
         callees.append("inner")
-    body = _Function(rng, helpers, callees, label_distances).body(outermost=True)
+    body = _Function(rng, helpers, callees, label_distances, throws).body(outermost=True)
     return "\n".join([*parts, f"CASE(outer) {{\n{body}\n}}\n"])
