@@ -13,6 +13,7 @@ _KINDS = {"persist": Kind.CLFLUSH, "flush": Kind.CLWB, "drain": Kind.SFENCE}
 _FUNCTIONS = {
     f"{library}_{verb}": kind for library in ("pmem", "pmemobj") for verb, kind in _KINDS.items()
 }
+REPLICATES = "it also copies the range to the pool's replicas, if there are any"
 
 
 class PmdkCall(NamedTuple):
@@ -20,6 +21,11 @@ class PmdkCall(NamedTuple):
     name: str
     kind: Kind
     flush_slot: int | None  # of the library's flush function, if the binary imports it
+
+    @property
+    def replicates(self) -> bool:
+        """libpmemobj's flush also copies the range to each replica that a pool may ever have."""
+        return self.name in ("pmemobj_flush", "pmemobj_persist")
 
 
 def library_calls(

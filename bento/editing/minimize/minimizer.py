@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from bento.binary.elf import load_image, read_record
 from bento.binary.flow import Program
-from bento.editing.minimize.library_calls import PmdkCall, library_calls
+from bento.editing.minimize.library_calls import REPLICATES, PmdkCall, library_calls
 from bento.editing.minimize.result import MinimizedSite, MinimizeResult
 from bento.editing.minimize.search import Candidate, Choices, Decisions, Search, Subject
 from bento.editing.minimize.sites import kind_of, orders_threads, write_edited
@@ -30,6 +30,7 @@ from bento.judging.crash import (
 from bento.judging.findings.binaries import Binary
 from bento.judging.findings.places import Place
 from bento.running.events import FENCES, FLUSHES, Kind
+from bento.support.assumptions import SINGLE_THREADED
 from bento.support.errors import BentoError
 from bento.support.files import StrPath
 
@@ -98,6 +99,9 @@ class Minimizer:
                     "PMDK's: if a library holds them, minimize that library"
                 )
             fixed = self._fixed_sites(program, workloads, executed, skipped)
+            for at, call in calls.items():
+                if call.replicates and call.kind != Kind.CLFLUSH:
+                    fixed.setdefault(at, REPLICATES)
             decisions = self._search_and_write(program, calls, workloads, executed, fixed, output)
             result.sites = self._report(program, calls, workloads, executed, fixed, decisions)
         result.executed_flushes_before, result.executed_fences_before = _totals(before)
@@ -119,13 +123,13 @@ class Minimizer:
                 fixed[site.address] = "no workload executed it"
             elif origin in skipped:
                 fixed[site.address] = f"patch skips it: {skipped[origin]}"
-            elif orders_threads(program, site) and "single-threaded" not in self.result.assume:
+            elif orders_threads(site) and SINGLE_THREADED not in self.result.assume:
                 fixed[site.address] = "it orders threads; see --assume single-threaded"
         for subject in workloads:
             run = subject.oracle.recording
             for address, sites in _sites_by_address(subject).items():
                 numbers = {site for site, _ in sites}
-                if numbers & run.after_streaming and "single-threaded" not in self.result.assume:
+                if numbers & run.after_streaming and SINGLE_THREADED not in self.result.assume:
                     fixed.setdefault(
                         address, "it orders non-temporal stores; see --assume single-threaded"
                     )
@@ -148,11 +152,13 @@ class Minimizer:
         while True:
             kinds = _kinds(program, calls).items()
             candidates = [
-                Candidate(at, kind, executed[at]) for at, kind in kinds if at not in fixed
+                Candidate(at, kind, executed[at], not (at in calls and calls[at].replicates))
+                for at, kind in kinds
+                if at not in fixed
             ]
             decisions = search.run(candidates, self.progress)
             if decisions.inherent:
-                index, state = decisions.inherent
+                index, state, _ = decisions.inherent
                 folder = new_folder(self.keep or default_folder())
                 self._fail("patched", self._explain(workloads[index], {}, state, folder))
             failed = write_edited(
@@ -185,9 +191,11 @@ class Minimizer:
             workload = needed_by = None
             if objection := decisions.objections.get(address):
                 workload, folder = objection.workload, new_folder(self.keep) if self.keep else None
-                choices = {**decisions.edits, address: None}
+                choices = {**decisions.edits, address: objection.form}
                 needed_by = self._explain(workloads[workload], choices, objection.state, folder)
             action, reason = decisions.outcome(address, kinds[address], address in calls)
+            if action == "weakened" and address in calls and calls[address].replicates:
+                reason = f"a flush is enough, and must stay: {REPLICATES}"
             return MinimizedSite(
                 calls[address].name if address in calls else kinds[address].name.lower(),
                 place,

@@ -28,6 +28,7 @@ class Candidate(NamedTuple):
     address: int
     kind: Kind
     executed: int
+    may_go: bool = True  # or else it can only be weakened
 
 
 class Subject(NamedTuple):
@@ -52,6 +53,7 @@ class Subject(NamedTuple):
 class Objection(NamedTuple):
     workload: int
     state: State
+    form: Kind | None = None  # of the site, in the edit that was refused
 
 
 @dataclass
@@ -104,16 +106,16 @@ class Search:
     ) -> Decisions:
         decisions = Decisions()
         budget = -(-self._budget // _CANDIDATE_SHARE)
-        for done, (address, kind, _) in enumerate(candidates):
+        for done, (address, kind, _, may_go) in enumerate(candidates):
             if progress:
                 progress(done, len(candidates) + 1)
-            for form in (None, _WEAKER[kind]) if kind in _WEAKER else (None,):
+            for form in [None] * may_go + ([_WEAKER[kind]] if kind in _WEAKER else []):
                 edited = self._timelines({**decisions.edits, address: form})
                 answer = self._known_objection(edited) or self._try(edited, budget, current)
                 if self._known_objection(current):
                     raise _Refuted
                 if isinstance(answer, Objection):
-                    decisions.objections[address] = answer
+                    decisions.objections[address] = answer._replace(form=form)
                 elif not any(c.states for c in answer) and _at_exit(edited) > _at_exit(current):
                     decisions.final.add(address)
                 else:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from bento.binary.elf import read_record
+from bento.binary.facts.semantics import Effect, semantics_of
 from bento.binary.flow import CodeSite, Program
 from bento.editing.edits import Edit, apply_edits
 from bento.editing.minimize.library_calls import PmdkCall
@@ -18,19 +19,16 @@ CAVEAT = (
     "it is tested and not proved: other inputs may need what was removed."
 )
 
-_LOCK_PREFIX = b"\xf0"
-
 
 def kind_of(site: CodeSite) -> Kind:
     return Kind[site.kind.name]
 
 
-def orders_threads(program: Program, site: CodeSite) -> bool:
+def orders_threads(site: CodeSite) -> bool:
     """An mfence, or the sfence and locked no-op that stand for one."""
-    following = program.image.read(site.address + site.length, 1)
-    return kind_of(site) == Kind.MFENCE or (
-        kind_of(site) == Kind.SFENCE and following == _LOCK_PREFIX
-    )
+    following = site.home.instructions.get(site.address + site.length)
+    is_locked = following is not None and semantics_of(following.data).effect is Effect.LOCKED
+    return kind_of(site) == Kind.MFENCE or (kind_of(site) == Kind.SFENCE and is_locked)
 
 
 def write_edited(

@@ -136,3 +136,23 @@ def test_the_pool_is_not_taken_for_the_output(program):
     with pytest.raises(bento.BentoError, match="also an input"):
         bento.minimize(path, "pool", [path, "check", "{}"], [["append", "pool"]])
     assert not os.listdir()
+
+
+def test_a_call_that_feeds_replicas_stays_though_the_workload_has_none(program, monkeypatch):
+    monkeypatch.setenv("PMEM_IS_PMEM_FORCE", "1")
+    path = program("replicated", "-Wl,--no-as-needed", "-lpmemobj")
+    tools.run("pmempool", "create", "obj", "pool")
+    tools.run(path, "pool", input="")
+    Path("script").write_text("get\nset\nget\n")
+    result = bento.minimize(path, "out", None, [["pool"]], script="script", budget=40)
+    flushes = [site for site in result.sites if site.kind == "pmemobj_flush"]
+    assert [(site.action, "replicas" in site.reason) for site in flushes] == [("kept", True)] * 2
+    drains = sorted(site.action for site in result.sites if site.kind == "pmemobj_drain")
+    assert drains == ["kept", "removed"]
+    here = Path.cwd()
+    Path("set").write_text(f"PMEMPOOLSET\n8M {here}/primary\nREPLICA\n8M {here}/replica\n")
+    tools.run("pmempool", "create", "obj", "set")
+    tools.run("./out", "set", input="set\n")
+    Path("primary").unlink()
+    tools.run("pmempool", "sync", "set")
+    assert tools.run(path, "set", input="get\n").stdout == "key 11 value 22\n"

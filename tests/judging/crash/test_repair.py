@@ -65,3 +65,11 @@ def test_with_a_checker(program, bug):
         path, "out", ["run", "pool", bug, "3"], checker=[path, "check", "{}"], budget=200
     )
     assert result.passed and result.edits, result.to_json()
+
+
+@pytest.mark.parametrize("command", ["repair", "minimize"])
+def test_a_go_program_is_refused_as_by_patch(program, script, command):
+    tools.run("objcopy", "--add-section", f".go.buildinfo={script}", program("shelf"), "go")
+    words = command, "go", "-o", "out", "--script", script, "--", "pool", "late-value"
+    assert "Go program" in tools.bento(*words, status=2).stderr
+    assert not Path("out").exists()
