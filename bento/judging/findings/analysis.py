@@ -33,7 +33,8 @@ _LEADING = (
     "It has no write-back to wait for, so it costs little, and it is not counted as redundant."
 )
 _PERSISTENT_CACHES = (
-    "The program was patched with `--assume persistent-caches`, so a store needs no flush here."
+    "The program was patched with `--assume persistent-caches`, so a store needs no flush here. "
+    "No fence counts as redundant, since the flush that it served may have been removed."
 )
 _NO_STORES = (
     "Stores were not recorded, so data that is never flushed does not show. "

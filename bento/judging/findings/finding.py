@@ -8,6 +8,7 @@ from typing import Any
 from bento.judging.findings import catalog
 from bento.judging.findings.places import CallPath, Place
 from bento.judging.findings.sites import SiteRow
+from bento.support.names import short_name
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +54,8 @@ class Finding:
         yield f"at {self.origin}"
         if len(self.origin.frames) > 1:
             chain = (
-                f"{f.function} ({os.path.basename(f.file)}:{f.line})" for f in self.origin.frames
+                f"{short_name(f.function)} ({os.path.basename(f.file)}:{f.line})"
+                for f in self.origin.frames
             )
             yield f"inlined: {' in '.join(chain)}"
         if len(self.path.places) > 1:

@@ -11,20 +11,18 @@ from bento.judging.findings.arrays import (
     run_starts,
     spread,
 )
+from bento.judging.findings.sparse_array import SparseArray
 from bento.running.events import Batch, Kind
 
-_PAGE_LINES = 64
 _DIRTY = 0  # or never flushed
+_SITE_BITS = 32
+_SITE_MASK = (1 << _SITE_BITS) - 1
 
 
 class LineHistory:
-    """Eight bytes for each line of each page that the run touches."""
-
     def __init__(self) -> None:
-        self._pages: dict[int, int] = {}
-        # The site of the last store, and `_DIRTY` or who has flushed since, and how.
-        self._store_site = np.zeros(0, np.int32)
-        self._flusher = np.zeros(0, np.int32)
+        # `_DIRTY` or who has flushed the line and how, above the site of its last store.
+        self._lines = SparseArray()
 
     def add(self, batch: Batch, flushes: Ints) -> tuple[Mask, Ints]:
         """For each of these flushes: whether it only repeats one, and its line's last store site.
@@ -38,28 +36,24 @@ class LineHistory:
         lines = line_key(batch.mapping[events], batch.offset[events])
         lines[len(flushes) :] += within
         order = np.lexsort((events, lines))
-        events, cells, is_store = events[order], self._cells(lines[order]), order >= len(flushes)
-        first, last = run_starts(cells), run_ends(cells)
+        events, lines, is_store = events[order], lines[order], order >= len(flushes)
+        first, last = run_starts(lines), run_ends(lines)
 
         is_strong = batch.kind[events] == Kind.CLFLUSH.value
         flusher = np.where(is_store, _DIRTY, 2 * (batch.thread[events] + np.int64(1)) + is_strong)
-        earlier = np.where(first, self._flusher[cells], np.roll(flusher, 1))
+        known = np.maximum.accumulate(np.where(is_store | first, np.arange(len(lines)), 0))
+        sites = np.where(is_store, batch.site[events], np.int64(0))
+        latest = known[last]
+        before = self._lines.exchange(
+            lines[last],
+            flusher[last] << _SITE_BITS | sites[latest],
+            kept_bits=np.where(is_store[latest], 0, _SITE_MASK),
+        )
+        earlier = np.roll(flusher, 1)
+        earlier[first] = before >> _SITE_BITS
         is_repeat = (earlier // 2 == flusher // 2) & (earlier >= flusher)
-        known = np.maximum.accumulate(np.where(is_store | first, np.arange(len(cells)), 0))
-        sites = np.where(is_store, batch.site[events], self._store_site[cells])[known]
-        self._flusher[cells[last]], self._store_site[cells[last]] = flusher[last], sites[last]
+        sites[first] = np.where(is_store[first], sites[first], before & _SITE_MASK)
 
         rows = np.empty_like(order)
         rows[order] = np.arange(len(order))
-        return is_repeat[rows[: len(flushes)]], sites[rows[: len(flushes)]].astype(np.int64)
-
-    def _cells(self, ascending: Ints) -> Ints:
-        pages, within = np.divmod(ascending, _PAGE_LINES)
-        starts, known = run_starts(pages), self._pages
-        numbers = [known.setdefault(page, len(known)) for page in pages[starts].tolist()]
-        if len(known) * _PAGE_LINES > len(self._flusher):
-            more = len(known) * _PAGE_LINES * 3 // 2 - len(self._flusher)
-            self._flusher = np.pad(self._flusher, (0, more))
-            self._store_site = np.pad(self._store_site, (0, more))
-        cells: Ints = np.array(numbers, np.int64)[np.cumsum(starts) - 1] * _PAGE_LINES + within
-        return cells
+        return is_repeat[rows[: len(flushes)]], sites[known[rows[: len(flushes)]]]

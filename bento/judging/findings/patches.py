@@ -29,6 +29,12 @@ class Patches:
     def persistent_caches(self) -> bool:
         return any(PERSISTENT_CACHES in record.assume for record in self._records.values())
 
+    @property
+    def has_removed_flushes(self) -> bool:
+        flushes = [kind.name.lower() for kind in FLUSHES]
+        sites = (site for record in self._records.values() for site in record.sites)
+        return any(s.get("action") == "removed" and s.get("kind") in flushes for s in sites)
+
     def covers(self, site: Site) -> bool:
         record = self._records.get(site.module)
         return bool(record and record.moved_at(site.address))

@@ -13,6 +13,7 @@ from bento.judging.findings import libraries
 from bento.judging.findings.binaries import Binary, open_traced
 from bento.running.events import Trace
 from bento.support.errors import BentoError
+from bento.support.names import short_name
 
 _VERB = "p?flush|clflush(?:opt)?|clwb|persist|[sm]?fence|drain|barrier"
 _MENTIONS_PERSISTING = re.compile(_VERB, re.IGNORECASE)
@@ -73,7 +74,7 @@ class Place:
         function, file, line = self.own_frame
         binary = f"{os.path.basename(self.module)}+{self.address:#x}"
         where = f"{os.path.basename(file)}:{line}" if file else binary
-        return f"{function} ({where})" if function else where
+        return f"{short_name(function)} ({where})" if function else where
 
     def to_json(self) -> dict[str, Any]:
         function, file, line = self.own_frame

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from bento.support.names import rust_spelling, short_name
+
 
 @dataclass(frozen=True)
 class Suppression:
@@ -12,10 +14,13 @@ class Suppression:
     reason: str = ""
 
     def covers(self, kind: str, function: str) -> bool:
-        """A C++ function may be named without its parameters."""
-        names = function, function.partition("(")[0] or function
+        """A C++ function may be named without its parameters, or as reports shorten it."""
+        names = [function, function.partition("(")[0] or function, short_name(function)]
+        if self.function.endswith("::h*"):  # A Rust function, with any hash.
+            names.append(f"{function}::h")
+        globs = self.function, rust_spelling(self.function)
         return kind == self.kind and any(
-            name == self.function or fnmatchcase(name, self.function) for name in names
+            name == glob or fnmatchcase(name, glob) for name in names for glob in globs
         )
 
 

@@ -150,7 +150,9 @@ class Tally:
         is_bentos = self._is_bentos[own_slots]
         np.add.at(self.leading, own_slots[idle & is_bentos], 1)
         follows_added = (previous_slots != _NO_SLOT) & self.is_added[previous_slots]
-        redundant[counted] |= idle & ~is_bentos & ~follows_added
+        # With persistent caches, the flush that a fence served is gone from the trace.
+        if not self.patches.persistent_caches:
+            redundant[counted] |= idle & ~is_bentos & ~follows_added
         twice = redundant[counted] & (targets == previous_targets) & (previous_slots != _NO_SLOT)
         np.add.at(self.back_to_back, own_slots[twice], 1)
         self.repeats[own_slots[twice]] = previous_slots[twice]

@@ -4,11 +4,12 @@ import json
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from bento.judging.findings.counts import FENCES, FLUSHES, METRICS, Counts
 from bento.support.errors import BentoError
 from bento.support.files import write_atomically
+from bento.support.names import rust_spelling
 from bento.support.userfiles import read_user_text
 
 SCHEMA = 2
@@ -17,6 +18,7 @@ _SUMS = ("flushes", "fences")
 _UNPERSISTED, _LOSING_SITES = "unpersisted_bytes", "unpersisted_sites"
 
 ByFunction = Mapping[str, Counts]
+_Summable = TypeVar("_Summable", int, Counts)
 
 
 class Baseline(NamedTuple):
@@ -70,7 +72,17 @@ def read_baseline(path: Path) -> Baseline:
         ):
             raise BentoError(f'{path} is damaged: "{title}" is not a table of counts')
     counts = {name: _loaded(path, name, stored) for name, stored in functions.items()}
-    return Baseline(counts, *losses.values())
+    lost, sites = (None if table is None else _respelled(table) for table in losses.values())
+    return Baseline(_respelled(counts), lost, sites)
+
+
+def _respelled(table: Mapping[str, _Summable]) -> dict[str, _Summable]:
+    """A baseline may name each instance of a Rust function by its hash."""
+    merged: dict[str, _Summable] = {}
+    for stored_name, value in table.items():
+        name = rust_spelling(stored_name)
+        merged[name] = merged[name] + value if name in merged else value
+    return merged
 
 
 def refuse_to_replace_other_file(path: Path) -> None:

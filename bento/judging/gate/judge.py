@@ -8,6 +8,7 @@ from bento.judging.findings.counts import METRICS, Counts, change
 from bento.judging.findings.suppression import is_suppressed
 from bento.judging.gate.baseline import Baseline, ByFunction
 from bento.judging.gate.settings import ProjectSettings
+from bento.support.names import short_name
 
 # clwb and sfence are judged only within flushes and fences: moving to them is an improvement.
 _WATCHED = [name for name in METRICS if name not in ("clwb", "sfence")]
@@ -48,18 +49,25 @@ def check_limits(now: ByFunction, settings: ProjectSettings) -> Iterator[Check]:
 
 
 def check_growth(
-    before: ByFunction, now: ByFunction, settings: ProjectSettings, skipped: Container[str] = ()
+    before: ByFunction,
+    now: ByFunction,
+    settings: ProjectSettings,
+    skipped: Container[str] = (),
+    has_removed_flushes: bool = False,
 ) -> Iterator[Check]:
     """Judge each total, and each known function where the total rose at all.
 
     A rebuild that renames or inlines a function moves counts without raising a total, so it
     passes. A small function that doubles cannot hide within a large total's tolerance.
+    Each flush that `bento patch` has removed may leave one fence with nothing to wait for.
     """
     old_totals, new_totals = total(before), total(now)
+    removed = (old_totals - new_totals)["flushes"] if has_removed_flushes else 0
     allowed = f"the tolerance is {float(settings.tolerance):g}%"
     for metric in (name for name in _WATCHED if name not in skipped):
         old, new = old_totals[metric], new_totals[metric]
         message = f"{METRICS[metric]}: {_movement(old, new)}"
+        new -= removed if metric == "redundant_fences" else 0
         if _too_much(old, new, settings):
             blame, culprit = _blame(before, now, metric)
             yield Check("growth", metric, False, f"{message}, and {allowed}{blame}", culprit)
@@ -68,8 +76,9 @@ def check_growth(
         for name in sorted(before.keys() & now.keys()):
             was, became = before[name][metric], now[name][metric]
             if _too_much(was, min(became, was + new - old), settings):
-                message = f"{METRICS[metric]} in {name}: {_movement(was, became)}, and {allowed}"
-                yield Check("growth", f"{metric} in {name}", False, message, name)
+                where = f"in {short_name(name)}"
+                message = f"{METRICS[metric]} {where}: {_movement(was, became)}, and {allowed}"
+                yield Check("growth", f"{metric} {where}", False, message, name)
 
 
 def check_durability(
@@ -112,8 +121,9 @@ def check_durability(
             has_grown = _too_much(excused, new[name], settings)
         if has_grown:
             failed = True
-            message = f"bytes stored and never persisted in {name}: {_movement(was, new[name])}"
-            yield Check("durability", f"unpersisted bytes in {name}", False, message, name)
+            where = f"in {short_name(name)}"
+            message = f"bytes stored and never persisted {where}: {_movement(was, new[name])}"
+            yield Check("durability", f"unpersisted bytes {where}", False, message, name)
     if not failed:
         message = (
             f"bytes stored and never persisted: {_movement(sum(old.values()), sum(new.values()))}"
@@ -133,4 +143,6 @@ def _blame(before: ByFunction, now: ByFunction, metric: str) -> tuple[str, str]:
     growth = Counter({name: counts[metric] for name, counts in now.items()})
     growth -= Counter({name: counts[metric] for name, counts in before.items()})
     worst = growth.most_common(_CULPRITS_SHOWN)
-    return "; " + ", ".join(f"+{count:,} in {name}" for name, count in worst), worst[0][0]
+    return "; " + ", ".join(f"+{count:,} in {short_name(name)}" for name, count in worst), worst[0][
+        0
+    ]

@@ -1,6 +1,5 @@
 """What all commands share: statuses, JSON, colour and progress."""
 
-import json
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -8,7 +7,7 @@ from contextlib import contextmanager
 
 import click
 
-from bento.support.text import printable
+from bento.support.text import json_text, printable
 
 SUCCESS, FINDING, BAD_INPUT = 0, 1, 2
 
@@ -25,7 +24,7 @@ def warn(message: str) -> None:
 
 
 def print_json(document: Mapping[str, object]) -> None:
-    click.echo(json.dumps(document, indent=2))
+    click.echo(json_text(document))
 
 
 @contextmanager

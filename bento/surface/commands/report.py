@@ -1,6 +1,5 @@
 """`bento report`: where a trace's flushes and fences go, and which are wasted."""
 
-import json
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +12,7 @@ from bento.running.events import read_trace
 from bento.support.documents import unknown_name
 from bento.support.errors import BentoError
 from bento.support.files import StrPath, atomic_output
+from bento.support.text import json_text
 from bento.support.userfiles import refuse_to_overwrite
 from bento.surface.reporting.comparison import changed_functions
 from bento.surface.reporting.html import as_html
@@ -84,7 +84,7 @@ class ReportResult:
             case "text":
                 yield as_text(analysis, before, top, bold)
             case "json":
-                yield json.dumps(self.to_json(), indent=2) + "\n"
+                yield json_text(self.to_json()) + "\n"
             case "html":
                 yield as_html(analysis, before)
             case "sarif":

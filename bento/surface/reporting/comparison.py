@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from bento.judging.findings.counts import METRICS, Counts, change
+from bento.support.names import short_name
 
 FUNCTION_METRICS = ("flushes", "fences", "redundant_flushes", "redundant_fences")
 
@@ -47,4 +48,4 @@ def totals_table(before: Counts | None, after: Counts) -> list[list[str]]:
 
 def functions_table(changes: list[FunctionChange]) -> list[list[str]]:
     header = ["changed function", *(METRICS[name] for name in FUNCTION_METRICS)]
-    return [header, *([each.function, *each.cells()] for each in changes)]
+    return [header, *([short_name(each.function), *each.cells()] for each in changes)]

@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 from bento.judging.findings.places import Place
 from bento.judging.gate.baseline import ByFunction
 from bento.judging.gate.judge import RULES, Check, total
+from bento.support.names import short_name
 from bento.support.text import printable
 from bento.surface.reporting.comparison import changed_functions, functions_table, totals_table
 from bento.surface.reporting.sarif import sarif_log, sarif_result
@@ -40,13 +41,19 @@ def as_sarif(checks: Sequence[Check], places: Mapping[str, Place], fallback: str
             "error",
             check.message,
             places.get(check.function or ""),
-            identity=check.name,
+            identity=_identity(check),
             fallback=fallback,
         )
         for check in checks
         if not check.passed
     ]
     return sarif_log({rule: (text, text) for rule, text in RULES.items()}, results)
+
+
+def _identity(check: Check) -> str:
+    """Two functions may share a short name."""
+    function = check.function or ""
+    return check.name.replace(short_name(function), function)
 
 
 def as_markdown(

@@ -1,7 +1,6 @@
 """SARIF 2.1.0, for code scanning in GitHub and in editors."""
 
 import hashlib
-import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,11 +10,15 @@ from urllib.parse import quote
 from bento.judging.findings.analysis import Analysis
 from bento.judging.findings.catalog import KINDS
 from bento.judging.findings.places import Place
+from bento.support.names import short_name
+from bento.support.text import json_text
 from bento.support.version import __version__
 
 _SCHEMA = (
     "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 )
+# SARIF reads square brackets as a link and braces as a placeholder, and C++ names have both.
+_MESSAGE_ESCAPES = str.maketrans({"[": "\\[", "]": "\\]", "{": "{{", "}": "}}"})
 
 Json = dict[str, Any]
 
@@ -54,19 +57,22 @@ def sarif_log(
     described = [
         {
             "id": name,
-            "shortDescription": {"text": title},
-            "fullDescription": {"text": advice},
-            "help": {"text": advice},
+            "shortDescription": _message(title),
+            "fullDescription": _message(advice),
+            "help": _message(advice),
         }
         for name, (title, advice) in rules.items()
     ]
     notifications = [{"level": "warning", "message": _message(text)} for text in notices]
+    # SARIF wants `suppressions` on every result of a run, or on none.
+    if any("suppressions" in result for result in results):
+        results = [{"suppressions": [], **result} for result in results]
     run = {
         "tool": {"driver": {"name": "bento", "version": __version__, "rules": described}},
         "invocations": [{"executionSuccessful": True, "toolExecutionNotifications": notifications}],
         "results": list(results),
     }
-    return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
+    return json_text({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}) + "\n"
 
 
 def sarif_result(
@@ -101,8 +107,7 @@ def _region(line: int) -> Json:
 
 
 def _message(text: str) -> Json:
-    # SARIF reads square brackets as a link, and C++ names have them.
-    return {"text": text.replace("[", "\\[").replace("]", "\\]")}
+    return {"text": text.translate(_MESSAGE_ESCAPES)}
 
 
 def _location(place: Place) -> Json:
@@ -113,7 +118,8 @@ def _location(place: Place) -> Json:
         physical["address"] = {"absoluteAddress": place.address}
     location: Json = {"physicalLocation": physical}
     if frame.function:
-        location["logicalLocations"] = [{"fullyQualifiedName": frame.function, "kind": "function"}]
+        name = short_name(frame.function)
+        location["logicalLocations"] = [{"fullyQualifiedName": name, "kind": "function"}]
     return location
 
 

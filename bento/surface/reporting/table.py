@@ -4,7 +4,9 @@ import csv
 import io
 
 from bento.judging.findings.analysis import Analysis
+from bento.judging.findings.places import Place
 from bento.judging.findings.sites import SiteRow
+from bento.support.names import short_name
 from bento.support.text import printable
 
 _COLUMNS = (
@@ -26,12 +28,17 @@ def as_csv(analysis: Analysis, before: Analysis | None) -> str:
             cells = [
                 *(str(each.trace.path), row.kind, row.count, row.redundant, row.outside_pm),
                 *(row.cost_ns, row.place.module, f"{row.place.address:#x}"),
-                *(part or "" for part in row.place.own_frame),
-                *(part or "" for part in (row.caller.own_frame if row.caller else ("", "", 0))),
+                *_source_cells(row.place),
+                *_source_cells(row.caller),
                 " ".join(kinds.get(row, [])),
             ]
             writer.writerow(_inert(cell) if isinstance(cell, str) else cell for cell in cells)
     return output.getvalue()
+
+
+def _source_cells(place: Place | None) -> tuple[str, str, int | str]:
+    function, file, line = place.own_frame if place else ("", "", 0)
+    return short_name(function), file, line or ""
 
 
 def _inert(text: str) -> str:

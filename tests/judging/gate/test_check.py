@@ -104,3 +104,20 @@ def test_nothing_runs_or_is_lost_when_the_baseline_is_wrong(program):
     with pytest.raises(bento.BentoError, match="will not replace it"):
         bento.check(workload(program), "bento.toml", update=True)
     assert not Path("pool").exists()
+
+
+@pytest.mark.parametrize("durability", [False, True])
+def test_a_patch_for_persistent_caches_passes_the_originals_baseline(durability):
+    Path("main.c").write_text("""
+        #include <immintrin.h>
+        long cell;
+        static void drain(void) { _mm_sfence(); }
+        void (*volatile finish)(void) = drain;
+        int main(void) {
+            for (int i = 0; i < 20; i++) { cell = i; _mm_clwb(&cell); finish(); }
+        }""")
+    tools.compile_program(Path("main").absolute(), "-O1", "-mclwb", "main.c")
+    bento.check(["./main"], update=True, durability=durability)
+    bento.patch("main", "fast", assume=["persistent-caches"])
+    result = bento.check(["./fast"], durability=durability)
+    assert (result.totals["flushes"], result.totals["fences"], failed(result)) == (0, 20, [])

@@ -71,3 +71,13 @@ def test_a_new_loss_fails_and_a_moved_one_does_not(now, has_threads, failed):
     before = losing(touch=(8000, 1), put=(0, 0))
     checks = check_durability(before, now, ProjectSettings(), has_threads)
     assert [check.function for check in checks if not check.passed] == failed
+
+
+@pytest.mark.parametrize(
+    ("is_patched", "idle", "passes"), [(True, 4, True), (True, 5, False), (False, 4, False)]
+)
+def test_a_flush_that_bento_removed_excuses_one_idle_fence(is_patched, idle, passes):
+    before = {"f": clwb(10) + site_counts("sfence", 10)}
+    now = {"f": clwb(6) + site_counts("sfence", 10, idle)}
+    checks = check_growth(before, now, ProjectSettings(), has_removed_flushes=is_patched)
+    assert all(check.passed for check in checks) == passes

@@ -8,6 +8,7 @@ from xml.etree.ElementTree import Element
 
 from bento.judging.findings.binaries import Binary
 from bento.judging.findings.places import Place
+from bento.support.names import short_name
 from bento.surface.reporting.html.elements import tag
 
 _CONTEXT = 4
@@ -20,7 +21,7 @@ class Excerpts:
         self._binaries = binaries
 
     def of(self, place: Place, label: str) -> Element:
-        frames = (tag("li", f"{f.function} ({f.file}:{f.line})") for f in place.frames)
+        frames = (tag("li", f"{short_name(f.function)} ({f.file}:{f.line})") for f in place.frames)
         return tag(
             "div",
             tag("h4", f"{label} {place}"),
