@@ -1,14 +1,15 @@
 """Evidence that a flush is there to invalidate a line, which clwb does not do, or to persist it."""
 
 import re
+from collections.abc import Sequence
 from functools import cache, cached_property
 
 from iced_x86 import FlowControl, Mnemonic
 
 from bento.binary.elf import Symbol, abi
-from bento.binary.facts.graph import Context
+from bento.binary.facts.graph import Context, Node
 from bento.binary.facts.semantics import TIMERS
-from bento.binary.flow import Function, Program
+from bento.binary.flow import Function, Program, SiteKind
 from bento.binary.flow.instructions import decoder_at, signed
 from bento.binary.flow.layout import MAX_FUNCTION_SIZE
 
@@ -40,10 +41,18 @@ def shows_persistence(program: Program) -> bool:
 
 
 class Invalidation:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, linked: Sequence[Program] = ()) -> None:
+        """`linked` are the files that are loaded with it, where those are known."""
         self._program = program
+        self._linked = linked
         self._of_function = cache(self._function_evidence)
         self._of_callers = cache(self._caller_evidence)
+
+    def reason_to_keep(self, site: Node) -> str | None:
+        """Why a flush or a fence, as it is reached in its graph, may be there to invalidate."""
+        kind = site.instruction.kind if site.instruction else None
+        is_evicting = kind in (SiteKind.CLFLUSH, SiteKind.CLFLUSHOPT)
+        return self.evidence(site.context) if is_evicting else None
 
     def evidence(self, context: Context) -> str | None:
         chain = context.chain

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from bento.binary.elf import demangle
-from bento.binary.elf.notes import is_go_program
 from bento.binary.elf.symbols import imported_names
 from bento.binary.facts.invalidation import shows_persistence
 from bento.binary.flow import Program
+from bento.rewriting.plan.guards import why_unwritable
 from bento.rewriting.plan.planner import Planner
 from bento.rewriting.plan.selection import Selection
 from bento.rewriting.rules import paper
@@ -65,10 +65,9 @@ class Request(NamedTuple):
                 f"--assume {PERSISTENT_CACHES} must keep cannot be found; patch it before "
                 "it is stripped"
             )
-        if program.image.overlays:
-            return "e9patch has rewritten it; patch the original instead"
-        if is_go_program(program.image) and any(site.kind.is_flush for site in program.sites):
-            return "it is a Go program, whose runtime must find all code in its own tables"
+        if program.image.overlays or any(site.kind.is_flush for site in program.sites):
+            if reason := why_unwritable(program.image):
+                return reason
         if self.settings.one_thread and not self.force and (name := _thread_starter(program)):
             return (
                 f"it can start threads with {demangle(name)}, so --assume {SINGLE_THREADED} "
