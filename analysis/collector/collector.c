@@ -4,6 +4,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -19,6 +20,8 @@ enum { POLL_MILLISECONDS = 2, POLLS_BETWEEN_SWEEPS = 10, HIGHEST_KEPT_BASE = 100
 static struct arena *arena;
 static struct thread *owners[MAX_RINGS];
 static int kept[KEPT_DESCRIPTORS];
+static int marks = -1; /* a socket: each byte asks for a mark, and is sent back after it */
+static volatile sig_atomic_t may_want_mark;
 
 static struct ring_memory *memory_of(const struct ring *ring) {
     return (void *)((char *)arena + ring_memory_offset(ring - arena->rings));
@@ -173,6 +176,34 @@ static void serve_rings(void) {
             answer(&arena->rings[i], needs[i]);
 }
 
+static void on_mark_wanted(int number) {
+    (void)number;
+    may_want_mark = true;
+    __atomic_fetch_add(&arena->doorbell, 1, __ATOMIC_SEQ_CST);
+}
+
+static void listen_for_marks(void) {
+    sigaction(SIGIO, &(struct sigaction){.sa_handler = on_mark_wanted, .sa_flags = SA_RESTART},
+              NULL);
+    fcntl(marks, F_SETOWN, getpid());
+    fcntl(marks, F_SETFL, O_ASYNC | O_NONBLOCK);
+    may_want_mark = true;
+}
+
+/* A mark goes by the command's first thread, so it waits until there is one. */
+static bool take_wish_for_mark(void) {
+    char byte;
+    if (!may_want_mark || !announced_threads)
+        return false;
+    may_want_mark = false;
+    return read(marks, &byte, 1) == 1;
+}
+
+static void record_mark(void) {
+    record(&(struct thread){.number = 1}, (struct event){.kind = EVENT_INPUT});
+    send(marks, "m", 1, MSG_NOSIGNAL);
+}
+
 static void notice_escape(const struct ring *ring) {
     if (ring->is_escaping)
         tell(TELL_ESCAPE, memory_of(ring)->text, strnlen(memory_of(ring)->text, MAX_PATH));
@@ -244,20 +275,28 @@ static void open_arena(const uint64_t *settings) {
     for (int i = 0; i < KEPT_DESCRIPTORS; i++)
         fcntl(kept[i], F_SETFD, FD_CLOEXEC);
     arena->collector = getpid();
-    arena->input = identity_of(STDIN_FILENO), arena->errors = identity_of(STDERR_FILENO);
+    arena->errors = identity_of(STDERR_FILENO);
     if (!arena->has_client)
-        arena->output = identity_of(STDOUT_FILENO);
+        arena->input = identity_of(STDIN_FILENO), arena->output = identity_of(STDOUT_FILENO);
     arena->site_words = arena->rings_used = arena->rings_open = 1;
     arena->rings[0].state = RING_OPEN;
 }
 
 int main(int argc, char **argv) {
-    open_arena(supervisor_start(argc, argv).words);
+    struct answer settings = supervisor_start(argc, argv);
+    open_arena(settings.words);
+    if (settings.count > 6)
+        fcntl(marks = settings.words[6], F_SETFD, FD_CLOEXEC);
     pid_t command = launch_command(NULL, start_under_probe);
+    if (marks >= 0)
+        listen_for_marks();
     int final_status = SIGKILL, status;
     for (unsigned polls = 1; !stop_requested; polls++) {
         uint32_t doorbell = __atomic_load_n(&arena->doorbell, __ATOMIC_ACQUIRE);
+        bool wants_mark = take_wish_for_mark();
         serve_rings();
+        if (wants_mark)
+            record_mark();
         free_ended_rings(polls % POLLS_BETWEEN_SWEEPS == 0);
         pid_t ended = waitpid(-1, &status, __WALL | WNOHANG);
         if (ended < 0 || __atomic_load_n(arena->refusal, __ATOMIC_ACQUIRE))

@@ -207,6 +207,8 @@ uint64_t run_system_call(struct context *context, struct point *point, uint64_t 
         return next_pc - SYSCALL_LENGTH;
     if (arena->records_stores && !is_error(result))
         log_file_effects(context, &call, result, head.site, client_output);
+    if (result == -ENOSPC || result == -EDQUOT)
+        log_loss(context, LOST_SPACE);
     r[RAX] = result;
     return next_pc;
 }

@@ -43,7 +43,7 @@ enum event_flag {
     FLAG_KERNEL = 16,
 };
 
-enum loss { LOST_ADDRESS, LOST_PATH };
+enum loss { LOST_ADDRESS, LOST_PATH, LOST_SPACE };
 
 enum { LINE_BYTES = 64, PAGE_BYTES = 4096, MAX_STORE = 1 << 16, MAX_CALLERS = 40 };
 #define GOLDEN_RATIO 0x9e3779b97f4a7c15

@@ -109,11 +109,12 @@ uint32_t obtain_path(struct path *paths, struct thread *thread, uint32_t parent,
     return slot;
 }
 
+uint32_t announced_threads;
+
 uint32_t announce_thread(struct thread *thread) {
-    static uint32_t threads;
     if (!thread->number) {
         tell(TELL_THREAD, WORDS(thread->pid, thread->tid));
-        thread->number = ++threads;
+        thread->number = ++announced_threads;
     }
     return thread->number - 1;
 }

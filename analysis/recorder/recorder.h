@@ -40,6 +40,7 @@ const struct range *range_at(struct thread *thread, uint64_t address);
 /* The slot of the path, which is added if need be; PATH_SLOTS if there is no room. */
 uint32_t obtain_path(struct path *paths, struct thread *thread, uint32_t parent, uint64_t pc);
 
+extern uint32_t announced_threads;
 uint32_t announce_thread(struct thread *thread);
 void record(struct thread *thread, struct event event);
 /* Fills in the event's mapping and offset. `data` is for a STORE, of at most MAX_STORE bytes. */

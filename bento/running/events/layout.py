@@ -93,6 +93,11 @@ def count_kinds(plain: bytes) -> Counter[Kind]:
     return Counter(dict(zip(Kind, counts, strict=False)))
 
 
+def data_size(plain: bytes) -> int:
+    count: int = COUNT.unpack_from(plain)[0]
+    return len(plain) - COUNT.size - count * (_BYTES_BEFORE_KIND + 2)
+
+
 def decode_batch(plain: bytes) -> Batch:
     count = int.from_bytes(plain[: COUNT.size], "little")
     if not 0 < count <= len(plain):

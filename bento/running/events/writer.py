@@ -40,6 +40,7 @@ class TraceWriter:
         self._events: list[Event] = []
         self._data_bytes = 0
         self.totals: Counter[Kind] = Counter()
+        self.stored_bytes = 0
         self._file.write(layout.SIGNATURE.pack(layout.MAGIC, layout.VERSION))
         self.define(header or Header())
         self.flush()
@@ -93,6 +94,10 @@ class TraceWriter:
 
     def add_payload(self, payload: bytes) -> None:
         """The bytes of SEND and FILE_WRITE events that are about to be added in a batch."""
+        self.flush()
+        self._write_payload(payload)
+
+    def _write_payload(self, payload: bytes) -> None:
         for start in range(0, len(payload), _BATCH_DATA):
             self._write(Chunk.PAYLOAD, payload[start : start + _BATCH_DATA])
 
@@ -101,13 +106,14 @@ class TraceWriter:
         self._entries, self._events, self._data_bytes = [], [], 0
         if entries:
             self._write(Chunk.TABLES, json.dumps([*map(layout.encode_entry, entries)]).encode())
-        self.add_payload(b"".join(event.data for event in events if event.kind in WITH_PAYLOAD))
+        self._write_payload(b"".join(e.data for e in events if e.kind in WITH_PAYLOAD))
         if events:
             self._write(Chunk.EVENTS, layout.encode_batch(Batch.of(events)))
 
     def _write(self, chunk: Chunk, plain: bytes) -> None:
         if chunk == Chunk.EVENTS:
             self.totals += layout.count_kinds(plain)
+            self.stored_bytes += layout.data_size(plain)
         stored = self._compressor.compress(plain)
         checksum = zlib.crc32(stored, chunk)
         self._file.write(layout.CHUNK.pack(chunk, len(stored), len(plain), checksum) + stored)

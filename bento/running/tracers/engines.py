@@ -19,6 +19,14 @@ def record(run: Run, output: StrPath) -> Trace:
 
     An interrupted run still leaves its trace. `output` is untouched if the command never starts.
     """
+    try:
+        return _record(run, output)
+    finally:
+        if run.marks:
+            run.marks.close()
+
+
+def _record(run: Run, output: StrPath) -> Trace:
     if run.engine not in ENGINES:
         raise BentoError(f"there is no engine {run.engine!r}: choose from {', '.join(ENGINES)}")
     if run.detail and run.engine == "pin":

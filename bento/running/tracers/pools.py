@@ -18,6 +18,7 @@ from bento.support.files import identity
 
 _SPARE_DESCRIPTORS = 64
 _PIECE = 1 << 18
+_PAGE = 4096
 _LONGEST_SYNC = 1 << 30
 
 
@@ -152,9 +153,9 @@ def _unexplained(trace: Trace, pools: dict[int, int | str]) -> dict[int, int]:
             os.pwrite(
                 replayed, content[: max(sizes[mapping] - offset, 0)], starts[mapping] + offset
             )
-        with mmap.mmap(replayed, 0) as image:
-            for batch in trace.batches():
-                _replay(batch, image, starts, sizes)
+        image = _Image(stack.enter_context(mmap.mmap(replayed, 0)), replayed)
+        for batch in trace.batches():
+            _replay(batch, image, starts, sizes)
         found: dict[int, int] = {}
         for mapping, pool in pools.items():
             with open(pool, "rb", closefd=isinstance(pool, str)) as file:
@@ -177,8 +178,27 @@ def _first_difference(pool: int, replayed: int, start: int, size: int) -> int | 
     return None
 
 
+class _Image:
+    """A mapped sparse file. Pages are allocated before use: a full disk would give SIGBUS."""
+
+    def __init__(self, memory: mmap.mmap, descriptor: int) -> None:
+        self._memory, self._descriptor = memory, descriptor
+        self._is_allocated = np.zeros(len(memory) // _PAGE + 1, np.bool_)
+
+    def write(self, places: NDArray[np.int64], data: NDArray[np.uint8]) -> None:
+        pages = places // _PAGE
+        new = np.unique(pages[~self._is_allocated[pages]])
+        self._is_allocated[new] = True
+        firsts, lasts = new[np.diff(new, prepend=-2) > 1], new[np.diff(new, append=1 << 62) > 1]
+        for start, end in zip(
+            (firsts * _PAGE).tolist(), ((lasts + 1) * _PAGE).tolist(), strict=True
+        ):
+            os.posix_fallocate(self._descriptor, start, min(end, len(self._memory)) - start)
+        np.frombuffer(self._memory, np.uint8)[places] = data
+
+
 def _replay(
-    batch: Batch, image: mmap.mmap, starts: NDArray[np.int64], limits: NDArray[np.int64]
+    batch: Batch, image: _Image, starts: NDArray[np.int64], limits: NDArray[np.int64]
 ) -> None:
     stores = batch.kind == Kind.STORE.value
     mappings, offsets, whole = (
@@ -190,4 +210,4 @@ def _replay(
     # Each byte's place within its store. Where places repeat, numpy assigns in order.
     within = np.arange(sizes.sum()) - np.repeat(sizes.cumsum() - sizes, sizes)
     data = np.frombuffer(batch.data, np.uint8)[np.repeat(sources, sizes) + within]
-    np.frombuffer(image, np.uint8)[np.repeat(starts[mappings] + offsets, sizes) + within] = data
+    image.write(np.repeat(starts[mappings] + offsets, sizes) + within, data)

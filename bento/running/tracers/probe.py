@@ -44,7 +44,8 @@ class ProbeSession(Session):
             ]
             stack.callback(os.close, kept[-1])
             settings = [self.run.detail, "all" in self.run.pm, *kept, self.run.server is not None]
-            self.supervise(shipped("analysis/bento-collector"), settings, kept)
+            marks = [self.run.marks.theirs.fileno()] if self.run.marks else []
+            self.supervise(shipped("analysis/bento-collector"), settings + marks, kept + marks)
         if self._refusal:
             error = UnrecordableStoresError if "io_uring" in self._refusal else BentoError
             raise error(f"cannot trace {self.run.command[0]}: {self._refusal}")

@@ -1,12 +1,33 @@
 """A launch, and how closely to watch it."""
 
+import socket
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from bento.running.events import Detail
 from bento.running.launch import Launch
 from bento.support.errors import BentoError
 from bento.support.files import StrPath
+
+
+class Marks:
+    """Lets another thread put INPUT events into the trace of one run under the probe."""
+
+    def __init__(self) -> None:
+        self._ours, self.theirs = socket.socketpair()
+
+    def mark(self) -> None:
+        """What the command did before the call precedes the event, and what it does after the
+        return follows it. Does nothing once the run is over."""
+        with suppress(OSError):
+            self._ours.send(b"m", socket.MSG_NOSIGNAL)
+            self._ours.recv(1)
+
+    def close(self) -> None:
+        self._ours.shutdown(socket.SHUT_RDWR)
+        self._ours.close()
+        self.theirs.close()
 
 
 @dataclass(frozen=True)
@@ -16,7 +37,13 @@ class Run(Launch):
     detail: Detail = Detail.FLUSHES
     aslr: bool = True
     calls: Sequence[tuple[StrPath, int]] = ()  # for ptrace: functions to follow, as (file, address)
+    marks: Marks | None = None  # `record` closes it
+    most_stored_words: int | None = None  # past this, the command is killed, and `record` raises
 
 
 class UnrecordableStoresError(BentoError):
     """The run could have been traced without its stores."""
+
+
+class TooManyStoresError(BentoError):
+    """The run passed `most_stored_words`."""

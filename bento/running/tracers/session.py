@@ -31,7 +31,7 @@ from bento.running.tracers.channel import Handler, MessageKind, supervise, takin
 from bento.running.tracers.maps import Region
 from bento.running.tracers.modules import FrameRule, TracedFile
 from bento.running.tracers.pools import OpenPools
-from bento.running.tracers.run import Run
+from bento.running.tracers.run import Run, TooManyStoresError
 from bento.support.errors import BentoError
 
 MAX_CALLERS = 40  # as in analysis/recorder/events.h
@@ -39,6 +39,7 @@ _KERNEL_CODE = ("[vdso]", "[vsyscall]", "[uprobes]")
 _LOSSES = [
     Gap("address", "some addresses could not be traced to a mapping, and count as outside PM"),
     Gap("paths", "there were too many distinct call paths, so later ones have no callers"),
+    Gap("space", "a system call of the command failed: No space left on device"),
 ]
 _PTRACE_ADVICE = (
     "in Docker add --cap-add=SYS_PTRACE; under Yama set kernel.yama.ptrace_scope to 0 or 1; "
@@ -96,7 +97,7 @@ class Session(ABC):
 
     def handlers(self) -> dict[MessageKind, Handler]:
         return {
-            MessageKind.EVENTS: self.writer.add_encoded,
+            MessageKind.EVENTS: self._add_events,
             MessageKind.CONTENT: self._keep_content,
             MessageKind.THREAD: taking_words(self._add_thread),
             MessageKind.LOSS: lambda body: self.add_gap(_LOSSES[words(body)[0]]),
@@ -172,6 +173,12 @@ class Session(ABC):
         self._started = time.monotonic()
         padded = text + bytes(8 - len(text) % 8)
         return [self.run.aslr, len(arguments), len(environment), *words(padded)]
+
+    def _add_events(self, events: bytes) -> None:
+        self.writer.add_encoded(events)
+        limit = self.run.most_stored_words
+        if limit is not None and self.writer.stored_bytes > 8 * limit:
+            raise TooManyStoresError(f"the run stores more than {limit:,} words: use a shorter one")
 
     def _keep_content(self, body: bytes) -> None:
         mapping, offset = CONTENT.unpack_from(body)
