@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -33,6 +32,7 @@ from bento.support.assumptions import (
 from bento.support.errors import BentoError
 from bento.support.files import StrPath, atomic_output, copy_attributes, write_atomically
 from bento.support.memory import collector_paused
+from bento.support.scratch import scratch_folder
 
 
 class PatchOptions(NamedTuple):
@@ -143,8 +143,8 @@ def _record(result: PatchResult, repaired: Record | None) -> Record:
 def _draft_of(output: Path | None) -> Iterator[Path]:
     """A dry run writes and proves too, so that it reports exactly what a real one would do."""
     if output is None:
-        with tempfile.TemporaryDirectory(prefix="bento-") as folder:
-            yield Path(folder, "draft")
+        with scratch_folder() as folder:
+            yield folder / "draft"
     else:
         with atomic_output(output) as draft:
             yield draft

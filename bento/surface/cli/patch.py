@@ -8,6 +8,7 @@ from bento.rewriting.redirect import PRIMITIVES
 from bento.rewriting.rewriter.listing import Change
 from bento.rewriting.rewriter.results import PatchResult
 from bento.rewriting.rules.catalogue import PASS_NAMES
+from bento.support.names import short_name
 from bento.support.text import printable
 from bento.surface.cli.output import SUCCESS, paint, print_json, warn
 from bento.surface.cli.sites import (
@@ -69,7 +70,7 @@ def command(binary: str, output: str | None, as_json: bool, **options: Any) -> i
 
 
 def _print_change(change: Change) -> None:
-    click.echo(paint(printable(change.function), bold=True))
+    click.echo(paint(printable(short_name(change.function)), bold=True))
     for title, sign, colour, lines in (
         ("before", "-", "red", change.before),
         ("after", "+", "green", change.after),

@@ -33,7 +33,7 @@ def patch(
     only: Iterable[str] = (),
     skip: Iterable[str] = (),
     assume: Iterable[str] = (),
-    cpu: str = "intel",
+    cpu: str | None = None,
     force: bool = False,
     dry_run: bool = False,
     diff: bool = False,
@@ -48,6 +48,8 @@ def patch(
         raise BentoError(unknown_name("back end", backend, BACKENDS))
     if emit_e9 is not None and backend != "e9patch":
         raise BentoError("--emit-e9 needs --backend e9patch")
+    # Only the native back end can choose code at start-up.
+    cpu = cpu or ("any" if backend == "native" else "intel")
     request = Request.parse(rules, only, skip, assume, cpu, force)
     if dump_after is not None and dump_after not in PASS_NAMES:
         raise BentoError(unknown_name("pass", dump_after, PASS_NAMES))
