@@ -1,6 +1,6 @@
 """Runs the rules on each function, and falls back to a stronger form when it is told to."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
@@ -15,7 +15,7 @@ from bento.rewriting.plan.plans import Detour, EntryRoute, FunctionPlan, Version
 from bento.rewriting.plan.selection import Selection
 from bento.rewriting.rules.catalogue import RUN_TIME_TESTS, SITE_BY_SITE, RuleSet, run_rules
 from bento.rewriting.rules.cpu import AMD, ANY, INTEL
-from bento.rewriting.rules.draft import Draft, Settings, kind_of
+from bento.rewriting.rules.draft import Draft, Settings
 from bento.rewriting.rules.persistent_caches import deep_flushes
 from bento.support.assumptions import (
     PERSISTENT_CACHES,
@@ -56,10 +56,11 @@ class Planner:
         *,
         has_gates: bool = True,
         opaque: Iterable[Function] = (),
+        linked: Sequence[Program] = (),
         after_pass: PassObserver = lambda name, draft: None,
     ) -> None:
         """Without gates there is no data, and no call is copied. `opaque` functions are left to
-        the caller."""
+        the caller. `linked` are the other files of the same process."""
         self._program = program
         # These two rules are in force exactly when their assumptions are.
         assumed = {PERSISTENT_CACHES, UNORDERED_COPIES}
@@ -71,7 +72,7 @@ class Planner:
         self._refused: set[int] = set()
         self._deep = deep_flushes(program) if PERSISTENT_CACHES in self._rules else []
         self.analyser = Analyser(program, [*opaque, *self._deep], copies_calls=has_gates)
-        self._invalidation = Invalidation(program)
+        self.invalidation = Invalidation(program, linked)
         functions = self.analyser.flushing_functions(self._depth(self._rules))
         self._attempts = {function: _Attempt(FunctionPlan(function)) for function in functions}
         for attempt in self._attempts.values():
@@ -204,10 +205,9 @@ class Planner:
             return reason
         if node.leaves:
             return "its operand depends on where it is"
-        if kind_of(node) in _EVICTING:
-            evidence = self._invalidation.evidence(node.context)
-            if evidence and not self._selection.is_named(address, chain):
-                return f"it may be there to invalidate: {evidence} (--only overrides this)"
+        evidence = self.invalidation.reason_to_keep(node)
+        if evidence and not self._selection.is_named(address, chain):
+            return f"it may be there to invalidate: {evidence} (--only overrides this)"
         return None
 
     def _untouched(self, site: CodeSite) -> SiteOutcome:

@@ -7,6 +7,7 @@ from functools import cache
 
 from bento.binary.elf import demangle
 from bento.binary.flow import Function
+from bento.support.names import short_name
 
 SKIPPED, NOT_NAMED = "--skip names it", "--only does not name it"
 _ADDRESS = re.compile(r"(0[xX])?([0-9a-fA-F]+)")
@@ -49,4 +50,5 @@ def _spellings(function: Function) -> set[str]:
     names = {function.name, *function.names}
     names |= {re.split("[.@]", name)[0] for name in names}
     names |= set(map(demangle, names))
+    names |= set(map(short_name, names))
     return names | {name.rpartition("(")[0] for name in names if "(" in name}

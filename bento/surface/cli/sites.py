@@ -12,6 +12,7 @@ from bento.support.assumptions import (
     Assumption,
     names_of,
 )
+from bento.support.names import short_name
 from bento.support.text import counted, duration, printable
 from bento.surface.cli.output import paint
 
@@ -55,13 +56,13 @@ def print_sites(sites: list[SiteReport]) -> None:
     for site in sites:
         if site.function != function:
             function = site.function
-            click.echo(paint(printable(function), bold=True))
+            click.echo(paint(printable(short_name(function)), bold=True))
         where = f" [{printable(site.file)}:{site.line}]" if site.file else ""
         click.echo(
             f"  {site.address:#8x}  {site.kind:<10}  {_verdict(site.action, site.reason)}{where}"
         )
         for copy in site.copies:
-            place = f"inlined at {copy.call:#x} in {printable(copy.caller)}"
+            place = f"inlined at {copy.call:#x} in {printable(short_name(copy.caller))}"
             click.echo(f"{'':24}{place}: {_verdict(copy.action, copy.reason)}")
 
 
@@ -108,7 +109,7 @@ def print_profile(result: SiteList) -> None:
         click.echo(
             printable(
                 f"    {each['executed']:12,} times  {each['address']:#x} in "
-                f"{functions[each['address']]}"
+                f"{short_name(functions[each['address']])}"
             )
         )
     for rule, nanoseconds in saved.items():
