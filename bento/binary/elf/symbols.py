@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from bento.binary.elf import abi
 from bento.binary.elf.image import Image
+from bento.support.names import rust_spelling
 
 _SYMBOL = np.dtype(
     [("name", "<u4"), ("info", "u1"), ("_", "u1"), ("in", "<u2"), ("at", "<i8"), ("size", "<i8")]
@@ -91,6 +92,14 @@ class Symbols:
                 addresses.searchsorted(start) : addresses.searchsorted(end)
             ].tolist()
         ]
+
+    def is_global(self, address: int) -> bool:
+        """Whether a symbol that other objects or files can link to stands there."""
+        for entries, addresses, _ in self._tables:
+            first, last = addresses.searchsorted([address, address + 1])
+            if (entries["info"][first:last] >> 4 != abi.STB_LOCAL).any():
+                return True
+        return False
 
     @cached_property
     def function_ranges(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
@@ -175,6 +184,6 @@ def demangle(name: str) -> str:
     if not library or not text:
         return name
     try:
-        return ctypes.string_at(text).decode(errors="backslashreplace")
+        return rust_spelling(ctypes.string_at(text).decode(errors="backslashreplace"))
     finally:
         library.free(text)

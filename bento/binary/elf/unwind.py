@@ -58,7 +58,7 @@ class UnwindTable:
         """The last entry that starts at or before `address`, and where the next one starts."""
         starts, entries = self._index
         index = int(starts.searchsorted(address, "right"))
-        before = self._entry(int(entries[index - 1])) if index else None
+        before = self.frame_entry(int(entries[index - 1])) if index else None
         return before, int(starts[index]) if index < len(starts) else None
 
     def landing_pads(self, entry: FrameEntry) -> set[int]:
@@ -138,13 +138,13 @@ class UnwindTable:
         while (place := reader.address) + 8 <= section.address + section.size:
             length = reader.integer(4)
             if length and reader.integer(4):
-                entry = self._entry(place)
+                entry = self.frame_entry(place)
                 if 0 < entry.start < entry.end < 1 << 62:
                     pairs.append((entry.start, place))
             reader.address = place + 4 + length
         return pairs
 
-    def _entry(self, address: int) -> FrameEntry:
+    def frame_entry(self, address: int) -> FrameEntry:
         reader = Reader(self._image, address)
         program_end = reader.integer(4) + reader.address
         common = self.common_entry(address + 4 - reader.integer(4))

@@ -2,6 +2,7 @@
 
 import re
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -11,10 +12,21 @@ from bento.binary.elf import Image, Span, Symbol, Symbols, abi, read_record
 from bento.binary.elf.notes import probe_points
 from bento.binary.elf.symbols import imports, relocations
 from bento.binary.elf.unwind import FrameEntry, UnwindTable
-from bento.binary.flow.instructions import ENDBR64, Flow, Sweep, decode_one, decoder_at, sweep
+from bento.binary.elf.words import offset_table_address
+from bento.binary.flow.instructions import (
+    ENDBR64,
+    IMMEDIATES,
+    Flow,
+    Sweep,
+    decode_one,
+    decoder_at,
+    signed,
+    sweep,
+)
 from bento.binary.flow.references import CALL, JUMP, LEA, Reference, References
 
 MAX_FUNCTION_SIZE = 2 << 20
+SPLIT_OFF = re.compile(r"\.(cold|warm|eh|__part)(\.|$)")
 _FRAME_SET_UP = b"\x55\x48\x89\xe5"
 _SMALL_FUNCTION = 256
 _SHORT_REACH = 130
@@ -112,7 +124,7 @@ class Layout:
         """Whether code gets here as a function does, and not as the cold part of another."""
         names = [symbol.name for symbol in self.symbols.at(address) if symbol.is_function]
         if names:
-            return not any(".cold" in name or ".__part." in name for name in names)
+            return not any(map(SPLIT_OFF.search, names))
         # Only a function starts by saving the frame pointer.
         if self.image.read(address, 8).removeprefix(ENDBR64).startswith(_FRAME_SET_UP):
             return True
@@ -122,8 +134,14 @@ class Layout:
         )
 
     def short_jumps_into(self, start: int, end: int) -> dict[int, list[int]]:
-        """The sources of each target. Such bytes are too common to index, but always close by."""
+        """The sources of each target."""
         found: dict[int, list[int]] = {}
+        for jump in filter(self.is_real, self.possible_short_jumps(start, end)):
+            found.setdefault(jump.target, []).append(jump.source)
+        return found
+
+    def possible_short_jumps(self, start: int, end: int) -> Iterator[Reference]:
+        """From outside the range. Such bytes are too common to index, but always close by."""
         segment = self.image.segment_at(start)
         lowest = segment.address if segment and not self.image.overlays else 0
         for low, high in ((max(start - _SHORT_REACH, lowest), start), (end, end + _SHORT_REACH)):
@@ -131,9 +149,24 @@ class Layout:
             for match in _SHORT_JUMP.finditer(data):
                 source = low + match.start()
                 target = source + 2 + (data[match.end()] ^ 0x80) - 0x80
-                if start <= target < end and self.is_real(Reference(target, source, JUMP)):
-                    found.setdefault(target, []).append(source)
-        return found
+                if start <= target < end and self.image.is_code(source):
+                    yield Reference(target, source, JUMP)
+
+    def holds_operand(self, place: int, address: int) -> bool | None:
+        """Whether the instruction around `place` takes `address`; None if it may be data."""
+        bounds = self._described_bounds(place)
+        if bounds is None or bounds.end - bounds.start > MAX_FUNCTION_SIZE:
+            return None
+        swept = self.sweep(bounds)
+        start = next((a for a in range(place, place - 15, -1) if a in swept.boundaries), place)
+        decoded = decode_one(self.image.read(start, 15), start).decoded
+        kinds = enumerate(map(decoded.op_kind, range(decoded.op_count)))
+        named = [signed(decoded.immediate(n)) for n, kind in kinds if kind in IMMEDIATES]
+        if decoded.code == Code.MOV_R64_IMM64:
+            named.append(named[0] + offset_table_address(self.image))
+        if address in named or address == decoded.memory_displacement:
+            return True
+        return False if swept.is_clean else None
 
     def is_referenced(self, start: int, end: int) -> bool:
         return bool(

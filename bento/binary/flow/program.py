@@ -7,6 +7,7 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 from bento.binary.elf import Image, demangle
+from bento.binary.flow.entrances import Entrances
 from bento.binary.flow.function import Function, FunctionDecoder, Undecoded
 from bento.binary.flow.instructions import Flow, Instruction, decoder_at, sweep
 from bento.binary.flow.layout import MAX_FUNCTION_SIZE, Bounds, Layout
@@ -46,6 +47,7 @@ class Program:
     def __init__(self, image: Image) -> None:
         self.image = image
         self.layout = Layout(image)
+        self.entrances = Entrances(self.layout)
         self._pinning = Pinning(self.layout, self._table_owners)
         self._first_look = cache(self._decode_alone)
         self._functions = cache(self._decode_with_relatives)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from bento.binary.elf import Image, abi
 from bento.binary.elf.symbols import relocations
+from bento.binary.elf.words import relocated_pointers
 
 CALL, JUMP, LEA = range(3)
 _CHUNK = 1 << 18
@@ -96,7 +97,9 @@ class References:
     @cached_property
     def _data_index(self) -> _Words:
         image, entries = self._image, relocations(self._image)
-        found = [np.stack([entries["addend"], entries["at"]])]
+        # A symbol's own address is an export, and is known as that.
+        is_own = (entries["symbol"] == 0) | (entries["addend"] != 0)
+        found = [relocated_pointers(image)[:, is_own]]
         is_fixed = not image.is_position_independent
         # Without a relocation that carries it, a pointer is in the bytes themselves.
         if is_fixed or abi.DT_RELR in image.dynamic:

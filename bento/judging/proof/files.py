@@ -1,5 +1,7 @@
 """Shows that two files load the same program, but for detours, start-up code and added segments."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from bento.binary import startup
@@ -48,6 +50,35 @@ def stray_changes(original: Image, patched: Image, detours: set[int]) -> list[in
     return stray
 
 
+def gained_permissions(original: Image, patched: Image) -> Iterator[str]:
+    """The loader maps whole pages, so a new segment may not share one with an old."""
+    for new in patched.loads:
+        pages = _pages(new)
+        olds = [
+            old
+            for old in original.loads
+            if _pages(old).start < pages.stop and pages.start < _pages(old).stop
+        ]
+        # Old segments may share a page among themselves.
+        held = [old for old in olds if 0 <= old.address - new.address < new.memory_size]
+        if any(new.flags & ~old.flags for old in held or olds):
+            yield f"the segment at {olds[0].address:#x} gains a permission"
+        elif olds and not held and new not in original.loads:
+            yield f"the new segment at {new.address:#x} shares a page with an old one"
+        elif not olds and new.flags & abi.PF_W and new.flags & abi.PF_X:
+            yield f"the new segment at {new.address:#x} is both writable and executable"
+
+
+def _pages(load: abi.Segment) -> range:
+    end = abi.round_up(load.address + load.memory_size, abi.PAGE)
+    return range(load.address // abi.PAGE, end // abi.PAGE)
+
+
+def starts_alike(original: Image, patched: Image) -> bool:
+    starts = {(i.header.entry, i.dynamic_value(abi.DT_INIT)) for i in (original, patched)}
+    return len(starts) == 1
+
+
 def start_up(original: Image, patched: Image) -> Startup | None:
     """bento's start-up code, if the patched file runs that and then starts as the original does."""
     found = startup.match(patched)
@@ -74,11 +105,7 @@ def _check_loads(original: Image, patched: Image) -> None:
             holds = new.address <= old.address and end <= new.address + new.memory_size
             zeroed = old.memory_size > old.file_size
             is_zeroed = new.address + new.file_size == old.address + old.file_size
-            if (
-                not holds
-                or new.flags not in (old.flags, old.flags | abi.PF_X)
-                or (zeroed and not is_zeroed)
-            ):
+            if not holds or old.flags & ~new.flags or (zeroed and not is_zeroed):
                 raise MismatchError("its segments differ")
 
 

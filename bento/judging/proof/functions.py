@@ -1,5 +1,7 @@
 """The proof of one patched function: its detours, their gates, and each version behind them."""
 
+from functools import cache
+
 from iced_x86 import ConditionCode, Mnemonic
 
 from bento.binary import startup
@@ -7,14 +9,16 @@ from bento.binary.elf import Image, PatchedFunction, Record
 from bento.binary.startup import Startup
 from bento.judging.proof.callees import Callees
 from bento.judging.proof.copies import CopyWalker, Surroundings
-from bento.judging.proof.instructions import Code, ControlFlow, DecodedInstruction, sweep
+from bento.judging.proof.instructions import SPIN, Code, ControlFlow, DecodedInstruction, sweep
 from bento.judging.proof.ordering import Ordering
-from bento.judging.proof.original import Original
+from bento.judging.proof.original import ENDBR64, Original
+from bento.judging.proof.pads import MovedPads
 from bento.judging.proof.results import Risk, Unproved
 from bento.judging.proof.scratch import Scratch
 from bento.judging.proof.sequences import POP_RETURN_ADDRESS, PUSH_NOTHING, Sequences
 from bento.judging.proof.state import PathState
 from bento.judging.proof.walker import Cursor
+from bento.judging.proof.ways_in import DETOUR_SIZE, WaysIn
 from bento.support.assumptions import (
     PERSISTENT_CACHES,
     SINGLE_THREADED,
@@ -23,8 +27,6 @@ from bento.support.assumptions import (
     recorded_assumptions,
 )
 
-DETOUR_SIZE = 5
-_ENDBR64 = bytes.fromhex("f30f1efa")
 _MAX_CODE, _MAX_TESTS = 16 << 20, 8
 # A gate may compare with these values. Each larger one then goes the way of the next two.
 _STATES_TRIED = 4
@@ -39,6 +41,9 @@ class FunctionProver:
         self._known: dict[bytes, DecodedInstruction] = {}
         self._original = Original(original, self._known)
         self._scratch = Scratch(self._original)
+        self._ways_in = WaysIn(self._original)
+        self.moved_pads = MovedPads(self._original, patched)
+        self._require_movable = cache(self._check_movable)
         self._patched = patched
         self._startup = start_up
         self._assumed = recorded_assumptions(record.assume)
@@ -64,15 +69,19 @@ class FunctionProver:
         if self._drops_flushes and self._original.hides_deep_flushes:
             return ["pmem_deep_flush, which has no symbol here,"]
         deep = self._original.deep_flushes if self._drops_flushes else {}
-        return [name for start, name in deep.items() if self._body(start) not in self._deep_detours]
+        return [
+            name
+            for start, name in deep.items()
+            if self._original.body(start) not in self._deep_detours
+        ]
 
     def prove(self, function: PatchedFunction, *, is_asserted: bool) -> None:
         start, size = function.code
-        if not 0 < size <= _MAX_CODE or not 0 < function.end - function.start <= _MAX_CODE:
+        if not 0 < size <= _MAX_CODE:
             raise Unproved(Risk.LIMIT, "it is too large")
-        if not all(self._is_new_code(address) for address in (start, start + size - 1)):
+        if not self._is_new_code(start, start + size - 1):
             raise Unproved(Risk.RESULT, "its new code is not in an added, read-only segment")
-        within, old = range(start, start + size), range(function.start, function.end)
+        within = range(start, start + size)
         new = Code(self._patched, self._known, within)
         labels = set(sweep(self._patched, within).values())
         is_fixed = not self._patched.is_position_independent
@@ -81,7 +90,7 @@ class FunctionProver:
         around = Surroundings(
             self._original,
             self._scratch,
-            old,
+            range(0),
             new,
             sequences,
             *hints,
@@ -90,47 +99,45 @@ class FunctionProver:
             self.trusted,
         )
         for detour in function.detours:
-            self._check_detour(old, detour)
+            around = around._replace(function=self._bounds(detour))
+            self._ways_in.check_detour(around.function, detour)
             jump = DecodedInstruction(self._patched.read(detour, DETOUR_SIZE))
             if jump.data[:1] != b"\xe9" or detour + jump.distance not in within:
                 raise Unproved(Risk.RESULT, f"no jump to its new code stands at {detour:#x}")
             if not is_asserted:
                 self._prove_detour(around, detour, detour + jump.distance)
+        for pad, gate in self.moved_pads.leading_into(within):
+            if self._original.code[pad].data == ENDBR64 != new[gate].data:
+                raise Unproved(Risk.RESULT, f"the new landing pad for {pad:#x} has no endbr64")
+            if not is_asserted:
+                self._prove_detour(around._replace(function=self._bounds(pad)), pad, gate, True)
 
-    def _is_new_code(self, address: int) -> bool:
-        is_old = self._original.image.segment_at(address) is not None
-        return not is_old and self._patched.is_read_only(address)
+    def _is_new_code(self, first: int, last: int) -> bool:
+        is_old = any(self._original.image.segment_at(address) for address in (first, last))
+        is_whole = self._patched.segment_at(first) == self._patched.segment_at(last)
+        return not is_old and is_whole and self._patched.is_read_only(first)
 
-    def _body(self, start: int) -> int:
-        return start + len(_ENDBR64) * (self._original.code[start].data == _ENDBR64)
+    def _bounds(self, address: int) -> range:
+        """They follow from the original alone, whatever the record says."""
+        if (function := self._original.bounds(address)) is None:
+            raise Unproved(Risk.LIMIT, f"the function around {address:#x} has no known extent")
+        self._require_movable(function)
+        return function
 
-    def _check_detour(self, function: range, detour: int) -> None:
-        original, covered = self._original, range(detour + 1, detour + DETOUR_SIZE)
-        swept, body = original.sweep(function), self._body(function.start)
-        is_within_one = detour in swept and original.code[detour].length >= DETOUR_SIZE
-        if original.code[detour].data == _ENDBR64 or not (is_within_one or detour == body):
-            raise Unproved(
-                Risk.RESULT, f"the jump at {detour:#x} is not at a start, nor in one instruction"
-            )
-        returns = {
-            at + original.code[at].length
-            for at in swept.keys() & range(detour, detour + 4)
-            if original.code[at].flow in (ControlFlow.CALL, ControlFlow.INDIRECT_CALL)
-        }
-        targets = {*returns, *swept.values(), *original.stored_pointers(covered)}
-        if not is_within_one:
-            targets.update(target for _, target in original.ways_into(covered))
-        if not targets.isdisjoint(covered):
-            raise Unproved(Risk.RESULT, f"the jump at {detour:#x} covers a place that code goes to")
-        for address in original.stored_pointers(range(body + 1, function.stop)):
-            if address in swept:
+    def _check_movable(self, function: range) -> None:
+        original = self._original
+        inner = range(original.body(function.start) + 1, function.stop)
+        for address in original.stored_pointers(inner):
+            if address in original.sweep(function):
                 raise Unproved(
                     Risk.RESULT, f"data holds the address {address:#x}, in code that moves"
                 )
 
-    def _prove_detour(self, around: Surroundings, detour: int, gate: int) -> None:
+    def _prove_detour(
+        self, around: Surroundings, detour: int, gate: int, is_pad: bool = False
+    ) -> None:
         if (inner := self._past_deep_flush(around, gate)) is not None:
-            if detour != self._body(around.function.start):
+            if is_pad or detour != self._original.body(around.function.start):
                 raise Unproved(Risk.RESULT, "a call is added in the middle of a function")
             self._deep_detours.add(detour)
         outcomes: dict[int, tuple[bool, bool]] = {}
@@ -146,7 +153,13 @@ class FunctionProver:
         for copy, (has_clwb, drops_flushes) in outcomes.items():
             self._drops_flushes |= drops_flushes
             self._prove_copy(
-                around, detour, copy, has_clwb, self._assumptions[drops_flushes], copy != gate
+                around,
+                detour,
+                copy,
+                has_clwb,
+                self._assumptions[drops_flushes],
+                copy != gate,
+                is_pad,
             )
 
     def _prove_copy(
@@ -157,18 +170,19 @@ class FunctionProver:
         has_clwb: bool,
         assume: Assumptions,
         changes_flags: bool,
+        is_pad: bool,
     ) -> None:
         memory, callees = self._original.memory, self._callees[assume]
-        is_call = detour == self._body(around.function.start) and self._original.is_called_at(
-            detour
-        )
+        start = around.function.start
+        is_call = detour == self._original.body(start) and self._ways_in.is_called_at(start)
         memory.volatile, callees.is_thorough = (
             set(_VOLATILE if SINGLE_THREADED in assume else ()),
             False,
         )
         while True:
             memory.flushed_kinds.clear()
-            walker = CopyWalker(around, callees, detour, has_clwb)
+            # A pad's own bytes are whole, so new code may go back to it.
+            walker = CopyWalker(around, callees, SPIN if is_pad else detour, has_clwb)
             cursor = Cursor(
                 detour, copy, PathState.at_entry(memory, Ordering(assume), is_call=is_call)
             )
@@ -192,6 +206,9 @@ class FunctionProver:
         for _ in range(_MAX_TESTS):
             (_, test), (at, branch) = new.run(address, 2)
             field = around.sequences.field(address)
+            if test.data == ENDBR64:
+                address = at
+                continue
             if test.flow is ControlFlow.JUMP and address + test.distance in new.within:
                 address += test.distance
                 continue

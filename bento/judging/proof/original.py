@@ -1,16 +1,18 @@
 """What the proof looks up in the original file: names, functions and the ways into them."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Iterator
 from functools import cache, cached_property
 
 import numpy as np
-from iced_x86 import Mnemonic
-from numpy.typing import NDArray
+from iced_x86 import Decoder, Mnemonic
 
 from bento.binary.elf import Image, Symbols, abi, frames
-from bento.binary.elf.symbols import imports, relocations
+from bento.binary.elf.symbols import imports
 from bento.binary.elf.unwind import UnwindTable
+from bento.binary.elf.words import Words, offset_table_address, relocated_pointers
+from bento.judging.proof.addresses import Addresses
 from bento.judging.proof.instructions import (
     NONE,
     RIP,
@@ -23,10 +25,10 @@ from bento.judging.proof.instructions import (
 )
 from bento.judging.proof.state import Action, SymbolicMemory
 
+ENDBR64 = bytes.fromhex("f30f1efa")
 _DEEP_FLUSH = re.compile(rb"pmem_deep_|pmem2_deep_flush|pmem_msync")
-_CHUNK, _STRETCH = 1 << 18, 1 << 26
-_MAX_FUNCTION, _FARTHEST = 4 << 20, 1 << 32
-_SHORT_REACH, _PROLOGUE = 130, 32
+_MAX_FUNCTION = 4 << 20
+_LONGEST, _PROLOGUE = 15, 32
 
 
 class Original:
@@ -37,9 +39,13 @@ class Original:
         self.memory = SymbolicMemory(image)
         self.uses_return_address = cache(self._find_use_of_return_address)
         self.sweep = cache(lambda within: sweep(image, within))
-        self._symbols = Symbols(image)
-        self._unwind = UnwindTable(image)
-        self._frames = frames.CallFrames(image, self._unwind)
+        self.targets = cache(lambda within: frozenset(self.sweep(within).values()))
+        self._is_all_code = cache(self._decodes_cleanly)
+        self._starts_in = cache(self._find_starts)
+        self.addresses = Addresses(image)
+        self.symbols = Symbols(image)
+        self.unwind = UnwindTable(image)
+        self._frames = frames.CallFrames(image, self.unwind)
         self._imports = imports(image)
 
     def pointer(self, address: int) -> Operand | int | None:
@@ -65,7 +71,7 @@ class Original:
         )
 
     def callee_name(self, call: int) -> str:
-        own = self._symbols.at(call + self.code[call].distance)
+        own = self.symbols.at(call + self.code[call].distance)
         return self.imported(call) or (own[0].name if own else "")
 
     @cached_property
@@ -78,7 +84,7 @@ class Original:
         """The functions that must keep their flushes when caches are persistent."""
         return {
             symbol.address: symbol.name
-            for symbol in self._symbols.matching(_DEEP_FLUSH)
+            for symbol in self.symbols.matching(_DEEP_FLUSH)
             if symbol.is_function and _DEEP_FLUSH.match(symbol.name.encode())
             if "." not in symbol.name
         }
@@ -94,28 +100,63 @@ class Original:
         )
 
     def function_around(self, address: int) -> range | None:
-        entry, _ = self._unwind.around(address)
+        entry, _ = self.unwind.around(address)
         if entry and entry.start <= address < entry.end <= entry.start + _MAX_FUNCTION:
             return range(entry.start, entry.end)
-        symbol = self._symbols.containing(address)
+        symbol = self.symbols.containing(address)
         is_usable = symbol and symbol.size <= _MAX_FUNCTION
         return range(symbol.address, symbol.address + symbol.size) if symbol and is_usable else None
 
-    def is_called_at(self, start: int) -> bool:
-        """A function's cold part starts in a frame that is already in use."""
+    def bounds(self, address: int) -> range | None:
+        """The function around an address. Where no table tells, calls and symbols divide code."""
+        if function := self.function_around(address):
+            return function
+        if not (gap := self._gap_around(address)):
+            return None
+        starts = self._starts_in(gap)
+        index = bisect_right(starts, address)
+        function = range(starts[index - 1], starts[index])
+        return function if len(function) <= _MAX_FUNCTION else None
+
+    def body(self, start: int) -> int:
+        return start + len(ENDBR64) * (self.code[start].data == ENDBR64)
+
+    def has_empty_frame(self, start: int) -> bool:
+        """A function's cold part mostly starts in a frame that is already in use."""
         ((_, row),) = self._frames.rows_in(start, start + 1)
         return (row.register, row.offset) == (frames.RSP, 8)
 
-    def ways_into(self, within: range) -> Iterator[tuple[int, int]]:
-        """The source and target of each direct call or jump that leads into a range."""
-        for source, target in self._long_branches_into(within):
-            function = self.function_around(source)
-            swept = self.sweep(function) if function else {source: target}
-            if target in (swept.get(source), swept.get(source - 1)):
+    @cached_property
+    def loader_entries(self) -> set[int]:
+        """With the functions, such as `main`, that the entry point hands to its first call."""
+        image, address = self.image, self.image.header.entry
+        found = {address, image.dynamic_value(abi.DT_INIT), image.dynamic_value(abi.DT_FINI)}
+        for at, instruction in self.code.run(address, _PROLOGUE) if image.is_code(address) else ():
+            if instruction.flow not in (ControlFlow.NEXT, ControlFlow.NOP):
+                break
+            found.update(self._operands(at))
+        return set(filter(image.is_code, found))
+
+    def ways_into(self, within: range, *, is_sure: bool = False) -> Iterator[tuple[int, int]]:
+        """The source and target of each direct call or jump that leads into a range. Bytes among
+        data count too, unless it `is_sure`."""
+        for place, target in self.addresses.branches_into(within):
+            stretch = self._stretch_around(place)
+            swept = self.sweep(stretch) if stretch else {}
+            # Prefixes may come before the opcode.
+            source = next((at for at in range(place, place - _LONGEST, -1) if at in swept), place)
+            if swept.get(source) == target:
                 yield source, target
-        for edge in (within.start - _SHORT_REACH, within.start - 1, within.stop + _SHORT_REACH):
-            if function := self.function_around(edge):
-                yield from ((at, to) for at, to in self.sweep(function).items() if to in within)
+            elif not (is_sure or (stretch and self._is_all_code(stretch))):
+                yield place, target
+
+    def takes(self, place: int, address: int) -> bool | None:
+        """Whether the instruction around `place` has `address` as an operand; None among data."""
+        if not (stretch := self._stretch_around(place)):
+            return None
+        swept = self.sweep(stretch)
+        start = next((at for at in range(place, place - _LONGEST, -1) if at in swept), place)
+        return address in self._operands(start) or (False if self._is_all_code(stretch) else None)
 
     def stored_pointers(self, within: range) -> list[int]:
         """The addresses in a range that relocations or writable data hold."""
@@ -142,41 +183,47 @@ class Original:
             depth, address = depth - decoded.stack_pointer_increment, address + instruction.length
         return False
 
-    def _long_branches_into(self, within: range) -> Iterator[tuple[int, int]]:
-        for base, keys in self._long_branches.items():
-            if abs(within.start - base) < _FARTHEST:
-                low, high = ((edge - base) * _STRETCH for edge in (within.start, within.stop))
-                for key in keys[keys.searchsorted(low) : keys.searchsorted(high)].tolist():
-                    yield base + key % _STRETCH, base + key // _STRETCH
+    def _operands(self, address: int) -> list[int]:
+        instruction = self.code[address]
+        found = [value for n in range(3) if (value := instruction.immediate(n)) is not None]
+        if found and instruction.length == 10:  # movabs
+            found.append(found[0] + offset_table_address(self.image))
+        return found + ([instruction.memory.at(address).displacement] if instruction.memory else [])
+
+    def _stretch_around(self, address: int) -> range | None:
+        """A range that can be decoded from its start."""
+        stretch = self.function_around(address) or self._gap_around(address)
+        return stretch if stretch and len(stretch) <= _MAX_FUNCTION else None
+
+    def _gap_around(self, address: int) -> range | None:
+        span = next((span for span in self.image.code if span.start <= address < span.end), None)
+        if span is None:
+            return None
+        entry, following = self.unwind.around(address)
+        starts, ends = self.symbols.function_ranges
+        index = int(starts.searchsorted(address, "right"))
+        lows = [span.start, entry.end if entry else 0, int(ends[index - 1]) if index else 0]
+        highs = [span.end, following or span.end, *starts[index : index + 1].tolist()]
+        return range(max(lows), min(highs)) if max(lows) <= address else None
+
+    def _find_starts(self, gap: range) -> list[int]:
+        starts = {s.address for s in self.symbols.between(gap.start, gap.stop) if s.is_function}
+        starts.update(address for address in self.loader_entries if address in gap)
+        ways = self.ways_into(gap, is_sure=True)
+        starts.update(to for at, to in ways if self.code[at].flow is ControlFlow.CALL)
+        return sorted({gap.start, *starts, gap.stop})
+
+    def _decodes_cleanly(self, stretch: range) -> bool:
+        """Data among code shows as invalid instructions, zeros, or branches out of step."""
+        swept = self.sweep(stretch)
+        return not _holds_data(self.image.read(stretch.start, len(stretch))) and all(
+            target in swept for target in swept.values() if target in stretch
+        )
 
     @cached_property
-    def _long_branches(self) -> dict[int, NDArray[np.int64]]:
-        """For each stretch of code, sorted words that pack a target and its source, as offsets."""
-        stretches = {}
-        for start, end in self.image.code:
-            for base in range(start, end, _STRETCH):
-                offsets = range(0, min(_STRETCH, end - base), _CHUNK)
-                keys = np.concatenate([self._search_chunk(base, at, end) for at in offsets])
-                keys.sort()
-                stretches[base] = keys
-        return stretches
-
-    def _search_chunk(self, base: int, offset: int, end: int) -> NDArray[np.int64]:
-        code, size = self.image.code, min(_CHUNK, end - base - offset)
-        data = self.image.read(base + offset, size + 6).ljust(size + 6, b"\0")
-        octets = np.frombuffer(data, np.uint8)
-        is_conditional = (octets[:size] == 0x0F) & (octets[1 : size + 1] & 0xF0 == 0x80)
-        places = np.flatnonzero((octets[:size] & 0xFE == 0xE8) | is_conditional)
-        fields = places + 1 + is_conditional[places]
-        targets = offset + fields + 4 + np.ndarray(size + 3, "<i4", data, strides=(1,))[fields]
-        is_code = (targets >= code[0].start - base) & (targets < code[-1].end - base)
-        keys: NDArray[np.int64] = (targets * _STRETCH + offset + places)[is_code]
-        return keys
-
-    @cached_property
-    def _stored_pointers(self) -> NDArray[np.int64]:
+    def _stored_pointers(self) -> Words:
         image = self.image
-        found = [relocations(image)["addend"]]
+        found = [relocated_pointers(image)[0]]
         for load in () if image.is_position_independent else image.loads:
             if load.flags & abi.PF_W and load.file_size >= 16:
                 skip = -load.address % 8
@@ -189,3 +236,7 @@ class Original:
         return np.unique(
             np.concatenate([words[(words >= low) & (words < high)] for words in found])
         )
+
+
+def _holds_data(data: bytes) -> bool:
+    return any(not each or data.startswith(b"\0\0", each.ip) for each in Decoder(64, data))

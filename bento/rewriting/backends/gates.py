@@ -2,6 +2,7 @@
 
 from bento.binary import startup
 from bento.binary.flow import Flow
+from bento.binary.flow.instructions import ENDBR64
 from bento.rewriting.backends.assembler import Fixed, Item, Jump, Label, Raw
 from bento.rewriting.backends.emitter import Addresses, Emitter
 from bento.rewriting.backends.encoding import (
@@ -45,6 +46,8 @@ def function_code(
             head, rest = _gate(detour, route, entries)
             if plan.is_deep_flush:
                 head = _deep_flush(detour) + head
+            if not detour.displaced and plan.function.instructions[detour.address].data == ENDBR64:
+                head = [head[0], Raw(ENDBR64), *head]
             entrances[detour.address] = Label()
             # The first gate runs straight into the first copy.
             (items if detour is route.detours[0] else later).extend(
@@ -80,7 +83,7 @@ def _gate(
     origin, otherwise, original = Origin(detour.address, role="gate"), Label(), Label()
     head: list[Item] = [origin, Jump(otherwise)]
     rest: list[Item] = [otherwise, origin]
-    for number, version in enumerate(v for v in Version if v in route.copies):
+    for number, version in enumerate(v for v in _TESTS if v in route.copies):
         test, chosen, not_chosen = _TESTS[version]
         target = entries[version][detour.address] if version in entries else original
         if number == 0:
@@ -88,6 +91,10 @@ def _gate(
         else:
             rest += [test, Jump(target, chosen)]
     rest.append(original)
+    if Version.WITHOUT_CLWB in entries:
+        return head, [*rest, Jump(entries[Version.WITHOUT_CLWB][detour.address])]
+    if not detour.displaced:
+        return head, [*rest, Jump(detour.address)]
     for instruction in detour.displaced:
         rest.append(Origin(instruction.address, role="gate"))
         if instruction.flow is Flow.BRANCH and instruction.target is not None:

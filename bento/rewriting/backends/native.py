@@ -8,6 +8,7 @@ from bento.binary.elf import Record, abi
 from bento.binary.flow import Program
 from bento.rewriting.backends.assembler import (
     Fixed,
+    Item,
     Jump,
     Raw,
     Word,
@@ -63,13 +64,32 @@ class NativeBackend:
         if any(Fixed(name) in targets for name in routines.OFFSETS):
             pieces.append(Piece("routines", address, routines.CODE, []))
             address += len(routines.CODE)
+        diverted = {d.address: d.jumps[0] for plan in plans for d in plan.detours if d.jumps}
         for plan, (items, entrances) in emitted.items():
             address = abi.round_up(address, FUNCTION_ALIGNMENT)
-            code, labels, origins = assemble(items, address, symbols)
-            pieces.append(Piece(plan.function.name, address, code, origins))
+            code, labels, origins = assemble(_by_way_of(items, diverted, plan), address, symbols)
+            gates = {detour: labels[entrances[detour.address]] for detour in plan.detours}
+            detours |= {at: jump(at, gate) for each, gate in gates.items() for at in each.places}
+            is_pad = plan.function.landing_pads.__contains__
+            pads = {
+                d.address: at for d, at in gates.items() if not d.displaced and is_pad(d.address)
+            }
+            pieces.append(Piece(plan.function.name, address, code, origins, pads))
             placed.append(Placed(plan, pieces[-1]))
-            detours |= {detour: jump(detour, labels[label]) for detour, label in entrances.items()}
             address += len(code)
         asks_kernel = any(Version.PERSISTENT_CACHES in r.copies for p in plans for r in p.routes)
         added = Added(room, pieces, [word.address for word in words], asks_kernel, self.search_path)
         return Written(placed), added, detours
+
+
+def _by_way_of(items: list[Item], diverted: dict[int, int], plan: FunctionPlan) -> list[Item]:
+    """A copy that leaves for another part takes the original's jump, which leads to its copy."""
+    return [
+        item._replace(target=diverted[item.target])
+        if isinstance(item, Jump)
+        and isinstance(item.target, int)
+        and item.target in diverted
+        and item.target not in plan.function
+        else item
+        for item in items
+    ]

@@ -22,7 +22,7 @@ class Written(NamedTuple):
 
     def describe_in(self, record: Record) -> None:
         for plan, piece in self.placed:
-            function, detours = plan.function, [detour.address for detour in plan.detours]
+            function, detours = plan.function, [at for d in plan.detours for at in d.places]
             code = (piece.start, len(piece.code))
             record.functions.append(
                 PatchedFunction(function.name, function.start, function.end, detours, code)

@@ -1,4 +1,4 @@
-"""The exception table of a copy. Exceptions land on the original's own landing pads."""
+"""The exception table of a copy. Exceptions land on the original's pads, or on their gates."""
 
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -16,8 +16,9 @@ _HEADER_SIZE = 10
 def exception_table(
     image: Image, entry: FrameEntry, table: ExceptionTable, piece: Piece, address: int
 ) -> bytes:
+    moved = {old - table.base: new - table.base for old, new in piece.pads.items()}
     sites = b"".join(
-        b"".join(map(leb128, (start - piece.start, end - start, pad, action)))
+        b"".join(map(leb128, (start - piece.start, end - start, moved.get(pad, pad), action)))
         for start, end, pad, action in _merged(_call_sites(entry, table, piece))
     )
     actions_end, type_count, specifications_end = _extent(image, table)

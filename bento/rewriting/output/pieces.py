@@ -1,6 +1,6 @@
 """New code, and the places in the original that it stands for."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 
@@ -21,6 +21,7 @@ class Piece(NamedTuple):
     start: int
     code: bytes
     origins: list[tuple[int, Origin]]  # by new address; none for routines that use no stack
+    pads: Mapping[int, int] = {}  # the original's landing pads that move here, and their places
 
     def runs(self) -> Iterator[tuple[int, int, Origin]]:
         ends = [*(start for start, _ in self.origins[1:]), self.start + len(self.code)]

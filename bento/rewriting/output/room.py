@@ -29,9 +29,7 @@ class Growth(NamedTuple):
     near: dict[Block, int]  # the new offset of each block that stays in the first segment
     far: list[Block]
     first_load_end: int
-    # The first two segments become one, as with `-z noseparate-code`, which frees an entry.
-    merges_loads: bool = False
-    # So do a static program's notes. Only the dynamic linker minds their alignment.
+    # A static program's notes share one entry. Only the dynamic linker minds their alignment.
     merges_notes: bool = False
 
 
@@ -58,8 +56,6 @@ def find_room(image: Image, word_count: int) -> Room:
     needs_index = image.segment(abi.PT_GNU_EH_FRAME) is None and image.section(".eh_frame")
     extra = 1 + (data_offset is not None) + bool(needs_index)
     growth = _grow(image, extra)
-    if growth is None and _can_merge_loads(image) and (growth := _grow(image, extra - 1)):
-        growth = growth._replace(merges_loads=True)
     if growth is None and _can_merge_notes(image) and (growth := _grow(image, extra - 1, True)):
         growth = growth._replace(merges_notes=True)
     if growth is not None:
@@ -161,12 +157,6 @@ def _end_of_spare_bytes(image: Image, first: Segment) -> int:
     offsets += [s.offset for s in image.segments if s.file_size]
     offsets += [image.header.sections_offset, len(image.data), round_up(first.file_size, abi.PAGE)]
     return min(offset for offset in offsets if offset >= first.file_size)
-
-
-def _can_merge_loads(image: Image) -> bool:
-    first, second = [*image.loads, image.loads[0]][:2]
-    is_in_step = first.address - first.offset == second.address - second.offset
-    return is_in_step and (first.flags, second.flags) == (abi.PF_R, abi.PF_R | abi.PF_X)
 
 
 def _can_merge_notes(image: Image) -> bool:

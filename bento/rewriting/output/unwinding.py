@@ -15,7 +15,7 @@ from bento.binary.elf.reader import FIXED_SIZES, OMITTED, PC_RELATIVE
 from bento.binary.elf.unwind import CommonEntry, FrameEntry, UnwindTable
 from bento.rewriting.output.dwarf import RELATIVE_32, encoded, leb128
 from bento.rewriting.output.exceptions import exception_table
-from bento.rewriting.output.pieces import Piece
+from bento.rewriting.output.pieces import Origin, Piece
 
 _INDEX_HEADER = bytes([1, RELATIVE_32, 0x03, 0x3B])
 # For routines: the return address is on top of the stack.
@@ -37,14 +37,22 @@ def unwind_tables(image: Image, pieces: list[Piece], address: int) -> list[Table
     if existing is None or not len(existing[1]):
         return []
     described = {piece.start: _entry_of(unwind, piece) for piece in pieces}
-    exceptions, exception_tables = bytearray(), {}
+    exceptions, exception_tables, replaced = bytearray(), {}, {}
     for piece in pieces:
         if (entry := described[piece.start]) and (table := unwind.exception_table(entry)):
-            place = exception_tables[piece.start] = address + len(exceptions)
-            exceptions += exception_table(image, entry, table, piece, place)
-            exceptions += bytes(-len(exceptions) % 8)
+            for each in (piece, _whole_function(entry, piece)) if piece.pads else (piece,):
+                exception_tables[each.start] = place = address + len(exceptions)
+                exceptions += exception_table(image, entry, table, each, place)
+                exceptions += bytes(-len(exceptions) % 8)
+            if piece.pads:
+                replaced[entry] = place
     old, start = existing[0], address + len(exceptions)
     frames, pairs = _carried(image, unwind, *existing, start)
+    for entry, place in replaced.items():
+        # The pointer to its table is the last field before an entry's program.
+        encoding, end = entry.common.table_encoding, entry.program.start - old
+        first = end - FIXED_SIZES[encoding & 15]
+        frames[first:end] = encoded(place, encoding, start + first)
     rows, added, carried_size = CallFrames(image, unwind), [], len(frames)
     for piece in pieces:
         entry = described[piece.start]
@@ -76,6 +84,12 @@ def unwind_tables(image: Image, pieces: list[Piece], address: int) -> list[Table
         Table(".eh_frame", start, frames),
         Table(".eh_frame_hdr", index, header + pairs.astype("<i4").tobytes()),
     ]
+
+
+def _whole_function(entry: FrameEntry, piece: Piece) -> Piece:
+    """The original as a piece, whose exceptions land on the pads that have moved."""
+    origins = [(entry.start, Origin(entry.start))]
+    return piece._replace(start=entry.start, code=bytes(entry.end - entry.start), origins=origins)
 
 
 def _entry_of(unwind: UnwindTable, piece: Piece) -> FrameEntry | None:

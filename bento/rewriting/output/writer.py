@@ -221,10 +221,6 @@ class _Writer:
             self._segments = [joined if s == note else s for s in self._segments if s != other]
         number = next(n for n, s in enumerate(self._segments) if s.type == abi.PT_LOAD)
         load, size = self._segments[number], growth.first_load_end
-        if growth.merges_loads:
-            second = image.loads[1]
-            self._segments.remove(second)
-            load, size = load._replace(flags=second.flags), second.offset + second.file_size
         zeroed = load.memory_size - load.file_size
         self._segments[number] = load._replace(file_size=size, memory_size=size + zeroed)
         return end

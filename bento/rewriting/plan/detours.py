@@ -1,10 +1,12 @@
 """Where a jump to new code may be written.
 
-The detour at a function's start may cover several instructions. Any other lies within one, so that
-a jump which no analysis saw still finds a whole instruction wherever it lands.
+A detour lies within one instruction where it can, so that a jump which no analysis saw still finds
+a whole instruction wherever it lands. One that covers several stands only at a function's entry,
+and only if nothing in the file may lead under it.
 """
 
-from collections.abc import Container, Iterable
+from collections import Counter
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from functools import cached_property
 from itertools import pairwise
 
@@ -12,7 +14,9 @@ from bento.binary.facts.analyser import Analyser
 from bento.binary.flow import Flow, Function, Instruction
 from bento.binary.flow.function import padding_length
 from bento.binary.flow.instructions import ENDBR64
-from bento.rewriting.plan.plans import Detour
+from bento.binary.flow.references import JUMP
+from bento.rewriting.plan.plans import Detour, Version
+from bento.rewriting.rules.draft import Draft
 
 DETOUR_SIZE = 5
 _ENDS_FLOW = (Flow.JUMP, Flow.RETURN, Flow.COMPUTED_JUMP)
@@ -28,16 +32,50 @@ class Detours:
         self._refused = refused
         self._fits_anywhere = fits_anywhere
 
-    def groups(self, ways_back: Iterable[int], goals: set[int]) -> list[list[Detour]]:
+    def groups(
+        self,
+        ways_back: Iterable[int],
+        goals: set[int],
+        drafts: Callable[[tuple[Detour, ...]], Mapping[Version, Draft]] | None = None,
+    ) -> list[list[Detour]]:
         """The detours for calls, and those for other ways in. Each group gets its own copy, so that
-        what is known of a call is not lost among the others."""
+        what is known of a call is not lost among the others. `drafts` shows what a group gains."""
         if self._function.pinned:
             return []
-        start = self.at_start()
-        first = [start] if start else self._on_the_way([self._function.start], goals, [])
-        return [
-            detours for detours in (first, self._on_the_way(ways_back, goals, first)) if detours
-        ]
+        first, others = self._for_calls(goals, drafts), set(ways_back)
+        later = self._on_the_way(others, goals, first)
+        if not self._fits_anywhere:
+            unguarded = self._leading_to(goals, {detour.address for detour in first + later})
+            starts = sorted(unguarded & {self._function.start, *others})
+            later += filter(None, map(self._diversion, starts))
+        return [detours for detours in (first, later) if detours]
+
+    def _for_calls(
+        self,
+        goals: set[int],
+        drafts: Callable[[tuple[Detour, ...]], Mapping[Version, Draft]] | None,
+    ) -> list[Detour]:
+        """Less is known behind the entry, so detours further on may gain less."""
+        inner, start = self._on_the_way([self._function.start], goals, []), self.at_start()
+        if start is None or not inner or not self._cut_off(inner, goals):
+            return [start] if start else inner
+        is_whole = len(start.displaced[0].data) >= DETOUR_SIZE or self._fits_anywhere
+        if is_whole or not drafts or _edits(drafts((start,))) != _edits(drafts(tuple(inner))):
+            return [start]
+        return inner
+
+    def _cut_off(self, detours: list[Detour], goals: set[int]) -> bool:
+        """Whether each path from the start meets a detour before any goal or fence."""
+        function, waiting = self._function, [self._function.start]
+        seen = {detour.address for detour in detours}
+        while waiting:
+            if (address := waiting.pop()) not in seen and address in function.instructions:
+                instruction = function.instructions[address]
+                if address in goals or instruction.kind:
+                    return False
+                seen.add(address)
+                waiting += function.successors(instruction)
+        return True
 
     def at_start(self, *, is_replaced: bool = False) -> Detour | None:
         """No copy of a function that `is_replaced` ever goes back to the original."""
@@ -51,8 +89,10 @@ class Detours:
         if self._fits_anywhere or function.opaque or function.body in self._refused:
             return None
         displaced = self._first_instructions()
-        is_usable = displaced and self._analyser.liveness.are_flags_dead_at(
-            function.body, function.start
+        is_usable = (
+            displaced
+            and self._is_only_way_in(displaced)
+            and self._analyser.liveness.are_flags_dead_at(function.body, function.start)
         )
         return Detour(function.body, displaced) if is_usable else None
 
@@ -73,14 +113,45 @@ class Detours:
                 useful -= onward
         return sorted(detours, key=lambda detour: detour.address)
 
-    def _leading_to(self, goals: set[int]) -> set[int]:
-        before, found, waiting = self._function.predecessors(), set(goals), list(goals)
+    def _leading_to(self, goals: set[int], detours: Collection[int] = ()) -> set[int]:
+        """The instructions from which a path reaches a goal, without passing one of `detours`."""
+        waiting = list(found := goals.difference(detours))
         while waiting:
-            for instruction in before[waiting.pop()]:
-                if instruction.address not in found:
+            for instruction in self._predecessors[waiting.pop()]:
+                if instruction.address not in found and instruction.address not in detours:
                     found.add(instruction.address)
                     waiting.append(instruction.address)
         return found
+
+    def _diversion(self, address: int) -> Detour | None:
+        """Where no jump fits, the ways there can be changed: a landing pad's exception table, or
+        the long jumps from the function's other parts."""
+        function, program = self._function, self._analyser.program
+        if address == function.start and program.entrances.is_entry(address):
+            return None
+        if not self._analyser.liveness.are_flags_dead_at(address, function.start):
+            return None
+        references = program.layout.references.from_code(address, address + 1)
+        sources = (r.source for r in references if r.kind == JUMP and r.source not in function)
+        jumps = tuple(sorted(filter(self._may_divert, sources)))
+        return Detour(address, (), jumps) if jumps or address in function.landing_pads else None
+
+    def _may_divert(self, source: int) -> bool:
+        owner = self._analyser.program.function_at(source)
+        jump = owner.instructions.get(source) if owner else None
+        if owner is None or jump is None or jump.flow is not Flow.JUMP or owner.pinned:
+            return False
+        # The owner may have a detour of its own at its start, or on a tail call to a helper.
+        entrances = self._analyser.program.entrances
+        return (
+            (source >= owner.body + DETOUR_SIZE or not entrances.is_entry(owner.start))
+            and not self._analyser.persists_at(jump.target or 0)
+            and owner.read_as_data.isdisjoint(range(source - 7, jump.end))
+        )
+
+    @cached_property
+    def _predecessors(self) -> dict[int, list[Instruction]]:
+        return self._function.predecessors()
 
     def _within(self, instruction: Instruction) -> Detour | None:
         address, function = instruction.address, self._function
@@ -112,6 +183,16 @@ class Detours:
                 return tuple(found) if self._is_padding(address, end) else ()
         return tuple(found)
 
+    def _is_only_way_in(self, displaced: tuple[Instruction, ...]) -> bool:
+        entrances, first = self._analyser.program.entrances, displaced[0].address
+        covered = range(first + 1, first + DETOUR_SIZE)
+        starts = {instruction.end for instruction in displaced}.intersection(covered)
+        # Behind the last instruction there may be padding, in which anything could start.
+        starts.update(range(displaced[-1].end, covered.stop))
+        return entrances.is_entry(self._function.start) and not entrances.is_entered(
+            covered.start, covered.stop, starts
+        )
+
     def _stays(self, instruction: Instruction) -> bool:
         return self._analyser.calls.stays(self._function, instruction)
 
@@ -142,3 +223,13 @@ class Detours:
         ordered = list(self._function.instructions.values())
         pairs = pairwise(ordered)
         return {i.address for pair in pairs if pair[0].end > pair[1].address for i in pair}
+
+
+def _edits(drafts: Mapping[Version, Draft]) -> Counter[tuple[object, ...]]:
+    """What the copies change and inline, in a form that can be compared between graphs."""
+    return Counter(
+        (version, node.position[0], node.context.key, type(draft.ops.get(node, node)), node.targets)
+        for version, draft in drafts.items()
+        for node in draft.graph.nodes
+        if node in draft.ops or node.targets or node.context.call
+    )

@@ -14,13 +14,24 @@ class Version(Enum):
     PERSISTENT_CACHES = auto()
     AMD = auto()
     DEFAULT = auto()
+    WITHOUT_CLWB = auto()  # has no test: it runs where the original would
 
 
 class Detour(NamedTuple):
-    """A jump to new code, written over the original's `displaced` instructions."""
+    """A way to new code: a jump that is written over the original's `displaced` instructions.
+
+    With none, nothing changes at `address`. The `jumps` that led there lead to the new code, and so
+    does the exception table, for a landing pad.
+    """
 
     address: int
     displaced: tuple[Instruction, ...]
+    jumps: tuple[int, ...] = ()
+
+    @property
+    def places(self) -> tuple[int, ...]:
+        """Where a jump is written."""
+        return (self.address,) if self.displaced else self.jumps
 
 
 class EntryRoute(NamedTuple):

@@ -3,6 +3,7 @@
 import click
 
 from bento.judging.proof import FunctionProof, Proof
+from bento.support.names import short_name
 from bento.support.text import counted, printable
 from bento.surface.cli.output import paint, print_json
 
@@ -26,14 +27,14 @@ def _print(proof: Proof) -> None:
     for fault in proof.faults[:_SHOWN]:
         click.echo(f"{failure} {printable(fault)}\n")
     for function in proof.unproved[:_SHOWN]:
-        click.echo(f"{failure} {printable(function.name)}, at {function.start:#x}")
+        click.echo(f"{failure} {printable(short_name(function.name))}, at {function.start:#x}")
         _print_failure(function)
     hidden = len(proof.faults[_SHOWN:]) + len(proof.unproved[_SHOWN:])
     if hidden:
         click.echo(f"... and {hidden:,} more; see --json.\n")
     for function in proof.functions:
         if function.asserted:
-            click.echo(f"{paint('asserted:', 'yellow')} {printable(function.name)}")
+            click.echo(f"{paint('asserted:', 'yellow')} {printable(short_name(function.name))}")
     changed = counted(len(proof.functions), "changed function")
     if proof.passed:
         click.echo(
@@ -42,7 +43,7 @@ def _print(proof: Proof) -> None:
         )
     elif proof.functions:
         click.echo(f"{sum(f.proved for f in proof.functions):,} of {changed} proved")
-    for label, names in (("assuming", proof.assume), ("trusting the contracts of", proof.trusted)):
+    for label, names in (("assuming", proof.assume), ("trusting", proof.trusted)):
         if names and proof.functions:
             click.echo(f"  {label} {printable(', '.join(names))}")
 
