@@ -3,6 +3,7 @@ project(pmruntime VERSION 1.0.0 LANGUAGES C)
 
 # bento's wheel needs only two parts compiled: the library that `bento window` preloads, and the
 # routines that `bento patch --redirect` carries.
+set(window_core src/window/core/faults.c src/window/core/saver.c src/window/core/signals.c)
 add_subdirectory(preload)
 if(DEFINED BENTO_DATA_DIR)
   set(routines ${PROJECT_SOURCE_DIR}/redirect/routines.S)
@@ -50,6 +51,7 @@ set(sources
   src/window/signals.c
   src/window/tracking.c
   src/window/window.c
+  ${window_core}
 )
 
 # Relative paths keep the pkg-config files right wherever the installation is moved.

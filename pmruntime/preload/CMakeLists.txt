@@ -1,11 +1,13 @@
-# The library that `bento window` preloads. It stands alone, and so needs only libc.
+# The library that `bento window` preloads. It holds the windows' core, and needs only libc.
 find_package(Threads REQUIRED)
 include(GNUInstallDirs)
 
+list(TRANSFORM window_core PREPEND ../)
 add_library(pmruntime-window MODULE
-  barriers.c family.c logs.c patterns.c pools.c reads.c saver.c signals.c startup.c support.c
-  writes.c)
-target_compile_definitions(pmruntime-window PRIVATE _GNU_SOURCE)
+  barriers.c family.c logs.c masks.c notice.c patterns.c pools.c reads.c saver.c signals.c
+  startup.c support.c writes.c ${window_core})
+target_include_directories(pmruntime-window PRIVATE . ../src/window/core)
+target_compile_definitions(pmruntime-window PRIVATE _GNU_SOURCE PMR_PRELOAD)
 # The wrappers define the very names that fortified headers replace, and pass on null pointers.
 target_compile_options(pmruntime-window PRIVATE -U_FORTIFY_SOURCE -fno-delete-null-pointer-checks)
 target_link_libraries(pmruntime-window PRIVATE Threads::Threads ${CMAKE_DL_LIBS})

@@ -9,6 +9,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/signalfd.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -21,6 +22,12 @@ EXPORT int rename(const char *old, const char *new) { AFTER(barrier(), NEXT(rena
 EXPORT int link(const char *old, const char *new) { AFTER(barrier(), NEXT(link)(old, new)); }
 EXPORT int unlink(const char *path) { AFTER(barrier(), NEXT(unlink)(path)); }
 EXPORT int remove(const char *path) { AFTER(barrier(), NEXT(remove)(path)); }
+EXPORT int rmdir(const char *path) { AFTER(barrier(), NEXT(rmdir)(path)); }
+EXPORT int symlink(const char *to, const char *new) { AFTER(barrier(), NEXT(symlink)(to, new)); }
+
+EXPORT int symlinkat(const char *target, int folder, const char *new) {
+    AFTER(barrier(), NEXT(symlinkat)(target, folder, new));
+}
 
 EXPORT int renameat(int from, const char *old, int to, const char *new) {
     AFTER(barrier(), NEXT(renameat)(from, old, to, new));
@@ -244,6 +251,9 @@ EXPORT long syscall(long number, ...) {
         return execve((char *)words[0], (char **)words[1], (char **)words[2]);
     case SYS_execveat:
         return execveat(words[0], (char *)words[1], (char **)words[2], (char **)words[3], words[4]);
+    case SYS_signalfd:
+    case SYS_signalfd4:
+        return signalfd(words[0], (sigset_t *)words[1], number == SYS_signalfd ? 0 : words[3]);
     case SYS_exit_group:
         _exit(words[0]);
     case SYS_rename:
@@ -251,6 +261,9 @@ EXPORT long syscall(long number, ...) {
     case SYS_renameat2:
     case SYS_link:
     case SYS_linkat:
+    case SYS_symlink:
+    case SYS_symlinkat:
+    case SYS_rmdir:
     case SYS_unlink:
     case SYS_unlinkat:
     case SYS_truncate:

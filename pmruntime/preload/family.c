@@ -32,6 +32,8 @@ static int found_family(size_t window) {
     shmctl(segment, IPC_RMID, NULL);
     if (error || NEXT(getrandom)(&new->cookie, sizeof new->cookie, 0) < 0)
         return error ? error : errno;
+    new->head = getpid();
+    new->launcher = getppid();
     new->window = window & -PAGE_BYTES;
     pthread_mutexattr_t attributes;
     pthread_mutexattr_init(&attributes);
@@ -86,8 +88,10 @@ static bool take_over(struct member *member) {
     member->untold_error = 0;
     member->unsaved = 0;
     member->completed = member->requested;
-    member->active = false;
-    announce_change(&family->progress);
+    if (atomic_exchange(&member->active, false)) {
+        family->members_active--;
+        pmri_announce(&family->progress);
+    }
     return true;
 }
 
@@ -103,13 +107,14 @@ struct member *join_family(void) {
         int used = family->members_used;
         while (used <= i && !atomic_compare_exchange_weak(&family->members_used, &used, i + 1))
             continue;
+        family->members_active++;
         family->members[i].active = true;
         return &family->members[i];
     }
     return NULL;
 }
 
-size_t family_unsaved(void) {
+static size_t family_unsaved(void) {
     size_t total = 0;
     FOR_EACH_MEMBER(member)
         total += member->unsaved;
@@ -126,21 +131,26 @@ bool try_reserve(size_t bytes, bool save_early) {
     if (!fits || (save_early && total > family->window / 2))
         FOR_EACH_MEMBER(member)
             if (member->unsaved && !atomic_exchange(&member->wants_room, true))
-                announce_change(&member->doorbell);
+                pmri_announce(&member->doorbell);
     return fits;
 }
 
 void wait_for_progress(unsigned seen) {
-    FOR_EACH_MEMBER(member)
-        clear_if_dead(member);
-    wait_for_change(&family->progress, seen, LOOK_MILLISECONDS);
+    int64_t now = pmri_nanoseconds() / 1000000, next = family->next_search_for_dead;
+    /* Processes in different time namespaces disagree about the clock. */
+    if (now >= next || now < next - LOOK_MILLISECONDS) {
+        family->next_search_for_dead = now + LOOK_MILLISECONDS;
+        FOR_EACH_MEMBER(member)
+            clear_if_dead(member);
+    }
+    pmri_await(&family->progress, seen, LOOK_MILLISECONDS);
 }
 
 void save_member(struct member *member) {
     unsigned ticket = ++member->requested;
-    announce_change(&member->doorbell);
+    pmri_announce(&member->doorbell);
     for (;;) {
-        unsigned seen = family->progress;
+        unsigned seen = family->progress.count;
         if (!member->active || (int)(member->completed - ticket) >= 0)
             return;
         wait_for_progress(seen);
@@ -168,13 +178,14 @@ int barrier(void) {
 void give_notice(void) {
     family->notice = true;
     FOR_EACH_MEMBER(member)
-        announce_change(&member->doorbell);
+        if (!member->saved_for_notice)
+            pmri_announce(&member->doorbell);
 }
 
 void wait_for_final_saves(void) {
     FOR_EACH_MEMBER(member)
         for (;;) {
-            unsigned seen = family->progress;
+            unsigned seen = family->progress.count;
             if (!member->active || member->saved_for_notice)
                 break;
             wait_for_progress(seen);

@@ -11,7 +11,7 @@
  * since each sync asks the kernel for its file. */
 enum { UNKNOWN, OTHER, SYNCHRONOUS, FIRST_LOG };
 
-enum { MOST_BYTES_DIRTIED_A_NANOSECOND = 16 };
+enum { MOST_BYTES_DIRTIED_A_NANOSECOND = 16, SYNCS_BEFORE_JUDGING = 1000 };
 
 struct log *find_log(const struct stat *file) {
     for (struct log *log = process->logs; log < process->logs + process->logs_used; log++)
@@ -22,11 +22,9 @@ struct log *find_log(const struct stat *file) {
 
 bool has_log(const struct stat *file) {
     struct section section;
-    enter_section(&section);
-    pthread_mutex_lock(&process->lock);
+    lock_process(&section);
     bool found = find_log(file);
-    pthread_mutex_unlock(&process->lock);
-    leave_section(&section);
+    unlock_process(&section);
     return found;
 }
 
@@ -48,8 +46,7 @@ static int kind_of(int descriptor) {
         return kind;
     struct section section;
     struct stat file;
-    enter_section(&section);
-    pthread_mutex_lock(&process->lock);
+    lock_process(&section);
     int flags = fcntl(descriptor, F_GETFL);
     if (flags >= 0 && fstat(descriptor, &file) == 0) {
         struct log *log = find_log(&file);
@@ -57,14 +54,13 @@ static int kind_of(int descriptor) {
         if (is_cached)
             process->descriptors[descriptor] = kind;
     }
-    pthread_mutex_unlock(&process->lock);
-    leave_section(&section);
+    unlock_process(&section);
     return kind;
 }
 
 /* After a notice, only a program that outlives the signal goes on, and then with real syncs. */
 static void wait_out_notice(void) {
-    for (unsigned seen; seen = family->progress, family->notice && !process->survived_notice;)
+    for (unsigned seen; seen = family->progress.count, family->notice && !process->survived_notice;)
         wait_for_progress(seen);
 }
 
@@ -72,7 +68,7 @@ static void wait_out_notice(void) {
 static bool reserve(struct log *log, size_t bytes) {
     log->writers++;
     for (;;) {
-        unsigned seen = family->progress;
+        unsigned seen = family->progress.count;
         if (!may_defer())
             break;
         if (try_reserve(bytes, true))
@@ -87,7 +83,10 @@ static bool reserve(struct log *log, size_t bytes) {
 
 int begin_write(struct pending_write *write, int descriptor, size_t bytes, bool synchronous) {
     write->log = NULL;
-    if (!process || !family->members_used || !bytes)
+    if (!process || !bytes || is_in_section())
+        return 0;
+    heed_notice(descriptor);
+    if (!family->members_used)
         return 0;
     int kind = kind_of(descriptor);
     if (synchronous || kind == SYNCHRONOUS)
@@ -96,8 +95,9 @@ int begin_write(struct pending_write *write, int descriptor, size_t bytes, bool 
         return 0;
 
     struct log *log = &process->logs[kind - FIRST_LOG];
-    enter_section(&write->section);
-    pthread_mutex_lock(&process->lock);
+    if (bytes != UNKNOWN_LENGTH)
+        pthread_testcancel();
+    lock_process(&write->section);
     /* Its offset is not yet known, so it may touch one page more than it fills. */
     size_t most = bytes <= family->window / 2 - PAGE_BYTES ? whole_pages(bytes) + PAGE_BYTES : 0;
     write->bytes = bytes;
@@ -150,8 +150,7 @@ ssize_t end_write(struct pending_write *write, int descriptor, off_t offset, ssi
         log->uncounted_writers--;
         log->uncounted_writes++;
     }
-    pthread_mutex_unlock(&process->lock);
-    leave_section(&write->section);
+    unlock_process(&write->section);
     return result;
 }
 
@@ -207,7 +206,7 @@ static size_t bytes_dirtied(void) {
  * count for the process does. That also covers other files, so it may err towards a real sync. */
 static bool has_dirtied_much_unseen(void) {
     size_t much = family->window / 16;
-    int64_t now = nanoseconds_now();
+    int64_t now = pmri_nanoseconds();
     if (now < process->next_count)
         return false;
     process->next_count = now + much / MOST_BYTES_DIRTIED_A_NANOSECOND;
@@ -252,7 +251,8 @@ static struct log *log_for(int descriptor, const struct stat *file) {
     if (log || !S_ISREG(file->st_mode) || !file->st_nlink || family->notice)
         return log;
     pthread_mutex_unlock(&process->lock);
-    bool wanted = descriptor_matches(descriptor) && start_saver();
+    bool wanted =
+        descriptor_matches(descriptor) && (process->member || (!is_in_handler() && start_saver()));
     if (wanted)
         open_in_saver(descriptor, file);
     pthread_mutex_lock(&process->lock);
@@ -270,13 +270,20 @@ void note_mapped_file(int descriptor, const struct stat *file) {
     pthread_mutex_unlock(&process->lock);
 }
 
+void count_sync(bool waits) {
+    family->waited_syncs += waits;
+    if (++family->syncs == SYNCS_BEFORE_JUDGING)
+        judge_syncs();
+}
+
 int sync_descriptor(int descriptor, int (*real_sync)(int)) {
     struct sighting now;
-    if (!process)
+    if (!process || is_in_section())
         return real_sync(descriptor);
+    pthread_testcancel();
+    heed_notice(descriptor);
     struct section section;
-    enter_section(&section);
-    pthread_mutex_lock(&process->lock);
+    lock_process(&section);
     struct log *log = glance_at(descriptor, &now);
     if (!log && fstat(descriptor, &now.file) == 0) {
         log = log_for(descriptor, &now.file);
@@ -289,6 +296,8 @@ int sync_descriptor(int descriptor, int (*real_sync)(int)) {
     bool deferred = log && !is_hiding && log->counted && may_defer() &&
                     is_accounted_for(log, &now.file, descriptor);
     unsigned uncounted_before = log ? log->uncounted_writes : 0;
+    if (log)
+        count_sync(!deferred);
     if (deferred) {
         remember(log, &now);
         defer(&log->owed);
@@ -307,8 +316,7 @@ int sync_descriptor(int descriptor, int (*real_sync)(int)) {
     int result = finish_real_sync(barrier_error, real_sync(descriptor));
     if (!log)
         return result;
-    enter_section(&section);
-    pthread_mutex_lock(&process->lock);
+    lock_process(&section);
     if (find_log(&now.file) == log) {
         if (log->error) {
             result = -1;
@@ -319,7 +327,6 @@ int sync_descriptor(int descriptor, int (*real_sync)(int)) {
         log->tally_when_saved = now.tally;
         remember(log, &now);
     }
-    pthread_mutex_unlock(&process->lock);
-    leave_section(&section);
+    unlock_process(&section);
     return result;
 }

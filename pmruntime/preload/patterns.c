@@ -3,6 +3,7 @@
 
 #include <fnmatch.h>
 #include <limits.h>
+#include <locale.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -14,6 +15,7 @@ struct pattern {
 
 static struct pattern *patterns;
 static size_t pattern_count;
+static locale_t c_locale;
 
 static struct pattern resolve(char *text) {
     for (size_t length = strcspn(text, "*?[\\"); length > 0; length--) {
@@ -32,6 +34,7 @@ static struct pattern resolve(char *text) {
 bool read_patterns(const char *lines) {
     char *copy = strdup(lines), *position;
     patterns = calloc(strlen(lines) / 2 + 1, sizeof *patterns);
+    c_locale = newlocale(LC_ALL_MASK, "C", NULL);
     if (!copy || !patterns)
         return false;
     for (char *line = strtok_r(copy, "\r\n", &position); line;
@@ -55,14 +58,15 @@ static bool matches(const struct pattern *pattern, const char *path) {
     return false;
 }
 
-bool path_matches(const char *path) {
-    for (size_t i = 0; i < pattern_count; i++)
-        if (matches(&patterns[i], path))
-            return family->matched = true;
-    return false;
-}
-
 bool descriptor_matches(int descriptor) {
     char path[PATH_MAX];
-    return path_of_descriptor(descriptor, path) && path_matches(path);
+    if (!path_of_descriptor(descriptor, path))
+        return false;
+    /* In any other locale, fnmatch may allocate. */
+    locale_t earlier = uselocale(is_in_handler() ? c_locale : NULL);
+    bool found = false;
+    for (size_t i = 0; i < pattern_count && !found; i++)
+        found = matches(&patterns[i], path);
+    uselocale(earlier);
+    return found && (family->matched = true);
 }

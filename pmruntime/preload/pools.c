@@ -5,15 +5,11 @@
 #include <fcntl.h>
 #include <stdarg.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
-enum {
-    /* Each island of writable pages costs two of the 65,530 mappings that a process may have. */
-    MOST_ISLANDS = 8192,
-    LONGEST_RUN_BYTES = 1 << 20,
-    /* One call can cut a pool in three. */
-    SPARE_POOLS = 2,
-};
+/* One call can cut a pool in three. */
+enum { SPARE_POOLS = 2 };
 
 /* A shared mapping of a matching file, or a part of one. Changes need both locks. */
 static struct pool {
@@ -22,11 +18,11 @@ static struct pool {
     char *shadow;
     int access; /* as the program asked */
     atomic_int error;
-    size_t unit, run;
-    char *run_end;
+    size_t unit;
 } pools[MOST_POOLS];
 static atomic_int pools_used;
 static size_t mapped_bytes;
+static struct stream streams[STREAMS];
 
 #define FOR_EACH_POOL(each) for (struct pool *each = pools; each < pools + pools_used; each++)
 
@@ -77,30 +73,27 @@ void sync_pools(void) {
 static _Noreturn void end_program(const char *reason) {
     show_failure();
     say("%s", reason);
-    sigset_t bus;
-    sigemptyset(&bus);
-    sigaddset(&bus, SIGBUS);
-    NEXT(signal)(SIGBUS, SIG_DFL);
-    NEXT(pthread_sigmask)(SIG_UNBLOCK, &bus, NULL);
     for (;;)
-        raise(SIGBUS);
+        pmri_take_default_action(SIGBUS);
 }
 
-/* Returns false if the store has to wait. A sequential writer gets ever longer runs. */
+/* Returns false if the store has to wait. */
 static bool open_pages(struct pool *pool, char *address) {
     char *first = pool->start + (address - pool->start) / pool->unit * pool->unit;
-    size_t longest = smaller(LONGEST_RUN_BYTES, family->window / 16);
-    size_t run = first != pool->run_end ? pool->unit : pool->run << (2 * pool->run <= longest);
-    size_t bytes = smaller(run, pool->end - first);
-    if (!try_reserve(bytes, mapped_bytes > family->window))
+    struct stream *stream = pmri_follow_stream(streams, (uintptr_t)first);
+    size_t longest = smaller(LONGEST_RUN_BYTES, family->window / 16) / pool->unit;
+    stream->length = smaller(stream->length, longest ? longest : 1);
+    size_t bytes = smaller(stream->length * pool->unit, pool->end - first);
+    if (!try_reserve(bytes, mapped_bytes > family->window)) {
+        stream->length /= 2; /* The next try doubles it again. */
         return false;
+    }
+    stream->next += bytes;
     /* A program that never syncs cannot be told, so it must not run on for ever. */
     if (pool->error && (process->pool_bytes_since_failure += bytes) > 2 * family->window)
         end_program("the program goes on storing to a pool that cannot be saved");
     process->pool_bytes += bytes;
     process->member->owing = true;
-    pool->run = run;
-    pool->run_end = first + bytes;
     if (NEXT(mprotect)(first, bytes, pool->access) != 0) {
         protect_pools(); /* The process is out of mappings, and this merges the islands. */
         if (NEXT(mprotect)(first, bytes, pool->access) != 0)
@@ -112,20 +105,22 @@ static bool open_pages(struct pool *pool, char *address) {
 bool admit_store(void *address, const sigset_t *program_mask) {
     if (!overlaps_pool(address, 1))
         return false;
-    if (!process->member && !start_saver())
-        end_program("a store to a pool would not be saved");
     for (;;) {
-        unsigned seen = family->progress;
+        struct section section;
+        enter_section(&section);
+        if (!process->member && !start_saver())
+            end_program("a store to a pool would not be saved");
+        unsigned seen = family->progress.count;
         pthread_mutex_lock(&process->lock);
         struct pool *pool = pool_overlapping(address, 1);
         bool is_ours = pool && is_writable(pool), stopped = family->notice;
-        bool paused = process->leaving && process->leaving != thread_id();
+        bool paused = process->leaving && process->leaving != gettid();
         bool opened = is_ours && !stopped && !paused && open_pages(pool, address);
-        pthread_mutex_unlock(&process->lock);
+        unlock_process(&section);
         if (opened || !is_ours)
             return is_ours;
         if (stopped)
-            sigsuspend(program_mask);
+            NEXT(syscall)(SYS_rt_sigsuspend, program_mask, NSIG / 8); /* no cancellation point */
         else
             wait_for_progress(seen);
     }
@@ -164,9 +159,7 @@ static struct pool *add_pool(char *start, size_t bytes, char *shadow, int access
     pool->shadow = shadow;
     pool->access = access;
     pool->error = 0;
-    pool->run_end = NULL;
-    for (pool->unit = PAGE_BYTES; smaller(family->window, bytes / 2) / pool->unit > MOST_ISLANDS;)
-        pool->unit *= 2;
+    pool->unit = pmri_unit_bytes(bytes, family->window);
     pool->end = start + bytes;
     if (pool == pools + pools_used)
         pools_used++;
@@ -180,7 +173,6 @@ static void split_at(char *address) {
     char *shadow = pool->shadow + (address - pool->start);
     add_pool(address, pool->end - address, shadow, pool->access)->error = pool->error;
     pool->end = address;
-    pool->run_end = NULL;
 }
 
 /* The program has lost these addresses, so their pages are saved while the shadow still has them.
@@ -228,19 +220,17 @@ static bool is_pool_file(int flags, int descriptor, struct stat *file) {
 static int prepare_file(int descriptor, const struct stat *file, off_t offset, size_t bytes) {
     struct section section;
     enter_section(&section);
-    bool started = start_saver();
-    if (started) {
+    int result = start_saver() ? 0 : fail_with(ENOMEM);
+    if (result == 0) {
         take_signal(SIGSEGV);
         note_mapped_file(descriptor, file);
     }
-    leave_section(&section);
-    if (!started)
-        return fail_with(ENOMEM);
-    if (bytes && (barrier(), NEXT(fdatasync)(descriptor)) != 0)
-        return -1;
-    if (bytes)
+    if (result == 0 && bytes && (result = (barrier(), NEXT(fdatasync)(descriptor))) == 0)
         posix_fadvise(descriptor, offset, bytes, POSIX_FADV_DONTNEED);
-    return 0;
+    if (result != 0)
+        section.error = errno;
+    leave_section(&section);
+    return result;
 }
 
 EXPORT void *mmap(void *address, size_t length, int access, int flags, int descriptor,
@@ -334,7 +324,6 @@ static void join_parts(void) {
                 next->access != pool->access || next->error != pool->error)
                 break;
             pool->unit = next->unit > pool->unit ? next->unit : pool->unit;
-            pool->run_end = NULL;
             pool->end = next->end;
             next->end = NULL;
         }
@@ -363,21 +352,22 @@ static bool defer_msync(const char *start, size_t bytes) {
     if (process->pools_owed && may_defer())
         return true;
     struct section section;
-    enter_section(&section);
-    pthread_mutex_lock(&process->lock);
+    lock_process(&section);
     bool deferred = may_defer();
     if (deferred)
         defer(&process->pools_owed);
-    pthread_mutex_unlock(&process->lock);
-    leave_section(&section);
+    unlock_process(&section);
     return deferred;
 }
 
 EXPORT int msync(void *address, size_t length, int flags) {
+    pthread_testcancel();
     if (!process || !(flags & MS_SYNC) || (uintptr_t)address % PAGE_BYTES)
         return NEXT(msync)(address, length, flags);
-    if (flags == MS_SYNC && defer_msync(address, length))
+    if (flags == MS_SYNC && defer_msync(address, length)) {
+        count_sync(false);
         return 0;
+    }
     int error = barrier();
     int result = finish_real_sync(error, NEXT(msync)(address, length, flags));
     const struct pool *pool = pool_overlapping(address, length);

@@ -5,22 +5,18 @@
  * succeeded, however the file was written, so a notice loses nothing. Writes are *counted* only to
  * bound the time that this takes, and a sync stays real whenever the count is in doubt.
  *
- * Every lock here is held with all signals blocked, and its holder never stores to a pool. The
+ * No handler runs on a thread that holds a lock here, and the holder never stores to a pool. The
  * wrappers are therefore as safe in a signal handler as the calls that they wrap.
  */
 #pragma once
 
+#include "core.h"
+
 #include <errno.h>
-#include <pthread.h>
-#include <signal.h>
-#include <stdatomic.h>
-#include <stdbool.h>
-#include <stdint.h>
 #include <sys/stat.h>
 
 enum {
-    PAGE_BYTES = 4096,
-    MOST_MEMBERS = 256,
+    MOST_MEMBERS = 4096,
     MOST_LOGS = 256,
     MOST_POOLS = 1024,
     CACHED_DESCRIPTORS = 1 << 16,
@@ -30,19 +26,6 @@ enum {
 #define EXPORT __attribute__((visibility("default")))
 #define ALIAS(name, target) EXPORT extern __typeof__(name) name __attribute__((alias(#target)))
 
-/* The function that a wrapper hides. All are looked up at start-up, since dlsym takes a lock. */
-struct next_function {
-    const char *name;
-    void *_Atomic address;
-};
-void *next_address(struct next_function *function);
-#define NEXT(function)                                                                             \
-    ({                                                                                             \
-        static struct next_function next                                                           \
-            __attribute__((section("next_functions"), used, aligned(16))) = {.name = #function};   \
-        (__typeof__(&function))next_address(&next);                                                \
-    })
-
 /* A process that has a saver thread, as the others see it. */
 struct member {
     pthread_mutex_t alive; /* robust, and held by the saver, so that its death shows */
@@ -50,7 +33,8 @@ struct member {
     atomic_bool owing; /* it has acknowledged something that is not yet saved */
     atomic_bool wants_room, saved_for_notice;
     atomic_int untold_error; /* of a failed save, until a sync has returned it */
-    atomic_uint doorbell, requested, completed;
+    struct event doorbell;
+    atomic_uint requested, completed;
     atomic_size_t unsaved;
 };
 
@@ -63,9 +47,12 @@ struct tally {
 struct family {
     uint64_t cookie;
     size_t window;
-    atomic_bool notice, matched;
-    atomic_uint progress; /* a futex, which changes whenever a waiter should look again */
-    atomic_int members_used;
+    pid_t head, launcher; /* the command's first process, and its parent */
+    atomic_bool notice, has_survivor, matched, judged;
+    struct event progress; /* whenever a waiter should look again */
+    _Atomic int64_t next_search_for_dead;
+    atomic_size_t syncs, waited_syncs; /* of matching files; and those that waited for the disk */
+    atomic_int members_used, members_active;
     struct member members[MOST_MEMBERS];
     struct tally tallies[TALLIES];
 };
@@ -117,9 +104,8 @@ struct process {
 extern struct family *family;
 extern struct process *process;
 
-/* Blocks signals and cancellation, and keeps errno. */
+/* Holds off signal handlers and cancellation, and keeps errno. */
 struct section {
-    sigset_t mask;
     int cancel_state, error;
 };
 
@@ -137,13 +123,10 @@ static inline bool may_defer(void) {
 
 /* support.c */
 void resolve_next_functions(void);
-void enter_section(struct section *section);
-void leave_section(const struct section *section);
+/* A section that holds `lock`. */
+void lock_process(struct section *section);
+void unlock_process(const struct section *section);
 void say(const char *format, ...) __attribute__((format(printf, 1, 2)));
-pid_t thread_id(void);
-int64_t nanoseconds_now(void);
-void wait_for_change(atomic_uint *word, unsigned seen, int milliseconds);
-void announce_change(atomic_uint *word);
 /* `path` has PATH_MAX bytes. */
 bool path_of_descriptor(int descriptor, char *path);
 
@@ -154,17 +137,17 @@ bool is_in_borrowed_memory(void);
 /* Saves what this process owes, and defers nothing more. Returns an error that it was not told. */
 int prepare_to_leave(void);
 void cancel_leaving(void);
+/* Says so, once, if no file has matched, or nearly every sync has waited for the disk. */
+void judge_syncs(void);
 
 /* patterns.c */
 bool read_patterns(const char *lines);
-bool path_matches(const char *path);
 bool descriptor_matches(int descriptor);
 
 /* family.c */
 int find_family(size_t window);
 bool is_last_of_family(void);
 struct member *join_family(void);
-size_t family_unsaved(void);
 /* Takes room in the window, or asks the savers to make some. */
 bool try_reserve(size_t bytes, bool save_early);
 void wait_for_progress(unsigned seen);
@@ -186,6 +169,7 @@ void show_failure(void);
 /* logs.c. The first needs `lock`. */
 struct log *find_log(const struct stat *file);
 void forget_descriptors(unsigned first, unsigned last);
+void count_sync(bool waits);
 int sync_descriptor(int descriptor, int (*real_sync)(int));
 /* What a real sync returns, given the barrier's result and its own. */
 int finish_real_sync(int barrier_error, int result);
@@ -211,3 +195,17 @@ void sync_pools(void);
 
 /* signals.c */
 void take_signal(int number);
+void enter_section(struct section *section);
+void leave_section(const struct section *section);
+bool is_in_section(void);
+/* There, libc's locks may be held, so nothing may allocate or start a thread. */
+bool is_in_handler(void);
+void assume_handler(void);
+
+/* notice.c */
+/* Stops and saves the whole command. This process then dies, unless it `survives`. */
+void take_notice(bool survives);
+/* A process with no saver learns of the notice here, when it uses a matching file. */
+void heed_notice(int descriptor);
+/* A process with no saver may block the notice, so the savers below it look for that. */
+void watch_ancestors(void);

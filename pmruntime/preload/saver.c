@@ -18,16 +18,15 @@
 #define CLOSE_RANGE_UNSHARE 2
 #endif
 
-/* How long a deferred sync waits for others to share its save, and how often an idle saver looks
- * for deleted files. */
-enum { GATHER_MILLISECONDS = 100, IDLE_MILLISECONDS = 1000 };
+/* How long a deferred sync waits for others to share its save. */
+enum { GATHER_MILLISECONDS = 100, WATCH_MILLISECONDS = 10 };
 
-static atomic_uint start_finished;
+static struct event started;
 
 void defer(atomic_bool *owed) {
     process->member->owing = true;
     if (!atomic_exchange(owed, true))
-        announce_change(&process->member->doorbell);
+        pmri_announce(&process->member->doorbell);
 }
 
 void record_failure(int error) {
@@ -38,7 +37,8 @@ void record_failure(int error) {
 
 void show_failure(void) {
     if (process->failure && !atomic_exchange(&process->failure_shown, true))
-        say("a save failed, so acknowledged writes may be lost: %s", strerror(process->failure));
+        say("a save failed, so acknowledged writes may be lost: %s",
+            strerrordesc_np(process->failure));
 }
 
 static bool is_idle(const struct log *log) {
@@ -99,14 +99,7 @@ static void open_requested_log(void) {
     if (!log && descriptor >= 0)
         NEXT(syscall)(SYS_close, descriptor);
     process->opening.path = NULL;
-    announce_change(&family->progress);
-}
-
-static int sync_file(int descriptor) {
-    while (NEXT(fsync)(descriptor) != 0)
-        if (errno != EINTR)
-            return errno;
-    return 0;
+    pmri_announce(&family->progress);
 }
 
 /* Called with `lock`, which it gives up meanwhile. */
@@ -115,7 +108,7 @@ static void save_log(struct log *log) {
     log->unsaved = 0;
     log->owed = false;
     pthread_mutex_unlock(&process->lock);
-    int error = sync_file(log->descriptor);
+    int error = pmri_sync_file(NEXT(fsync), log->descriptor);
     pthread_mutex_lock(&process->lock);
     if (error)
         record_failure(log->error = error);
@@ -133,16 +126,21 @@ static void save(struct member *member) {
     pthread_mutex_lock(&process->lock);
     unsigned ticket = member->requested;
     bool is_final = family->notice, makes_room = atomic_exchange(&member->wants_room, false);
-    bool syncs_pools = atomic_exchange(&process->pools_owed, false) || process->pool_bytes;
+    bool owes_msync = atomic_exchange(&process->pools_owed, false);
+    bool syncs_pools = owes_msync || process->pool_bytes;
     size_t closed_bytes = 0;
     if (is_final || makes_room || process->leaving) {
         protect_pools();
         closed_bytes = process->pool_bytes;
         process->pool_bytes = 0;
     }
-    for (struct log *log = process->logs; log < process->logs + process->logs_used; log++)
+    bool is_awaited = ticket != member->completed;
+    family->waited_syncs += is_awaited && owes_msync;
+    for (struct log *log = process->logs; log < process->logs + process->logs_used; log++) {
+        family->waited_syncs += is_awaited && log->owed;
         if (log->owed || (log->unsaved && makes_room && !is_final))
             save_log(log);
+    }
     pthread_mutex_unlock(&process->lock);
     if (syncs_pools)
         sync_pools();
@@ -153,47 +151,45 @@ static void save(struct member *member) {
     member->completed = ticket;
     member->saved_for_notice = is_final;
     pthread_mutex_unlock(&process->lock);
-    announce_change(&family->progress);
+    pmri_announce(&family->progress);
 }
 
-/* The notice was given to another process. */
-static void pass_notice_on(void) {
-    process->signalled = true;
-    kill(getpid(), SIGPWR);
+/* Between them, the savers watch about every WATCH_MILLISECONDS. The head has its listener. */
+static int watch_period(void) {
+    size_t period = WATCH_MILLISECONDS * (size_t)family->members_active;
+    return process->pid == family->head ? IDLE_MILLISECONDS : smaller(period, IDLE_MILLISECONDS);
 }
 
-static _Noreturn void serve(struct member *member) {
-    for (int64_t due = 0;;) {
-        unsigned seen = member->doorbell;
-        int64_t now = nanoseconds_now() / 1000000;
-        bool has_notice = family->notice && !member->saved_for_notice;
-        pthread_mutex_lock(&process->lock);
-        if (!due && has_deferred_sync())
-            due = now + GATHER_MILLISECONDS;
-        pthread_mutex_unlock(&process->lock);
-        if (process->opening.path && !has_notice) {
-            open_requested_log();
-        } else if (has_notice || member->wants_room || member->requested != member->completed ||
-                   (due && now >= due)) {
-            save(member);
-            due = 0;
-            if (member->saved_for_notice && !process->signalled)
-                pass_notice_on();
-        } else {
-            drop_deleted_logs();
-            wait_for_change(&member->doorbell, seen, due ? due - now : IDLE_MILLISECONDS);
-        }
+static enum work look_for_work(void *context) {
+    static int64_t next_watch;
+    struct member *member = context;
+    int64_t now = pmri_nanoseconds() / 1000000;
+    if (now >= next_watch) {
+        next_watch = now + watch_period();
+        watch_ancestors();
+        drop_deleted_logs();
     }
+    if (family->notice && !member->saved_for_notice)
+        return URGENT_WORK;
+    if (process->opening.path)
+        open_requested_log();
+    if (member->wants_room || member->requested != member->completed)
+        return URGENT_WORK;
+    return has_deferred_sync() ? WORK_TO_GATHER : NO_WORK;
 }
 
 static void *run_saver(void *unused) {
-    struct member *member = NULL;
-    if (NEXT(syscall)(SYS_close_range, 0, ~0u, CLOSE_RANGE_UNSHARE) == 0)
-        member = join_family();
-    process->member = member;
-    announce_change(&start_finished);
-    if (member)
-        serve(member);
+    bool has_own_table = NEXT(syscall)(SYS_close_range, 0, ~0u, CLOSE_RANGE_UNSHARE) == 0;
+    struct member *member = process->member = has_own_table ? join_family() : NULL;
+    pmri_announce(&started);
+    while (member) {
+        pmri_await_work(&member->doorbell, GATHER_MILLISECONDS, watch_period(), look_for_work,
+                        member);
+        save(member);
+        /* The notice may have been given to another process. */
+        if (member->saved_for_notice && !atomic_exchange(&process->signalled, true))
+            kill(getpid(), SIGPWR);
+    }
     return unused;
 }
 
@@ -208,11 +204,8 @@ static bool program_has_ended(void) {
 
 /* The program's own threads may all have SIGPWR blocked. This one also has its descriptors. */
 static void *run_listener(void *unused) {
-    sigset_t others;
-    sigfillset(&others);
-    sigdelset(&others, SIGPWR);
-    sigdelset(&others, SIGSEGV);
-    NEXT(pthread_sigmask)(SIG_SETMASK, &others, NULL);
+    pmri_mask_signal(SIG_UNBLOCK, SIGPWR);
+    pmri_mask_signal(SIG_UNBLOCK, SIGSEGV);
     while (!program_has_ended()) {
         sleep(1);
         show_failure();
@@ -223,16 +216,16 @@ static void *run_listener(void *unused) {
 
 static bool start_thread(void *(*run)(void *)) {
     pthread_t thread;
-    return pthread_create(&thread, NULL, run, NULL) == 0 && pthread_detach(thread) == 0;
+    return pmri_start_thread(&thread, run, NULL) && pthread_detach(thread) == 0;
 }
 
 bool start_saver(void) {
     pthread_mutex_lock(&process->start_lock);
     if (!process->member && !process->cannot_start && !is_in_borrowed_memory()) {
-        unsigned before = start_finished;
+        unsigned before = started.count;
         if (start_thread(run_listener) && start_thread(run_saver))
-            while (start_finished == before)
-                wait_for_change(&start_finished, before, IDLE_MILLISECONDS);
+            while (started.count == before)
+                pmri_await(&started, before, IDLE_MILLISECONDS);
         process->cannot_start = !process->member;
         if (process->cannot_start)
             say("%s cannot start a saver, so its syncs stay real and it can have no pool. That "
@@ -245,12 +238,12 @@ bool start_saver(void) {
 
 void open_in_saver(int descriptor, const struct stat *file) {
     char path[64];
-    snprintf(path, sizeof path, "/proc/self/task/%d/fd/%d", thread_id(), descriptor);
+    snprintf(path, sizeof path, "/proc/self/task/%d/fd/%d", gettid(), descriptor);
     pthread_mutex_lock(&process->start_lock);
     process->opening.file = file;
     process->opening.path = path;
-    announce_change(&process->member->doorbell);
-    for (unsigned seen; seen = family->progress, process->opening.path;)
+    pmri_announce(&process->member->doorbell);
+    for (unsigned seen; seen = family->progress.count, process->opening.path;)
         wait_for_progress(seen);
     pthread_mutex_unlock(&process->start_lock);
 }

@@ -6,10 +6,11 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/single_threaded.h>
 #include <sysexits.h>
 #include <unistd.h>
 
-enum { SMALLEST_WINDOW = 16 << 10, BAD_SETTINGS = 2 };
+enum { SMALLEST_WINDOW = 16 << 10, BAD_SETTINGS = 2, FEWEST_SYNCS_JUDGED = 3 };
 static const size_t LARGEST_WINDOW = (size_t)1 << 50;
 
 struct process *process;
@@ -33,15 +34,14 @@ static _Noreturn void refuse(const char *reason, const char *detail) {
     __builtin_unreachable();
 }
 
-bool is_in_borrowed_memory(void) { return process->pid && process->pid != getpid(); }
+bool is_in_borrowed_memory(void) { return process && process->pid && process->pid != getpid(); }
 
 int prepare_to_leave(void) {
     if (!process || !process->member || is_in_borrowed_memory())
         return 0;
     struct section section;
-    enter_section(&section);
-    pthread_mutex_lock(&process->lock);
-    process->leaving = thread_id();
+    lock_process(&section);
+    process->leaving = gettid();
     pthread_mutex_unlock(&process->lock);
     save_member(process->member);
     leave_section(&section);
@@ -49,24 +49,38 @@ int prepare_to_leave(void) {
 }
 
 void cancel_leaving(void) {
-    if (process && process->leaving == thread_id()) {
+    if (process && process->leaving == gettid()) {
         process->leaving = 0;
-        announce_change(&family->progress);
+        pmri_announce(&family->progress);
     }
+}
+
+void judge_syncs(void) {
+    size_t syncs = family->syncs, waited = smaller(family->waited_syncs, syncs);
+    bool is_futile = syncs >= FEWEST_SYNCS_JUDGED && 10 * waited >= 9 * syncs && !family->notice;
+    if ((family->matched && !is_futile) || atomic_exchange(&family->judged, true))
+        return;
+    if (!family->matched)
+        say("no file that was synced or mapped matched, so nothing had a window");
+    else
+        say("the window saved almost no sync: %zu of %zu still waited for the disk. A file's first "
+            "sync is real, and removing a file or syncing another completes the deferred ones, as "
+            "with a rollback journal",
+            waited, syncs);
 }
 
 static int final_status(int status) {
     int error = prepare_to_leave();
     if (error)
         show_failure();
+    if (process && getpid() == first_pid && is_last_of_family())
+        judge_syncs();
     return error && status == 0 ? EX_IOERR : status;
 }
 
 static void at_exit(int status, void *unused) {
     (void)unused;
     int final = final_status(status);
-    if (!family->matched && getpid() == first_pid && is_last_of_family())
-        say("no file that was synced or mapped matched, so nothing had a window");
     if (final != status) {
         fflush(NULL);
         NEXT(_exit)(final);
@@ -95,8 +109,10 @@ EXPORT int daemon(int keep_folder, int keep_streams) {
 
 /* The pages that the parent had opened are not counted for the child. */
 static void in_child(void) {
-    if (process)
+    if (process) {
         process->pid = getpid();
+        process->survived_notice = family->has_survivor;
+    }
     protect_pools();
 }
 
@@ -104,6 +120,8 @@ EXPORT pid_t _Fork(void) {
     pid_t child = NEXT(_Fork)();
     if (child == 0)
         in_child();
+    if (child == 0 && !__libc_single_threaded)
+        assume_handler();
     return child;
 }
 
@@ -131,12 +149,11 @@ static void start(void) {
         return;
     }
     first_pid = state->pid = getpid();
-    sigset_t fault;
-    sigemptyset(&fault);
-    sigaddset(&fault, SIGSEGV);
-    pthread_sigmask(SIG_UNBLOCK, &fault, NULL);
+    state->survived_notice = family->has_survivor;
+    pmri_mask_signal(SIG_UNBLOCK, SIGSEGV);
     process = state;
-    take_signal(SIGPWR);
+    for (const int *each = (int[]){SIGPWR, SIGTERM, SIGINT, SIGHUP, SIGQUIT, 0}; *each; each++)
+        take_signal(*each);
     pthread_atfork(NULL, NULL, in_child);
     on_exit(at_exit, NULL);
     at_quick_exit(on_quick_exit);

@@ -3,12 +3,10 @@
 
 #include <dlfcn.h>
 #include <limits.h>
-#include <linux/futex.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/syscall.h>
-#include <time.h>
 #include <unistd.h>
 
 extern struct next_function __start_next_functions[] __attribute__((visibility("hidden")));
@@ -26,18 +24,14 @@ void resolve_next_functions(void) {
     dlerror(); /* An older libc lacks a few, and the program must not find that error. */
 }
 
-void enter_section(struct section *section) {
-    sigset_t all;
-    sigfillset(&all);
-    section->error = errno;
-    NEXT(pthread_sigmask)(SIG_SETMASK, &all, &section->mask);
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &section->cancel_state);
+void lock_process(struct section *section) {
+    enter_section(section);
+    pthread_mutex_lock(&process->lock);
 }
 
-void leave_section(const struct section *section) {
-    pthread_setcancelstate(section->cancel_state, NULL);
-    NEXT(pthread_sigmask)(SIG_SETMASK, &section->mask, NULL);
-    errno = section->error;
+void unlock_process(const struct section *section) {
+    pthread_mutex_unlock(&process->lock);
+    leave_section(section);
 }
 
 void say(const char *format, ...) {
@@ -50,24 +44,6 @@ void say(const char *format, ...) {
     length = strlen(line);
     line[length++] = '\n';
     NEXT(syscall)(SYS_write, STDERR_FILENO, line, length);
-}
-
-pid_t thread_id(void) { return NEXT(syscall)(SYS_gettid); }
-
-int64_t nanoseconds_now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * 1000000000 + time.tv_nsec;
-}
-
-void wait_for_change(atomic_uint *word, unsigned seen, int milliseconds) {
-    struct timespec limit = {milliseconds / 1000, milliseconds % 1000 * 1000000L};
-    NEXT(syscall)(SYS_futex, word, FUTEX_WAIT, seen, &limit);
-}
-
-void announce_change(atomic_uint *word) {
-    ++*word;
-    NEXT(syscall)(SYS_futex, word, FUTEX_WAKE, INT_MAX);
 }
 
 bool path_of_descriptor(int descriptor, char *path) {

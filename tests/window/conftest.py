@@ -24,6 +24,6 @@ def writers(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def cases(tmp_path_factory):
-    sources = [PROGRAMS / "cases.c", PROGRAMS / "disk.c", *ROOT.glob("pmruntime/src/window/*.c")]
+    sources = [PROGRAMS / "cases.c", PROGRAMS / "disk.c", *ROOT.glob("pmruntime/src/window/**/*.c")]
     output = tmp_path_factory.mktemp("window") / "cases"
     return compile_program(output, *FLAGS, *SANITIZERS, *sources, LIBRARY)

@@ -191,7 +191,8 @@ def test_the_library_works_without_python(built, windowed):
     lines = tools.bento(
         "window", "--size", "1M", "--files", "log", "--print-env"
     ).stdout.splitlines()
-    variables = dict(line.removeprefix("Environment=").strip('"').split("=", 1) for line in lines)
+    settings = [line.split('"')[1] for line in lines if line.startswith("Environment=")]
+    variables = dict(setting.split("=", 1) for setting in settings)
     assert "nothing had a window" in tools.run(shutil.which("true"), env=variables).stderr
     assert tools.run(built[1], "log", "3", "exit", env=variables).stderr == ""
 

@@ -1,9 +1,9 @@
-import json
 import os
 import signal
 
 import click
 
+from bento.surface.cli.output import warn
 from bento.surface.commands.window import SaveWindow
 
 
@@ -24,7 +24,7 @@ from bento.surface.commands.window import SaveWindow
 @click.option(
     "--print-env",
     is_flag=True,
-    help="Run nothing, and print the Environment= lines for a systemd unit.",
+    help="Run nothing, and print the lines for a systemd unit.",
 )
 @click.argument("words", nargs=-1, metavar="-- COMMAND...")
 def command(size: str, files: tuple[str, ...], print_env: bool, words: tuple[str, ...]) -> None:
@@ -36,14 +36,15 @@ def command(size: str, files: tuple[str, ...], print_env: bool, words: tuple[str
     if print_env:
         if words:
             settings.prepare(words)
-        for name, value in settings.variables({}).items():
-            quoted = json.dumps(f"{name}={value}".replace("%", "%%"), ensure_ascii=False)
-            click.echo(f"Environment={quoted}")
+        click.echo("\n".join(settings.unit_lines()))
+        if warning := settings.unit_warning():
+            warn(warning)
         return
     program, environment = settings.prepare(words)
     click.echo(
         f"bento: a power cut with no notice loses up to {settings.size:,} bytes of acknowledged "
-        f"writes, in no order. To give notice, send SIGPWR to process {os.getpid()}.",
+        "writes, in no order, so it can also corrupt a database. "
+        f"To give notice, send SIGPWR to process {os.getpid()}.",
         err=True,
     )
     # Python ignores these two, and exec would pass that on.

@@ -1,5 +1,6 @@
 """`bento window`: run an unmodified program with its syncs deferred into a save window."""
 
+import json
 import os
 import re
 import shutil
@@ -19,6 +20,9 @@ from bento.support.files import StrPath, shipped
 SCHEMA = 1
 SMALLEST_WINDOW, LARGEST_WINDOW = 16 << 10, 1 << 50
 LIBRARY = "pmruntime/libpmruntime-window.so"
+_LOADER = "/lib64/ld-linux-x86-64.so.2"
+# What systemd's PrivateTmp= and ProtectHome= hide.
+_PRIVATE_FOLDERS, _HOME_FOLDERS = ("/tmp/", "/var/tmp/"), ("/home/", "/root/", "/run/user/")
 # The kernel follows no longer chain of `#!` lines.
 _MOST_INTERPRETERS = 5
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]+)?) ?(?:([KMGT])I?)?B?", re.IGNORECASE | re.ASCII)
@@ -52,6 +56,8 @@ class SaveWindow:
         lists = {"LD_PRELOAD": str(library)}
         if re.search("[:;$]", str(library)):
             raise BentoError(f"{library} cannot be preloaded: its path holds one of : ; $")
+        if os.statvfs(library).f_flag & os.ST_NOEXEC:
+            raise BentoError(f"{library} cannot be preloaded: its file system is mounted noexec")
         if " " in str(library):  # Which separates the entries of LD_PRELOAD.
             lists = {"LD_PRELOAD": library.name, "LD_LIBRARY_PATH": str(library.parent)}
         return {
@@ -62,6 +68,30 @@ class SaveWindow:
             "BENTO_WINDOW_SIZE": str(self.size),
             "BENTO_WINDOW_FILES": "\n".join(self.files),
         }
+
+    def unit_lines(self) -> list[str]:
+        """For systemd. The loader skips a library that it cannot map, so the unit tries it."""
+        library = str(shipped(LIBRARY))
+        lines = [
+            f"Environment={_quoted(f'{n}={value}')}" for n, value in self.variables({}).items()
+        ]
+        if library.startswith(_PRIVATE_FOLDERS):
+            lines.append(f"BindReadOnlyPaths={_quoted(library)}")
+        return [
+            *lines,
+            f"ExecPaths={_quoted(library)}",
+            f"ExecStartPre={_LOADER} --list {_quoted(library)}",
+        ]
+
+    def unit_warning(self) -> str | None:
+        library = shipped(LIBRARY)
+        is_public = all(os.stat(folder).st_mode & stat.S_IXOTH for folder in library.parents)
+        if is_public and not str(library).startswith(_HOME_FOLDERS):
+            return None
+        return (
+            f"a unit with User= or ProtectHome= may not reach {library}, and would not start: "
+            "copy that file to /usr/local/lib, and name the copy in these lines"
+        )
 
     def prepare(
         self, command: Sequence[StrPath], env: Mapping[str, str] | None = None
@@ -113,6 +143,10 @@ def _passing_notice_to(child: "subprocess.Popen[bytes]") -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGPWR, signal.SIG_DFL if earlier is None else earlier)
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text.replace("%", "%%"), ensure_ascii=False)
 
 
 def _window_bytes(size: int | str) -> int:

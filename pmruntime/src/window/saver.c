@@ -4,7 +4,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
-#include <time.h>
 #include <unistd.h>
 
 /* How long sealed units wait for a batch to fill, and how long a failed save waits to retry. */
@@ -46,13 +45,6 @@ static pmr_status status_of(int error) {
     return error ? PMR_ERR_IO : PMR_OK;
 }
 
-static int sync_file(int file) {
-    while (fdatasync(file) != 0)
-        if (errno != EINTR)
-            return errno;
-    return 0;
-}
-
 /* The first write to a block that is only reserved costs a journal commit, which a save on backup
  * power can do without. */
 pmr_status pmri_window_prefill(struct window *window) {
@@ -60,7 +52,7 @@ pmr_status pmri_window_prefill(struct window *window) {
     pthread_mutex_lock(&window->save_lock);
     int error = write_range(window, 0, window->pool->size, &written);
     pthread_mutex_unlock(&window->save_lock);
-    return status_of(error ? error : sync_file(window->pool->fd));
+    return status_of(error ? error : pmri_sync_file(fdatasync, window->pool->fd));
 }
 
 static int set_mark(struct window *window, enum mark mark, uint64_t *total) {
@@ -69,7 +61,7 @@ static int set_mark(struct window *window, enum mark mark, uint64_t *total) {
     uint64_t word = mark == MARK_MIXED ? POOL_MIXED_MARK : 0;
     int error = write_whole(window->pool->fd, &word, sizeof word, POOL_MARK_OFFSET, total);
     if (!error)
-        error = sync_file(window->pool->fd);
+        error = pmri_sync_file(fdatasync, window->pool->fd);
     window->mark = error ? MARK_UNKNOWN : mark;
     return error;
 }
@@ -122,7 +114,7 @@ static int write_batch(struct window *window, size_t count, uint64_t *total) {
             to = window->pool->size;
         error = write_range(window, from, to, total);
     }
-    return error ? error : sync_file(window->pool->fd);
+    return error ? error : pmri_sync_file(fdatasync, window->pool->fd);
 }
 
 /* After a failure the kernel may have dropped the pages, so they are all written again. */
@@ -168,18 +160,6 @@ static pmr_status save(struct window *window, bool everything) {
 
 pmr_status pmri_window_save_all(struct window *window) { return save(window, true); }
 
-static struct timespec in_milliseconds(long delay) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    long nanoseconds = time.tv_nsec + delay * 1000000;
-    return (struct timespec){time.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
-}
-
-static bool wait_until(struct window *window, const struct timespec *deadline) {
-    return pthread_cond_clockwait(&window->work_arrived, &window->lock, CLOCK_MONOTONIC,
-                                  deadline) != ETIMEDOUT;
-}
-
 static bool has_urgent_work(const struct window *window) {
     /* A writer that was woken still counts as waiting until it runs. */
     return window->sealed.length >= window->batch_capacity ||
@@ -187,25 +167,15 @@ static bool has_urgent_work(const struct window *window) {
             window->open.length + window->sealed.length > 0);
 }
 
-/* Returns false when the pool is closing. */
-static bool await_work(struct window *window) {
+static enum work look_for_work(void *context) {
+    struct window *window = context;
     pthread_mutex_lock(&window->lock);
-    struct timespec deadline = in_milliseconds(RETRY_MILLISECONDS);
-    while (window->error && !window->closing && wait_until(window, &deadline))
-        continue;
-    for (bool gathered = false; !window->closing;) {
-        bool stopped = writers_are_stopped(window) || is_static(window);
-        if (!stopped && (has_urgent_work(window) || (gathered && window->sealed.length > 0)))
-            break;
-        deadline = in_milliseconds(GATHER_MILLISECONDS);
-        if (!stopped && window->sealed.length > 0)
-            gathered = !wait_until(window, &deadline);
-        else
-            pthread_cond_wait(&window->work_arrived, &window->lock);
-    }
-    bool running = !window->closing;
+    bool may_save = !writers_are_stopped(window) && !is_static(window);
+    bool is_urgent = may_save && has_urgent_work(window);
+    bool has_work = is_urgent || (may_save && window->sealed.length > 0);
+    is_urgent = (is_urgent && !window->error) || window->closing;
     pthread_mutex_unlock(&window->lock);
-    return running;
+    return is_urgent ? URGENT_WORK : has_work ? WORK_TO_GATHER : NO_WORK;
 }
 
 void pmri_window_report(const struct window *window, pmr_status status) {
@@ -213,8 +183,11 @@ void pmri_window_report(const struct window *window, pmr_status status) {
         window->config.on_error(status, window->config.context);
 }
 
-void *pmri_window_run_saver(void *window) {
-    while (await_work(window))
-        pmri_window_report(window, save(window, false));
-    return NULL;
+void *pmri_window_run_saver(void *context) {
+    for (struct window *window = context;; pmri_window_report(window, save(window, false))) {
+        int delay = window->error ? RETRY_MILLISECONDS : GATHER_MILLISECONDS;
+        pmri_await_work(&window->doorbell, delay, IDLE_MILLISECONDS, look_for_work, window);
+        if (window->closing)
+            return NULL;
+    }
 }

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-enum { HOTTEST = 31, LONGEST_RUN_BYTES = 1 << 20 };
+enum { HOTTEST = 31 };
 
 static struct unit_queue *queue_for(struct window *window, enum unit_state state) {
     return state == UNIT_OPEN ? &window->open : state == UNIT_SEALED ? &window->sealed : NULL;
@@ -70,26 +70,18 @@ void pmri_window_open_units(struct window *window, size_t first, size_t count) {
     pmri_window_protect(window, first, count, true);
 }
 
-/* How many units to open at `first`: ever more for a sequential writer, so that it rarely faults.
- */
+/* How many units to open at `first`. */
 static size_t plan_run(struct window *window, size_t first) {
     if (has_room_reserved(&window->units[first]))
         return 1;
-    struct stream *streams = window->streams;
-    size_t found = 0;
-    while (found < STREAMS - 1 && streams[found].next != first)
-        found++;
-    size_t wanted = streams[found].next == first ? 2 * streams[found].length : 1, length = 1;
-    while (length < wanted && length < window->batch_capacity / 4 &&
+    struct stream *stream = pmri_follow_stream(window->streams, first);
+    size_t length = 1;
+    while (length < stream->length && length < window->batch_capacity / 4 &&
            length * window->unit_bytes < LONGEST_RUN_BYTES &&
            window->reserved + length < window->capacity && first + length < window->unit_count &&
            !has_room_reserved(&window->units[first + length]))
         length++;
-    /* Scattered faults pass through the back half, where they cannot push a proven stream out. */
-    size_t place = wanted > 1 ? 0 : STREAMS / 2;
-    for (; found > place; found--)
-        streams[found] = streams[found - 1];
-    streams[place] = (struct stream){first + length, length};
+    *stream = (struct stream){first + length, length};
     return length;
 }
 
@@ -105,7 +97,7 @@ void pmri_window_admit_write(struct window *window, size_t offset) {
     window->waits += must_wait(window, index);
     while (must_wait(window, index)) {
         window->waiting_writers++;
-        pthread_cond_signal(&window->work_arrived);
+        pmri_announce(&window->doorbell);
         pthread_cond_wait(&window->writers_may_go, &window->lock);
         window->waiting_writers--;
     }
@@ -113,7 +105,7 @@ void pmri_window_admit_write(struct window *window, size_t offset) {
     bool crowded = pmri_window_is_crowded(window);
     pthread_mutex_unlock(&window->lock);
     if (crowded)
-        pthread_cond_signal(&window->work_arrived);
+        pmri_announce(&window->doorbell);
 }
 
 void pmri_window_seal(struct window *window, size_t from, size_t to) {
@@ -138,5 +130,5 @@ void pmri_window_seal(struct window *window, size_t from, size_t to) {
     size_t after = window->sealed.length;
     pthread_mutex_unlock(&window->lock);
     if (after > before && (before == 0 || after >= window->batch_capacity))
-        pthread_cond_signal(&window->work_arrived);
+        pmri_announce(&window->doorbell);
 }

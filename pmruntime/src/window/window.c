@@ -9,20 +9,12 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum {
-    PAGE_BYTES = 4096,
-    /* Each island of writable units costs two of the 65,530 mappings that a process may have. */
-    MOST_ISLANDS = 8192,
-    LARGEST_BATCH_BYTES = 8 << 20,
-    /* A final save writes the mark twice. */
-    MARK_BYTES = 2 * sizeof(uint64_t),
-};
+/* A final save writes the mark twice. */
+enum { LARGEST_BATCH_BYTES = 8 << 20, MARK_BYTES = 2 * sizeof(uint64_t) };
 
 static void choose_geometry(struct window *window) {
     size_t bytes = window->pool->size, room = window->config.window_size - MARK_BYTES;
-    size_t unit = is_static(window) ? round_up(bytes, PAGE_BYTES) : PAGE_BYTES;
-    while (min_size(room, bytes / 2) / unit > MOST_ISLANDS)
-        unit *= 2;
+    size_t unit = is_static(window) ? round_up(bytes, PAGE_BYTES) : pmri_unit_bytes(bytes, room);
     window->unit_bytes = unit;
     window->unit_count = (bytes + unit - 1) / unit;
     window->mapped_bytes = window->unit_count * unit;
@@ -58,7 +50,7 @@ static void update_writers(struct window *window) {
     if (is_static(window))
         pmri_window_open_units(window, 0, 1);
     pthread_cond_broadcast(&window->writers_may_go);
-    pthread_cond_signal(&window->work_arrived);
+    pmri_announce(&window->doorbell);
 }
 
 static pmr_status start(struct window *window) {
@@ -75,10 +67,10 @@ static pmr_status start(struct window *window) {
     pmri_window_protect(window, 0, window->unit_count, false);
     update_writers(window);
     TRY(pmri_window_register(window));
-    pmr_status status = pmri_start_quiet_thread(&window->saver, pmri_window_run_saver, window);
-    if (status != PMR_OK)
-        pmri_window_unregister(window);
-    return status;
+    if (pmri_start_thread(&window->saver, pmri_window_run_saver, window))
+        return PMR_OK;
+    pmri_window_unregister(window);
+    return PMR_ERR_NO_MEMORY;
 }
 
 static void release(struct window *window) {
@@ -99,7 +91,6 @@ pmr_status pmri_window_start(pmr_pool *pool, const pmr_window_config *config, en
         .mark = mark,
         .save_lock = PTHREAD_MUTEX_INITIALIZER,
         .lock = PTHREAD_MUTEX_INITIALIZER,
-        .work_arrived = PTHREAD_COND_INITIALIZER,
         .writers_may_go = PTHREAD_COND_INITIALIZER,
     };
     TAILQ_INIT(&window->open.units);
@@ -120,7 +111,7 @@ void pmri_window_end(struct window *window) {
     pthread_mutex_lock(&window->lock);
     window->closing = true;
     bool has_stopped_writers = window->waiting_writers > 0;
-    pthread_cond_signal(&window->work_arrived);
+    pmri_announce(&window->doorbell);
     pthread_mutex_unlock(&window->lock);
     pthread_join(window->saver, NULL);
     /* Writers that a power failure stopped sleep inside the window until the process ends. */

@@ -7,9 +7,9 @@
 #pragma once
 
 #include "../pool.h"
+#include "core/core.h"
 
 #include <pmruntime/window.h>
-#include <stdint.h>
 #include <sys/queue.h>
 
 enum unit_state {
@@ -36,13 +36,6 @@ struct unit_queue {
 /* What the file's header says: whether its data is from a single moment. */
 enum mark { MARK_WHOLE, MARK_MIXED, MARK_UNKNOWN };
 
-/* Where a run of sequential writes is expected to fault next, and how much it then gets. */
-struct stream {
-    size_t next, length;
-};
-
-enum { STREAMS = 8 };
-
 struct window {
     pmr_pool *pool;
     pmr_window_config config;
@@ -50,6 +43,7 @@ struct window {
     size_t mapped_bytes, unit_bytes, unit_count;
     size_t capacity, batch_capacity; /* in units */
     pthread_t saver;
+    struct event doorbell;
 
     /* Held across a save, and taken before `lock`. It guards `batch` and `mark`. */
     pthread_mutex_t save_lock;
@@ -58,7 +52,7 @@ struct window {
 
     /* Guards the rest. Its holder never writes to the pool, so the fault handler may take it. */
     pthread_mutex_t lock;
-    pthread_cond_t work_arrived, writers_may_go;
+    pthread_cond_t writers_may_go;
     struct unit *units;
     struct unit_queue open, sealed;
     size_t reserved; /* a unit that is written during its own save counts twice */
@@ -66,7 +60,8 @@ struct window {
     size_t sealed_from, sealed_to;
     struct stream streams[STREAMS];
     size_t waiting_writers, pauses;
-    bool power_failed, closing;
+    bool power_failed;
+    atomic_bool closing;
     _Atomic pmr_status error; /* of the last save; read without the lock too */
     uint64_t units_opened, faults, waits, peak_reserved, bytes_saved;
 };
@@ -113,5 +108,3 @@ pmr_status pmri_window_save_all(struct window *window);
 bool pmri_notice_is_pending(void);
 pmr_status pmri_window_register(struct window *window);
 void pmri_window_unregister(struct window *window);
-/* The thread takes none of the program's signals. */
-pmr_status pmri_start_quiet_thread(pthread_t *thread, void *(*run)(void *), void *argument);
