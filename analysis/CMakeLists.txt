@@ -1,12 +1,17 @@
 add_subdirectory(syscalls)
 
-add_library(bento-recorder STATIC recorder/recorder.c recorder/supervisor.c recorder/table.c)
+# Each engine compiles these in its own way.
+set(watching syscalls/files.c syscalls/names.c syscalls/outputs.c)
+
+add_library(bento-recorder STATIC
+  recorder/notes.c recorder/recorder.c recorder/supervisor.c recorder/table.c)
 target_include_directories(bento-recorder PUBLIC recorder)
-target_compile_definitions(bento-recorder PUBLIC _GNU_SOURCE)
+target_link_libraries(bento-recorder bento-syscalls)
 
 add_executable(bento-observer
   observer/code.c observer/execute.c observer/main.c observer/memory.c observer/signals.c
-  observer/stores.c observer/syscalls.c observer/tasks.c observer/watch.c)
+  observer/stores.c observer/syscalls.c observer/tasks.c observer/watch.c observer/watching.c
+  ${watching})
 target_link_libraries(bento-observer bento-recorder)
 
 add_executable(bento-collector collector/collector.c recorder/exec.c)
@@ -15,11 +20,11 @@ target_link_libraries(bento-collector bento-recorder)
 # It runs between any two instructions of another program, whatever the build type.
 enable_language(ASM)
 add_executable(bento-probe
-  probe/cache.c probe/decode.c probe/emit.c probe/entry.S probe/files.c probe/instrument.c
-  probe/kernel_stores.c probe/log.c probe/observe.c probe/paths.c probe/regions.c probe/rseq.c
+  probe/cache.c probe/decode.c probe/emit.c probe/entry.S probe/instrument.c
+  probe/log.c probe/observe.c probe/paths.c probe/regions.c probe/rseq.c
   probe/signals.c probe/start.c probe/support.c probe/syscalls.c probe/threads.c probe/translate.c
-  recorder/exec.c)
-target_compile_definitions(bento-probe PRIVATE _GNU_SOURCE)
+  probe/watching.c recorder/exec.c ${watching})
+target_link_libraries(bento-probe bento-syscalls)
 target_include_directories(bento-probe PRIVATE recorder)
 target_compile_options(bento-probe PRIVATE
   -O2 -ffreestanding -fpie -fvisibility=hidden -mgeneral-regs-only -fno-jump-tables

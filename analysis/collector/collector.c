@@ -5,7 +5,6 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
-#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -13,14 +12,13 @@
 #include "exec.h"
 #include "kernel.h"
 #include "recorder.h"
-#include "table.h"
 
 enum { POLL_MILLISECONDS = 2, POLLS_BETWEEN_SWEEPS = 10, HIGHEST_KEPT_BASE = 1000 };
 
 static struct arena *arena;
 static struct thread *owners[MAX_RINGS];
 static int kept[KEPT_DESCRIPTORS];
-static int marks = -1; /* a socket: each byte asks for a mark, and is sent back after it */
+/* Each byte on the socket `marks` asks for a mark, and is sent back after it. */
 static volatile sig_atomic_t may_want_mark;
 
 static struct ring_memory *memory_of(const struct ring *ring) {
@@ -47,53 +45,6 @@ static uint32_t site_number(uint32_t place) {
     return numbers[place];
 }
 
-static void pass_on_note(struct thread *thread, struct event event, const struct record *note) {
-    uint64_t head[] = {event.kind,   announce_thread(thread), event.site, event.offset, event.size,
-                       event.mapping};
-    size_t size = note->words * 8 - sizeof *note;
-    send_events();
-    tell_header(TELL_FILE, sizeof head + size);
-    tell_part(head, sizeof head);
-    tell_part(note + 1, size);
-}
-
-static void pass_on_content(const struct record *content) {
-    uint64_t head[] = {content->mapping, content->offset};
-    tell_header(TELL_CONTENT, sizeof head + content->size);
-    tell_part(head, sizeof head);
-    tell_part(content + 1, content->size);
-}
-
-static void take_one(struct thread *thread, const struct record *next) {
-    static uint64_t input_bytes, output_bytes;
-    struct event event = {next->kind,    next->flags, site_number(next->site),
-                          next->mapping, next->size,  next->offset};
-    if (event.kind <= EVENT_CLWB)
-        return record_hashed_flush(thread, event, *(const uint64_t *)(next + 1));
-    switch (event.kind) {
-    case EVENT_STORE:
-        return record_with_data(thread, event, next + 1);
-    case EVENT_INPUT:
-        event.offset = input_bytes += event.size;
-        break;
-    case EVENT_OUTPUT:
-        event.offset = output_bytes += event.size;
-        break;
-    case EVENT_SEND:
-        record_payload(((const struct file_note *)(next + 1))->text + 1, event.size);
-        break;
-    case EVENT_FILE_CREATE ... EVENT_FILE_SYMLINK:
-        return pass_on_note(thread, event, next);
-    case RECORD_CONTENT:
-        return pass_on_content(next);
-    case RECORD_LOSS:
-        return record_loss(event.offset);
-    case RECORD_THREAD:
-        return (void)announce_thread(thread);
-    }
-    record(thread, event);
-}
-
 static const struct record *oldest(const struct ring *ring, uint64_t tail) {
     return (const void *)&memory_of(ring)->records[tail % RING_BYTES];
 }
@@ -104,7 +55,7 @@ static void take(struct ring *ring, uint64_t head, uint64_t limit) {
     uint64_t tail = ring->tail;
     for (const struct record *next; tail != head && (next = oldest(ring, tail))->time <= limit;
          tail += next->words * 8)
-        take_one(thread, next);
+        take_record(thread, next, site_number(next->site));
     __atomic_store_n(&ring->tail, tail, __ATOMIC_RELEASE);
 }
 
@@ -158,6 +109,7 @@ static void answer(struct ring *ring, enum need need) {
     } else if (need != NEED_ROOM) {
         struct answer found = pass_on_question(need == NEED_REGION ? ASK_REGION : ASK_FRAME, ring);
         memcpy(words, found.words, found.count * sizeof *words);
+        pools_version += need == NEED_REGION && words[1];
     }
     __atomic_store_n(&ring->need, NEED_NOTHING, __ATOMIC_RELEASE);
     wake(&ring->need);
@@ -185,8 +137,8 @@ static void on_mark_wanted(int number) {
 static void listen_for_marks(void) {
     sigaction(SIGIO, &(struct sigaction){.sa_handler = on_mark_wanted, .sa_flags = SA_RESTART},
               NULL);
-    fcntl(marks, F_SETOWN, getpid());
-    fcntl(marks, F_SETFL, O_ASYNC | O_NONBLOCK);
+    fcntl(settings.marks, F_SETOWN, getpid());
+    fcntl(settings.marks, F_SETFL, O_ASYNC | O_NONBLOCK);
     may_want_mark = true;
 }
 
@@ -196,12 +148,12 @@ static bool take_wish_for_mark(void) {
     if (!may_want_mark || !announced_threads)
         return false;
     may_want_mark = false;
-    return read(marks, &byte, 1) == 1;
+    return read(settings.marks, &byte, 1) == 1;
 }
 
 static void record_mark(void) {
     record(&(struct thread){.number = 1}, (struct event){.kind = EVENT_INPUT});
-    send(marks, "m", 1, MSG_NOSIGNAL);
+    send(settings.marks, "m", 1, MSG_NOSIGNAL);
 }
 
 static void notice_escape(const struct ring *ring) {
@@ -249,46 +201,38 @@ static int start_under_probe(char *program, char **arguments, char **environment
     int base = (files.rlim_cur < HIGHEST_KEPT_BASE + 8 ? files.rlim_cur - 8 : HIGHEST_KEPT_BASE);
     for (int i = 0; i < KEPT_DESCRIPTORS; i++)
         dup2(kept[i], base + i);
+    arena->surroundings.client_output = base + KEPT_CLIENT_OUTPUT;
     long result =
         exec_under_probe((struct exec){AT_FDCWD, 0, program, arguments, environment, base, 0});
     return result == EXEC_NOT_FOLLOWED ? ENOEXEC : -result;
 }
 
-static struct identity identity_of(int descriptor) {
-    struct stat status;
-    return fstat(descriptor, &status) ? (struct identity){0}
-                                      : (struct identity){status.st_dev, status.st_ino};
-}
-
-static void open_arena(const uint64_t *settings) {
+static void open_arena(void) {
     size_t size = ring_memory_offset(MAX_RINGS);
     kept[KEPT_ARENA] = memfd_create("bento", MFD_CLOEXEC);
     if (ftruncate(kept[KEPT_ARENA], size) ||
         (arena = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, kept[KEPT_ARENA], 0)) ==
             MAP_FAILED)
         fail(FAILED_SYSTEM, errno);
-    arena->records_stores = settings[0] >= 1, arena->records_order = settings[0] >= 2;
-    arena->all_is_pm = settings[1] && arena->records_stores;
-    kept[KEPT_PROBE] = settings[2], kept[KEPT_SOCKET] = settings[3],
-    kept[KEPT_CLIENT_OUTPUT] = settings[4];
-    arena->has_client = settings[5];
+    arena->records_stores = settings.detail >= DETAIL_STORES;
+    arena->records_order = settings.detail >= DETAIL_ORDER;
+    arena->all_is_pm = settings.all_is_pm && arena->records_stores;
+    kept[KEPT_PROBE] = settings.probe, kept[KEPT_SOCKET] = settings.socket;
+    kept[KEPT_CLIENT_OUTPUT] = settings.client_output;
     for (int i = 0; i < KEPT_DESCRIPTORS; i++)
         fcntl(kept[i], F_SETFD, FD_CLOEXEC);
     arena->collector = getpid();
-    arena->errors = identity_of(STDERR_FILENO);
-    if (!arena->has_client)
-        arena->input = identity_of(STDIN_FILENO), arena->output = identity_of(STDOUT_FILENO);
+    start_notes(&arena->surroundings);
     arena->site_words = arena->rings_used = arena->rings_open = 1;
     arena->rings[0].state = RING_OPEN;
 }
 
 int main(int argc, char **argv) {
-    struct answer settings = supervisor_start(argc, argv);
-    open_arena(settings.words);
-    if (settings.count > 6)
-        fcntl(marks = settings.words[6], F_SETFD, FD_CLOEXEC);
+    supervisor_start(argc, argv);
+    open_arena();
+    fcntl(settings.marks, F_SETFD, FD_CLOEXEC);
     pid_t command = launch_command(NULL, start_under_probe);
-    if (marks >= 0)
+    if (settings.marks >= 0)
         listen_for_marks();
     int final_status = SIGKILL, status;
     for (unsigned polls = 1; !stop_requested; polls++) {

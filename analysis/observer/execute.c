@@ -110,7 +110,7 @@ static void keep_for_comparison(struct task *task, struct store *store, uint64_t
 static int step_and_compare(struct task *task, struct instruction *instruction,
                             struct store *store) {
     for (uint64_t page = store->start & -PAGE_BYTES; page < store->end; page += PAGE_BYTES)
-        if (steps_always(task) && !guard_at(task->process, page))
+        if (guard_at(task->process, page) ? task->process->is_open : steps_always(task))
             keep_for_comparison(task, store, page);
     int signal;
     while ((signal = step_over(task, instruction)) == SIGSEGV) {

@@ -5,8 +5,6 @@
 
 #include "observer.h"
 
-struct settings settings;
-
 /* What a task does after a stop. */
 enum sequel {
     RUN,         /* its own code */
@@ -21,7 +19,7 @@ static enum sequel handle_event(struct task *task, int event, int signal) {
     if (event == PTRACE_EVENT_EXEC) {
         replace_process(task);
         task->in_syscall = true;
-        task->syscall[0] = task->registers.orig_rax;
+        task->watched.call.number = task->registers.orig_rax;
     } else if (event != PTRACE_EVENT_STOP) {
         claim_child(task);
     }
@@ -105,7 +103,7 @@ static bool step(struct task *task) {
     if (!must_step(task) || will_restart(task))
         return false;
     struct instruction *next = instruction_at(task, task->registers.rip);
-    if (next->is.traits & IS_SYSCALL || !next->is.length)
+    if ((next->is.traits & IS_SYSCALL && !task->signal) || !next->is.length)
         return false;
     if (task->signal)
         deliver_while_stepping(task);
@@ -117,7 +115,7 @@ static bool step(struct task *task) {
 }
 
 static bool turn_is_over(struct task *task) {
-    if (!slice_over || task->retrying)
+    if (!slice_over || task->needs_open_pm)
         return false;
     slice_over = 0;
     return others_are_ready(task);
@@ -140,11 +138,14 @@ static void take_turn(struct task *task) {
         }
         if (sequel == RUN && turn_is_over(task))
             return;
+        if (sequel == RUN && task->process->is_open && !task->signal &&
+            !is_open_pm_needed(task->process))
+            set_pm_open(task, false);
         restore_action(task);
         if (task->stop || task->state != TASK_READY || (sequel == RUN && step(task)))
             continue;
         resume(task, PTRACE_SYSCALL);
-        if (!await_stop(task, sequel == RUN && !task->retrying))
+        if (!await_stop(task, sequel == RUN))
             return;
     }
 }
@@ -159,8 +160,8 @@ static void allow_many_files(void) {
 }
 
 int main(int argc, char **argv) {
-    const uint64_t *words = supervisor_start(argc, argv).words;
-    settings = (struct settings){.detail = words[0], .all_is_pm = words[1]};
+    supervisor_start(argc, argv);
+    start_notes(surroundings);
     start_tasks();
     allow_many_files();
     for (struct task *task; (task = next_ready_task());) {

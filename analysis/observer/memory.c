@@ -26,6 +26,7 @@ struct process *create_process(pid_t tid, const struct process *parent) {
     if (!parent)
         return process;
     process->started = parent->started;
+    process->is_open = parent->is_open;
     process->on_fault = parent->on_fault;
     process->on_trap = parent->on_trap;
     process->syscall_instruction = parent->syscall_instruction;
@@ -133,7 +134,7 @@ void guard_pools(struct task *task) {
 }
 
 void set_writable(struct task *task, uint64_t start, uint64_t end, bool writable) {
-    for (size_t i = 0; i < task->process->guard_count; i++) {
+    for (size_t i = 0; i < task->process->guard_count && !task->process->is_open; i++) {
         struct guard guard = task->process->guards[i];
         uint64_t low = (start > guard.start ? start : guard.start) & -PAGE_BYTES;
         uint64_t high = end < guard.end ? end : guard.end;
@@ -142,4 +143,10 @@ void set_writable(struct task *task, uint64_t start, uint64_t end, bool writable
         if (low < high)
             inject_syscall(task, SYS_mprotect, arguments);
     }
+}
+
+void set_pm_open(struct task *task, bool is_open) {
+    task->process->is_open = false;
+    set_writable(task, 0, UINT64_MAX, is_open);
+    task->process->is_open = is_open;
 }

@@ -7,8 +7,7 @@
 
 #include "recorder.h"
 #include "table.h"
-
-enum detail { DETAIL_FLUSHES, DETAIL_STORES, DETAIL_ORDER };
+#include "watched.h"
 
 /* As bento/running/tracers/instructions.py describes it. */
 enum trait {
@@ -66,6 +65,7 @@ struct process {
     uint64_t syscall_instruction;
     struct action on_fault, on_trap;
     int memory, users;
+    bool is_open; /* its guards are lifted, for the kernel to write */
     bool started; /* its entry point has been reached */
 };
 
@@ -81,9 +81,11 @@ struct task {
     struct user_regs_struct registers;
     bool registers_changed;
 
-    bool in_syscall, retrying;
-    uint64_t syscall[7]; /* the number and the arguments */
-    uint32_t syscall_site;
+    bool in_syscall;
+    struct watched watched;
+    enum { CALL_MADE, CALL_WITHHELD, CALL_PUT_OFF } fate; /* put off until PM is open */
+    bool holds_others, needs_open_pm;
+    struct kept *kept; /* PM that the call may change, and what it held before */
 
     uint64_t stack_top;
     /* The reasons to step. Only `unfenced` is one below DETAIL_ORDER. */
@@ -94,12 +96,11 @@ struct task {
     uint64_t call_stack; /* rsp after the return from a followed call, or zero */
 };
 
-extern struct settings { uint64_t detail, all_is_pm; } settings;
-
 /* tasks.c */
 extern volatile sig_atomic_t slice_over;
 void start_tasks(void);
 struct task *next_ready_task(void);
+bool is_open_pm_needed(const struct process *process);
 bool others_are_ready(const struct task *task);
 int command_status(void);
 void claim_child(struct task *parent);
@@ -121,6 +122,8 @@ void remove_guards(struct process *process, uint64_t start, uint64_t end);
 /* Has the task make a call that must succeed. Its registers and signals stay as they were. */
 void inject_syscall(struct task *task, uint64_t number, const uint64_t arguments[4]);
 void guard_pools(struct task *task);
+void set_pm_open(struct task *task, bool is_open);
+/* Has no effect while PM is open. */
 void set_writable(struct task *task, uint64_t start, uint64_t end, bool writable);
 
 /* code.c */
@@ -135,6 +138,8 @@ uint64_t operand_address(const struct user_regs_struct *registers, const struct 
 uint32_t site_at(struct task *task, const struct user_regs_struct *registers);
 
 /* stores.c */
+/* For the pool that the task has just mapped at `address`. */
+void open_pool_file(struct task *task, uint64_t address, int descriptor);
 bool emulate_store(struct task *task, const struct description *is, uint64_t address);
 void keep_initial_content(struct task *task, uint64_t start, uint64_t end);
 bool record_stores(struct task *task, struct event event, uint64_t start, uint64_t end);
@@ -159,6 +164,10 @@ void note_action(struct task *task, uint64_t signal, uint64_t address);
 void note_own_trap(struct process *process, int signal);
 /* For the signal that the task is about to receive. */
 void restore_action(struct task *task);
+
+/* watching.c */
+/* Ends the comparison of what was kept for the task's call. */
+void compare_kept(struct task *task, bool records);
 
 /* syscalls.c */
 /* Returns whether other tasks have to wait until the call is over. */

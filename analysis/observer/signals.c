@@ -7,8 +7,6 @@
 
 #include "observer.h"
 
-enum { RED_ZONE = 128 };
-
 static struct action *action_for(struct process *process, uint64_t signal) {
     return signal == SIGSEGV ? &process->on_fault : signal == SIGTRAP ? &process->on_trap : NULL;
 }

@@ -2,7 +2,6 @@
 #include <cpuid.h>
 #include <elf.h>
 #include <fcntl.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/ptrace.h>
 #include <sys/uio.h>
@@ -10,15 +9,18 @@
 
 #include "observer.h"
 
-static int pool_file(const struct range *range) {
+/* Zero if it is not open. */
+static int *pool_file(const struct range *range) {
     static struct table files;
-    int *file = table_obtain(&files, range->mapping, sizeof *file);
-    if (!*file) {
-        char path[48];
-        snprintf(path, sizeof path, "/proc/%d/fd/%d", getppid(), (int)range->file);
-        *file = open(path, O_RDWR);
-    }
-    return *file;
+    return table_obtain(&files, range->mapping, sizeof(int));
+}
+
+void open_pool_file(struct task *task, uint64_t address, int descriptor) {
+    const struct range *range = range_at(&task->thread, address);
+    char link[64];
+    descriptor_link(link, task->thread.tid, descriptor);
+    if (range && range->is_read && !*pool_file(range))
+        *pool_file(range) = open(link, O_RDWR);
 }
 
 enum state_part { YMM_UPPER = 2, ZMM_UPPER = 6, ZMM_16_TO_31 = 7 };
@@ -67,10 +69,10 @@ bool emulate_store(struct task *task, const struct description *is, uint64_t add
         return false;
     }
     const struct range *range = range_at(&task->thread, address);
-    if (!range || !range->file)
+    if (!range || *pool_file(range) <= 0)
         return false;
     /* Past the file's end the store has to fault, where a write would extend the file. */
-    int file = pool_file(range);
+    int file = *pool_file(range);
     off_t offset = address - range->origin;
     char last;
     return pread(file, &last, 1, offset + is->size - 1) == 1 &&
@@ -82,7 +84,7 @@ void keep_initial_content(struct task *task, uint64_t start, uint64_t end) {
     static struct table kept;
     for (uint64_t page = start & -PAGE_BYTES; page < end; page += PAGE_BYTES) {
         const struct range *range = range_at(&task->thread, page);
-        if (!range || !range->pm || range->file)
+        if (!range || !range->pm || range->is_read)
             return;
         struct {
             uint64_t mapping, offset;
@@ -118,7 +120,7 @@ bool record_stores(struct task *task, struct event event, uint64_t start, uint64
     return any;
 }
 
-/* For at most a page of whole words, given what it held before. */
+/* For at most a page, given what it held before. */
 bool record_changes(struct task *task, struct event event, uint64_t start, const uint8_t *before,
                     size_t size) {
     uint8_t after[PAGE_BYTES];
@@ -126,8 +128,9 @@ bool record_changes(struct task *task, struct event event, uint64_t start, const
     if (!read_memory(task, start, after, size))
         return false;
     /* An aligned word does not tear, so its changes are one store. */
-    for (size_t word = 0; word < size; word += sizeof(uint64_t)) {
-        size_t low = word, high = word + sizeof(uint64_t);
+    for (size_t word = 0, next; word < size; word = next) {
+        next = word + sizeof(uint64_t) - (start + word) % sizeof(uint64_t);
+        size_t low = word, high = least(next, size);
         while (low < high && before[low] == after[low])
             low++;
         while (low < high && before[high - 1] == after[high - 1])

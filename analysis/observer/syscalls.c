@@ -1,74 +1,56 @@
-/* System calls: following the address space, and passing those that touch files on to bento. */
-#include <errno.h>
+/* System calls: following the address space, and recording what the others do. */
 #include <sys/mman.h>
-#include <sys/syscall.h>
-#include <sys/uio.h>
 
 #include "observer.h"
 
-enum { SYSCALL_LENGTH = 2, MAX_ERROR = 4095 };
+enum { SYSCALL_LENGTH = 2, RESTARTS_IF_ASKED = -512, ALWAYS_RESTARTS = -513 };
 
-static bool uses_files(uint64_t number) {
-    switch (number) {
-    case SYS_read:
-    case SYS_readv:
-    case SYS_write:
-    case SYS_writev:
-    case SYS_pwrite64:
-    case SYS_pwritev:
-    case SYS_pwritev2:
-    case SYS_sendto:
-    case SYS_sendmsg:
-    case SYS_sendfile:
-    case SYS_msync:
-    case SYS_fsync:
-    case SYS_fdatasync:
-        return true;
-    }
-    return false;
+/* The kernel makes a call that does nothing instead. */
+static bool replace_call(struct task *task, int fate) {
+    task->fate = fate;
+    task->registers.orig_rax = SYS_getppid;
+    task->registers_changed = true;
+    return true;
 }
 
-static bool changes_memory(uint64_t number) {
-    return number == SYS_mmap || number == SYS_munmap || number == SYS_mremap ||
-           number == SYS_mprotect || number == SYS_pkey_mprotect;
-}
-
-/* If they ran meanwhile, one could die between a store and its record. */
-static bool ends_other_threads(uint64_t number) {
-    return number == SYS_execve || number == SYS_execveat || number == SYS_exit_group;
-}
-
-static void consult(struct task *task, enum request request) {
-    const uint64_t *call = task->syscall;
-    ask(request, WORDS(task->thread.pid, task->thread.tid, call[0], call[1], call[2], call[3],
-                       call[4], call[5], call[6], task->registers.rax,
-                       announce_thread(&task->thread), task->syscall_site));
+/* False if the call is not to be made now. */
+static bool begin_recording(struct task *task, const struct user_regs_struct *at) {
+    struct watched *watched = &task->watched;
+    const struct call *call = &watched->call;
+    expect_outputs(watched);
+    if (task->needs_open_pm && !task->process->is_open)
+        return !replace_call(task, CALL_PUT_OFF);
+    watched->site = site_at(task, at);
+    struct record head = {
+        .kind = EVENT_SYSCALL, .offset = call->number, .size = call->arguments[0]};
+    log_plain(watched, head);
+    head.kind = RECORD_WITHHELD;
+    if (is_withheld(call->number))
+        return log_plain(watched, head), !replace_call(task, CALL_WITHHELD);
+    before_file_call(watched);
+    return true;
 }
 
 bool enter_syscall(struct task *task) {
     struct user_regs_struct at = task->registers;
-    const uint64_t call[] = {at.orig_rax, at.rdi, at.rsi, at.rdx, at.r10, at.r8, at.r9};
-    uint64_t number = call[0];
-    for (size_t i = 0; i < sizeof call / sizeof *call; i++)
-        task->syscall[i] = call[i];
+    struct call *call = &task->watched.call;
+    *call = (struct call){(uint32_t)at.orig_rax, {at.rdi, at.rsi, at.rdx, at.r10, at.r8, at.r9}};
+    enum syscall_effect effect = effect_of(call);
+    task->watched.tid = task->thread.tid;
+    task->fate = CALL_MADE;
+    task->holds_others = false;
     at.rip -= SYSCALL_LENGTH;
-    if (changes_memory(number) || number == SYS_rt_sigaction)
+    if (effect == EFFECT_MAP || call->number == SYS_rt_sigaction)
         task->process->syscall_instruction = at.rip;
-    if (number == SYS_rt_sigaction)
-        note_action(task, call[1], call[2]);
-    if (task->retrying)
+    if (call->number == SYS_rt_sigaction)
+        note_action(task, call->arguments[0], call->arguments[1]);
+    if (settings.detail >= DETAIL_STORES && !begin_recording(task, &at))
         return true;
-    if (settings.detail >= DETAIL_STORES) {
-        task->syscall_site = site_at(task, &at);
-        record(&task->thread, (struct event){.kind = EVENT_SYSCALL,
-                                             .site = task->syscall_site,
-                                             .offset = number,
-                                             .size = call[1]});
-    }
-    if (number == SYS_exit_group)
+    if (effect == EFFECT_EXIT_GROUP)
         refresh_space(&task->thread);
-    return changes_memory(number) || ends_other_threads(number) || number == SYS_clone ||
-           number == SYS_clone3 || number == SYS_fork || number == SYS_vfork;
+    /* Those that end other threads: one could die between a store and its record. */
+    return task->holds_others || effect == EFFECT_MAP || effect == EFFECT_CLONE ||
+           effect == EFFECT_EXEC || effect == EFFECT_EXIT_GROUP;
 }
 
 static uint64_t end_of(uint64_t start, uint64_t size) {
@@ -91,20 +73,18 @@ static bool forget(struct task *task, uint64_t start, uint64_t end) {
 }
 
 static void follow_memory(struct task *task, uint64_t result) {
-    const uint64_t *call = task->syscall;
-    uint64_t start = call[0] == SYS_mmap ? result : call[1], end = end_of(start, call[2]);
-    bool is_code = call[0] != SYS_munmap && call[0] != SYS_mremap && call[3] & PROT_EXEC;
-    if (call[0] == SYS_mmap) {
-        if (!forget(task, start, end) && !is_code && !(call[4] & MAP_SHARED))
+    const struct call *call = &task->watched.call;
+    uint64_t start = call->number == SYS_mmap ? result : argument(call, ROLE_START);
+    uint64_t end = end_of(start, argument(call, ROLE_SIZE));
+    bool is_code = argument(call, ROLE_MODE) & PROT_EXEC;
+    bool maps_shared = call->number == SYS_mmap && argument(call, ROLE_FLAGS) & MAP_SHARED;
+    if (call->number == SYS_mmap || call->number == SYS_munmap) {
+        if (!forget(task, start, end) && !is_code && !maps_shared)
             return;
-        if (call[4] & MAP_SHARED)
-            consult(task, ASK_AFTER_SYSCALL);
-    } else if (call[0] == SYS_munmap) {
-        if (!forget(task, start, end))
-            return;
-    } else if (call[0] == SYS_mremap) {
+    } else if (call->number == SYS_mremap) {
         const struct guard *guard = guard_at(task->process, start);
-        struct guard moved = {result, end_of(result, call[3]), guard ? guard->protection : 0};
+        struct guard moved = {result, end_of(result, call->arguments[2]),
+                              guard ? guard->protection : 0};
         forget(task, start, end);
         forget(task, moved.start, moved.end);
         if (moved.protection)
@@ -112,54 +92,76 @@ static void follow_memory(struct task *task, uint64_t result) {
     } else {
         remove_guards(task->process, start, end);
     }
+    if (maps_shared)
+        tell(TELL_MAPPED, WORDS(task->thread.tid, (uint32_t)argument(call, ROLE_FD)));
     refresh_space(&task->thread);
+    pools_version++;
+    if (maps_shared)
+        open_pool_file(task, start, argument(call, ROLE_FD));
     if (is_code)
         plant_breakpoints(task, start, end);
     if (settings.detail >= DETAIL_STORES)
         guard_pools(task);
 }
 
-static void record_input(struct task *task, uint64_t size) {
-    const uint64_t *call = task->syscall;
-    struct event event = {.site = task->syscall_site, .flags = FLAG_KERNEL};
-    if (call[0] == SYS_read || call[0] == SYS_pread64 || call[0] == SYS_recvfrom)
-        record_stores(task, event, call[2], call[2] + size);
-    if (call[0] == SYS_getrandom)
-        record_stores(task, event, call[1], call[1] + size);
-    if (call[0] != SYS_readv && call[0] != SYS_preadv && call[0] != SYS_preadv2)
-        return;
-    struct iovec part;
-    for (uint64_t at = call[2]; size && read_memory(task, at, &part, sizeof part);) {
-        uint64_t start = (uint64_t)part.iov_base, used = part.iov_len < size ? part.iov_len : size;
-        record_stores(task, event, start, start + used);
-        size -= used;
-        at += sizeof part;
+/* Whether the call waits for others at times. Any other is interrupted only because a private view
+ * keeps it waiting, which the program must not see. */
+static bool may_wait(struct watched *watched) {
+    struct stat status;
+    switch (effect_of(&watched->call)) {
+    case EFFECT_OPEN:
+        return stat_path(watched, 0, &status) && !S_ISREG(status.st_mode) &&
+               !S_ISDIR(status.st_mode);
+    case EFFECT_OTHER:
+        return watched->call.number != SYS_fstat && watched->call.number != SYS_fstatfs &&
+               watched->call.number != SYS_rt_sigaction;
+    case EFFECT_WRITE ... EFFECT_VMSPLICE:
+    case EFFECT_READ:
+    case EFFECT_IOCTL:
+    case EFFECT_LOCK:
+    case EFFECT_FCNTL:
+    case EFFECT_CONNECT:
+    case EFFECT_WAIT:
+    case EFFECT_ASYNC:
+        return true;
+    default:
+        return false;
     }
 }
 
+static void set_result(struct task *task, long result) {
+    task->registers.rax = result;
+    task->registers_changed = true;
+}
+
 void leave_syscall(struct task *task) {
-    uint64_t number = task->syscall[0], result = task->registers.rax;
-    bool failed = result >= (uint64_t)-MAX_ERROR;
-    if (task->registers.orig_rax != number)
-        return; /* sigreturn: the registers are no longer the call's */
-    if (task->retrying) {
-        task->retrying = false;
-        if (!failed)
-            record_input(task, result);
-        set_writable(task, 0, UINT64_MAX, false);
-    } else if (result == (uint64_t)-EFAULT && task->process->guard_count) {
-        /* The kernel may have wanted to write to PM: let it try again. */
-        set_writable(task, 0, UINT64_MAX, true);
-        task->retrying = task->registers_changed = true;
+    struct watched *watched = &task->watched;
+    const struct call *call = &watched->call;
+    long result = task->registers.rax;
+    compare_kept(task, task->fate == CALL_MADE);
+    if (task->fate == CALL_WITHHELD)
+        return set_result(task, -ENOSYS);
+    /* Also for a write to PM that the table does not know of. */
+    if (task->fate == CALL_PUT_OFF ||
+        (result == -EFAULT && task->process->guard_count && !task->process->is_open &&
+         call->number != SYS_rt_sigreturn)) {
+        set_pm_open(task, task->needs_open_pm = true);
         task->registers.rip -= SYSCALL_LENGTH;
-        task->registers.rax = number;
+        return set_result(task, call->number);
     }
-    if (failed)
+    task->needs_open_pm = false;
+    if (call->number == SYS_rt_sigreturn)
+        return; /* the registers are no longer the call's */
+    if (result == RESTARTS_IF_ASKED && !may_wait(watched))
+        set_result(task, ALWAYS_RESTARTS);
+    if (result == -ENOSPC || result == -EDQUOT)
+        record_loss(LOST_SPACE);
+    if (is_error(result))
         return;
-    if (changes_memory(number))
+    if (effect_of(call) == EFFECT_MAP && has_argument(call, ROLE_START))
         follow_memory(task, result);
-    if (settings.detail >= DETAIL_STORES && uses_files(number)) {
-        send_events();
-        consult(task, ASK_AFTER_SYSCALL);
+    if (settings.detail >= DETAIL_STORES) {
+        confirm_outputs(watched, result);
+        after_file_call(watched, result);
     }
 }

@@ -115,6 +115,7 @@ struct task *next_ready_task(void) {
             }
             if (task->process)
                 release_process(task->process);
+            compare_kept(task, false);
             free(task);
         }
         if (!collect())
@@ -134,15 +135,18 @@ bool others_are_ready(const struct task *task) {
     return false;
 }
 
+bool is_open_pm_needed(const struct process *process) {
+    for (const struct task *task = tasks; task; task = task->next)
+        if (task->process == process && task->needs_open_pm && task->state != TASK_GONE)
+            return true;
+    return false;
+}
+
 void claim_child(struct task *parent) {
     unsigned long tid;
     if (ptrace(PTRACE_GETEVENTMSG, parent->thread.tid, 0, &tid))
         return;
-    uint64_t flags = parent->syscall[0] == SYS_vfork ? CLONE_VM : 0;
-    if (parent->syscall[0] == SYS_clone)
-        flags = parent->syscall[1];
-    if (parent->syscall[0] == SYS_clone3)
-        read_memory(parent, parent->syscall[1], &flags, sizeof flags);
+    uint64_t flags = clone_flags(&parent->watched);
 
     struct task *child = obtain_task(tid);
     join(child, flags & CLONE_VM ? parent->process : create_process(tid, parent->process));

@@ -16,7 +16,7 @@ bool steps_always(const struct task *task) {
 
 bool must_step(const struct task *task) {
     return task->unfenced || task->seeking_store || task->after_clflush || task->unflushed_count ||
-           steps_always(task);
+           steps_always(task) || task->process->is_open;
 }
 
 static void restart_count(struct task *task) { task->steps = task->visible_stores = 0; }
@@ -27,7 +27,7 @@ static void forget_unflushed(struct task *task) {
 }
 
 void count_step(struct task *task) {
-    if (steps_always(task) || !must_step(task))
+    if (steps_always(task) || task->process->is_open || !must_step(task))
         return;
     task->steps++;
     if (task->unfenced

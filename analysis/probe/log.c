@@ -61,8 +61,7 @@ void send_descriptor(struct context *context, int descriptor) {
                              .msg_iovlen = 1,
                              .msg_control = &rights,
                              .msg_controllen = sizeof rights};
-    while (KERNEL(SYS_sendmsg, kept_base + KEPT_SOCKET, &message, MSG_NOSIGNAL) == -EINTR)
-        continue;
+    KERNEL(SYS_sendmsg, kept_base + KEPT_SOCKET, &message, MSG_NOSIGNAL);
 }
 
 void log_event(struct context *context, struct record record) {
@@ -76,7 +75,7 @@ void log_loss(struct context *context, enum loss loss) {
 /* A thread that is alone stays so until it starts another. If a holder dies, the collector frees
  * the lock. */
 void lock_stores(struct context *context) {
-    if (arena->rings_open == 1)
+    if (arena->rings_open == 1 || context->holds_store_lock)
         return;
     uint32_t own = context->ring - arena->rings + 1, holder = 0;
     for (unsigned attempts = 1; !__atomic_compare_exchange_n(

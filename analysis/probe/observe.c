@@ -92,10 +92,10 @@ void keep_for_comparison(struct context *context, uint64_t start, uint64_t size)
     end = end < limit ? end : limit;
     if ((start ^ (end - 1)) >= PAGE_BYTES && !is_readable(end - 1))
         end = (start | (PAGE_BYTES - 1)) + 1;
-    keep_first_contents(context, start, end);
     struct span *span = &context->spans[context->span_count++];
-    *span = (struct span){start, end - start,
-                          span == context->spans ? 0 : span[-1].kept_at + span[-1].size};
+    uint64_t used = span == context->spans ? 0 : span[-1].kept_at + span[-1].size;
+    *span = (struct span){start, least(end - start, KEPT_BYTES - used), used};
+    keep_first_contents(context, start, start + span->size);
     memcpy(context->kept + span->kept_at, (const void *)start, span->size);
 }
 

@@ -26,7 +26,7 @@ void forget_paths(void) {
     generation++;
 }
 
-static struct place place_of(struct context *context, uint64_t pc, bool is_caller) {
+static struct place describe_place(struct context *context, uint64_t pc, bool is_caller) {
     struct place **known = (struct place **)table_place(&places, pc << 1 | is_caller);
     if (!*known) {
         const struct region *region = region_at(pc);
@@ -45,7 +45,7 @@ static struct place place_of(struct context *context, uint64_t pc, bool is_calle
 
 static struct node *new_node(struct context *context, uint64_t pc, struct node *parent) {
     struct node *node = allocate(sizeof *node);
-    *node = (struct node){.pc = pc, .place = place_of(context, pc, parent), .parent = parent};
+    *node = (struct node){.pc = pc, .place = describe_place(context, pc, parent), .parent = parent};
     node->depth = parent ? parent->depth + 1 : 0;
     if (++node_count == MAX_NODES)
         log_loss(context, LOST_PATH);

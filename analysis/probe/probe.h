@@ -15,13 +15,13 @@
 
 #include "arena.h"
 #include "exec.h"
-#include "kernel.h"
 #include "offsets.h"
+#include "watched.h"
 
 #pragma GCC visibility push(hidden)
 
 enum { RAX, RCX, RDX, RBX, RSP, RBP, RSI, RDI, R8, R9, R10, R11, NO_REGISTER = 16 };
-enum { SIGNALS = 65, CACHED_REGIONS = 4, MAX_SPANS = 16, RED_ZONE = 128 };
+enum { SIGNALS = 65, CACHED_REGIONS = 4, MAX_SPANS = 4096 + 16, KEPT_BYTES = 1 << 18 };
 enum { SIGNAL_STACK_BYTES = 1 << 17, LARGEST_STACK = 1 << 30 };
 
 /* A file as it was mapped once, in one or more regions. */
@@ -87,13 +87,9 @@ struct context {
     uint32_t store_site;
     uint64_t store_start, store_end, last_kept_page;
     bool may_store_to_pm, is_store_visible;
-    /* PM that an instruction or a system call may change, and what it held before. */
-    struct span {
-        uint64_t start, size, kept_at;
-    } spans[MAX_SPANS];
     size_t span_count;
-    uint8_t kept[2 * PAGE_BYTES];
-    uint64_t operand[8]; /* a bit offset, or a vector of indexes */
+    _Alignas(LINE_BYTES) uint64_t operand[8]; /* a bit offset, or a vector of indexes */
+    struct watched watched;
 
     siginfo_t signal;
     uint64_t signal_mask; /* the program's, while a signal is pending or the probe blocks all */
@@ -105,6 +101,13 @@ struct context {
     int32_t parent_pid;
     uint32_t is_free;
     struct context *next;
+
+    /* PM that an instruction or a system call may change, and what it held before. Most of this is
+     * never touched. */
+    struct span {
+        uint64_t start, size, kept_at;
+    } spans[MAX_SPANS];
+    uint8_t kept[KEPT_BYTES];
 };
 
 _Static_assert(offsetof(struct context, flags) == AT_STATUS_FLAGS &&
@@ -114,10 +117,6 @@ _Static_assert(offsetof(struct context, flags) == AT_STATUS_FLAGS &&
                    offsetof(struct context, pending) == AT_PENDING &&
                    offsetof(struct context, direction) == AT_DIRECTION,
                "offsets.h is out of date");
-
-struct call {
-    uint64_t number, arguments[6];
-};
 
 /* entry.S */
 void enter_for_exit(void), enter_for_lookup(void);
@@ -153,9 +152,6 @@ bool is_readable(uint64_t address);
 /* These fail where the kernel would give EFAULT. */
 bool copy_in(void *to, uint64_t from, size_t size);
 bool copy_out(uint64_t to, const void *from, size_t size);
-bool copy_path_in(char to[MAX_PATH], uint64_t from);
-void descriptor_link(char to[32], int descriptor);
-size_t descriptor_path(char to[MAX_PATH], int descriptor);
 
 /* log.c */
 extern struct arena *arena;
@@ -271,15 +267,8 @@ extern char program_path[MAX_PATH];
 /* Returns the address at which the program goes on. */
 uint64_t run_system_call(struct context *context, struct point *point, uint64_t next_pc);
 
-/* kernel_stores.c */
-void log_kernel_stores(struct context *context, const struct call *call, long result,
-                       uint32_t site);
-void expect_kernel_stores(struct context *context, const struct call *call, uint32_t site);
-
-/* files.c */
-uint64_t client_output_size(const struct call *call);
-void log_file_effects(struct context *context, const struct call *call, long result, uint32_t site,
-                      uint64_t client_output);
+/* watching.c */
+void log_abandoned_locks(struct context *context, uint32_t site);
 
 #pragma GCC visibility pop
 

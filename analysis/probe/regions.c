@@ -124,7 +124,7 @@ static const struct file *mapped_file(int descriptor, const struct region *regio
     char path[MAX_PATH];
     if (KERNEL(SYS_fstat, descriptor, &status))
         return NULL;
-    descriptor_path(path, descriptor);
+    descriptor_path(path, 0, descriptor);
     uint64_t key = (fold(status.st_dev, GOLDEN_RATIO) ^ status.st_ino << 1) | 1;
     struct file **known = (struct file **)table_place(&latest, key);
     bool is_first_page = region->origin == region->start && !is_fixed && !region->is_shared;

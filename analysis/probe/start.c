@@ -130,10 +130,11 @@ _Noreturn void start_probe(uint64_t *stack) {
                            kept_base + KEPT_ARENA);
     if (is_error((long)arena))
         KERNEL(SYS_exit_group, 2);
+    surroundings = &arena->surroundings;
     start_regions();
     struct context *context = first_context(ring);
     take_name(text);
-    descriptor_path(program_path, file);
+    descriptor_path(program_path, 0, file);
     load(context, file, &program);
     if (*program.interpreter) {
         if (is_error(file = KERNEL(SYS_open, program.interpreter, O_RDONLY)))

@@ -143,25 +143,3 @@ bool copy_out(uint64_t to, const void *from, size_t size) {
             return false;
     return memcpy((void *)to, from, size);
 }
-
-bool copy_path_in(char to[MAX_PATH], uint64_t from) {
-    for (size_t i = 0; i < MAX_PATH; i++) {
-        if ((!i || (from + i) % PAGE_BYTES == 0) && !is_readable(from + i))
-            return false;
-        if (!(to[i] = ((const char *)from)[i]))
-            return true;
-    }
-    return false;
-}
-
-void descriptor_link(char to[32], int descriptor) {
-    append_number(append_text(to, "/proc/thread-self/fd/"), (unsigned)descriptor);
-}
-
-size_t descriptor_path(char to[MAX_PATH], int descriptor) {
-    char link[32];
-    descriptor_link(link, descriptor);
-    long length = KERNEL(SYS_readlink, link, to, MAX_PATH - 1);
-    to[length = length < 0 ? 0 : length] = 0;
-    return length;
-}

@@ -12,10 +12,10 @@ enum { SYSCALL_LENGTH = 2, WORDS_ON_STACK = 1 << 14 };
 
 char program_path[MAX_PATH];
 
-static bool names_own_program(uint64_t address) {
+static bool names_own_program(struct context *context, uint64_t address) {
     static const char self[] = "/proc/self/exe", thread[] = "/proc/thread-self/exe";
     char path[MAX_PATH], own[32];
-    if (!copy_path_in(path, address) || memcmp(path, "/proc/", 6))
+    if (!read_path(&context->watched, path, address) || !starts_with(path, "/proc/"))
         return false;
     append_text(append_number(append_text(own, "/proc/"), KERNEL(SYS_getpid)), "/exe");
     return !memcmp(path, self, sizeof self) || !memcmp(path, thread, sizeof thread) ||
@@ -45,25 +45,21 @@ static long escape(struct context *context, const struct call *call, const char 
 }
 
 static long replace_program(struct context *context, const struct call *call) {
-    bool is_at = call->number == SYS_execveat;
-    const uint64_t *arguments = call->arguments + is_at;
+    const uint64_t *arguments = call->arguments + place_of(call->number, ROLE_PATH);
     char path[MAX_PATH], *on_stack[WORDS_ON_STACK];
     long count = count_words(arguments[1]), variables = count_words(arguments[2]);
     if (context->pending)
         return INTERRUPTED;
-    if (count < 0 || variables < 0 || !copy_path_in(path, arguments[0]))
+    if (count < 0 || variables < 0 || !read_path(&context->watched, path, arguments[0]))
         return -EFAULT;
-    if (names_own_program(arguments[0]))
+    if (names_own_program(context, arguments[0]))
         append_text(path, program_path);
     size_t size = (EXEC_SPARE_WORDS + count + variables + 4) * sizeof(char *);
     char **words = size <= sizeof on_stack ? on_stack : reserve(size, PROT_READ | PROT_WRITE, 0);
-    struct exec exec = {is_at ? call->arguments[0] : (uint64_t)AT_FDCWD,
-                        is_at ? arguments[3] : 0,
-                        path,
-                        words + EXEC_SPARE_WORDS,
-                        words + EXEC_SPARE_WORDS + count + 2,
-                        kept_base,
-                        context->ring - arena->rings};
+    struct exec exec = {
+        argument(call, ROLE_FOLDER), argument(call, ROLE_AT_FLAGS),        path,
+        words + EXEC_SPARE_WORDS,    words + EXEC_SPARE_WORDS + count + 2, kept_base,
+        context->ring - arena->rings};
     memset(words, 0, size);
     memcpy(exec.arguments, (const void *)arguments[1], count * sizeof(char *));
     memcpy(exec.environment, (const void *)arguments[2], variables * sizeof(char *));
@@ -80,10 +76,10 @@ static long replace_program(struct context *context, const struct call *call) {
     return result;
 }
 
-static long read_link(const struct call *call) {
-    const uint64_t *arguments = call->arguments + (call->number == SYS_readlinkat);
+static long read_link(struct context *context, const struct call *call) {
+    const uint64_t *arguments = call->arguments + place_of(call->number, ROLE_PATH);
     long result = call_for_program(call), length = strlen(program_path);
-    if (is_error(result) || !names_own_program(arguments[0]))
+    if (is_error(result) || !names_own_program(context, arguments[0]))
         return result;
     length = length < (int)arguments[2] ? length : (int)arguments[2];
     memset((void *)arguments[1], 0, result);
@@ -92,9 +88,10 @@ static long read_link(const struct call *call) {
 }
 
 /* /proc/self/exe leads to the probe. */
-static long call_with_path(struct call call, int argument) {
-    if (names_own_program(call.arguments[argument]))
-        call.arguments[argument] = (uint64_t)program_path;
+static long call_with_path(struct context *context, struct call call) {
+    uint64_t *path = &call.arguments[place_of(call.number, ROLE_PATH)];
+    if (!(lookup_flags(&call) & AT_SYMLINK_NOFOLLOW) && names_own_program(context, *path))
+        *path = (uint64_t)program_path;
     return call_for_program(&call);
 }
 
@@ -123,90 +120,96 @@ static long set_limit(const struct call *call) {
 
 static long dispatch(struct context *context, const struct call *call, uint64_t next_pc) {
     const uint64_t *arguments = call->arguments;
-    switch (call->number) {
-    case SYS_mmap:
-    case SYS_munmap:
-    case SYS_mremap:
-    case SYS_mprotect:
-    case SYS_pkey_mprotect:
-    case SYS_brk:
-    case SYS_shmat:
-    case SYS_shmdt:
+    switch (effect_of(call)) {
+    case EFFECT_MAP:
         return change_memory(context, call);
-    case SYS_clone:
-    case SYS_clone3:
-    case SYS_fork:
-    case SYS_vfork:
+    case EFFECT_CLONE:
         return start_thread(context, call, next_pc);
-    case SYS_exit:
-    case SYS_exit_group:
+    case EFFECT_EXIT:
+    case EFFECT_EXIT_GROUP:
+        if (has_pm)
+            log_abandoned_locks(context, context->watched.site);
         return end_thread(context, call);
-    case SYS_execve:
-    case SYS_execveat:
+    case EFFECT_EXEC:
         return replace_program(context, call);
+    case EFFECT_READLINK:
+        return read_link(context, call);
+    case EFFECT_OPEN:
+    case EFFECT_STAT:
+        return call_with_path(context, *call);
+    case EFFECT_CLOSE:
+    case EFFECT_FCNTL:
+        if (call->number == SYS_close_range)
+            return close_all_but_kept(*call);
+        return is_kept(argument(call, ROLE_FD)) ? -EBADF : call_for_program(call);
+    case EFFECT_DUP:
+        if (is_kept(argument(call, ROLE_FD)))
+            refuse("the program takes over a descriptor that the probe uses");
+        break;
+    default:
+        break;
+    }
+    /* What the probe itself stands in for. */
+    switch (call->number) {
     case SYS_rt_sigaction:
         return set_action(context, call);
     case SYS_rt_sigreturn:
         return leave_handler(context);
     case SYS_sigaltstack:
         return set_alternate_stack(context, call);
-    case SYS_readlink:
-    case SYS_readlinkat:
-        return read_link(call);
-    case SYS_open:
-    case SYS_stat:
-        return call_with_path(*call, 0);
-    case SYS_openat:
-        return call_with_path(*call, 1);
     case SYS_setrlimit:
     case SYS_prlimit64:
         return set_limit(call);
-    case SYS_close_range:
-        return close_all_but_kept(*call);
-    case SYS_close:
-    case SYS_fcntl:
-        return is_kept(arguments[0]) ? -EBADF : call_for_program(call);
-    case SYS_dup2:
-    case SYS_dup3:
-        if (is_kept(arguments[1]))
-            refuse("the program takes over a descriptor that the probe uses");
-        break;
     case SYS_arch_prctl:
         if (arguments[0] == ARCH_SET_GS)
             refuse("the program uses the gs register");
         if (arguments[0] == ARCH_SET_FS)
             context->fs_base = arguments[1];
-        break;
-    case SYS_io_uring_enter:
-    case SYS_io_submit:
-        if (has_pm)
-            refuse(
-                "the program uses io_uring or asynchronous I/O, whose stores to PM cannot be seen");
     }
     return call_for_program(call);
 }
 
+static long dispatch_and_record(struct context *context, struct point *point, uint64_t next_pc) {
+    struct watched *watched = &context->watched;
+    const struct call *call = &watched->call;
+    watched->site = site_of(context, point);
+    struct record head = {
+        .kind = EVENT_SYSCALL, .offset = call->number, .size = call->arguments[0]};
+    log_plain(watched, head);
+    if (is_withheld(call->number)) {
+        head.kind = RECORD_WITHHELD;
+        log_plain(watched, head);
+        return -ENOSYS;
+    }
+    if (has_pm)
+        expect_outputs(watched);
+    before_file_call(watched);
+    long result = dispatch(context, call, next_pc);
+    watched->has_succeeded = !is_error(result);
+    if (context->span_count) {
+        lock_stores(context);
+        log_changes(context, (struct record){.site = watched->site, .flags = FLAG_KERNEL});
+    }
+    if (has_pm)
+        confirm_outputs(watched, result);
+    if (!is_error(result))
+        after_file_call(watched, result);
+    unlock_stores(context);
+    return result;
+}
+
 uint64_t run_system_call(struct context *context, struct point *point, uint64_t next_pc) {
     uint64_t *r = context->registers;
-    const struct call call = {r[RAX], {r[RDI], r[RSI], r[RDX], r[R10], r[R8], r[R9]}};
+    struct call *call = &context->watched.call;
     if (context->pending)
         return next_pc - SYSCALL_LENGTH;
-    struct record head = {.kind = EVENT_SYSCALL, .offset = call.number, .size = call.arguments[0]};
-    uint64_t client_output = 0;
-    if (arena->records_stores) {
-        head.site = site_of(context, point);
-        log_event(context, head);
-        client_output = client_output_size(&call);
-        expect_kernel_stores(context, &call, head.site);
-    }
+    *call = (struct call){(uint32_t)r[RAX], {r[RDI], r[RSI], r[RDX], r[R10], r[R8], r[R9]}};
+    context->watched.has_succeeded = false;
     r[RCX] = next_pc;
-    long result = dispatch(context, &call, next_pc);
-    if (arena->records_stores)
-        log_kernel_stores(context, &call, result, head.site);
+    long result = arena->records_stores ? dispatch_and_record(context, point, next_pc)
+                                        : dispatch(context, call, next_pc);
     if (result == INTERRUPTED)
         return next_pc - SYSCALL_LENGTH;
-    if (arena->records_stores && !is_error(result))
-        log_file_effects(context, &call, result, head.site, client_output);
     if (result == -ENOSPC || result == -EDQUOT)
         log_loss(context, LOST_SPACE);
     r[RAX] = result;

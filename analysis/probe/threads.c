@@ -53,7 +53,7 @@ static struct context *new_context(void) {
     }
     struct context *next = context->next;
     struct ring_memory *memory = context->memory;
-    memset(context, 0, sizeof *context);
+    memset(context, 0, offsetof(struct context, spans));
     context->self = context, context->next = next, context->memory = memory;
     context->stack = (uint64_t)context - SIGNAL_STACK_BYTES;
     context->actions = context->own_actions;
@@ -92,6 +92,7 @@ _Noreturn void begin_child(struct context *context) {
             other->is_free = other != context;
         attach_ring(context, context->child_ring);
         forget_private_mappings();
+        context->span_count = context->watched.next_named = 0;
         unlock_probe();
     }
     if (context->registers[RSP] != context->parent_sp)
@@ -103,13 +104,6 @@ _Noreturn void begin_child(struct context *context) {
     context->resume = code_for(context, context->pc_after_clone);
     unblock_signals(context);
     resume_program();
-}
-
-static uint64_t flags_of(const struct call *call) {
-    uint64_t flags = call->number == SYS_vfork ? CLONE_VM | CLONE_VFORK : 0;
-    if (call->number == SYS_clone3)
-        copy_in(&flags, call->arguments[0], sizeof flags);
-    return call->number == SYS_clone ? (uint32_t)call->arguments[0] : flags;
 }
 
 static struct context *context_for_child(struct context *parent, uint64_t flags, uint32_t ring) {
@@ -131,7 +125,7 @@ static struct context *context_for_child(struct context *parent, uint64_t flags,
 long start_thread(struct context *context, const struct call *call, uint64_t next_pc) {
     if (!block_signals(context))
         return INTERRUPTED;
-    uint64_t flags = flags_of(call);
+    uint64_t flags = clone_flags(&context->watched);
     uint32_t index = open_ring();
     struct ring *ring = &arena->rings[index];
     /* A fork copies the probe's tables, so they must be whole. */

@@ -3,7 +3,7 @@
 #ifndef BENTO_ARENA_H
 #define BENTO_ARENA_H
 
-#include "events.h"
+#include "records.h"
 
 /* Descriptors that each traced process keeps, numbered from a base above its own. */
 enum { KEPT_PROBE, KEPT_ARENA, KEPT_SOCKET, KEPT_CLIENT_OUTPUT, KEPT_DESCRIPTORS };
@@ -14,32 +14,9 @@ enum { KEPT_PROBE, KEPT_ARENA, KEPT_SOCKET, KEPT_CLIENT_OUTPUT, KEPT_DESCRIPTORS
 enum {
     MAX_RINGS = 8192,
     RING_BYTES = 1 << 22,
-    MAX_PATH = 4096,
     QUESTION_WORDS = 10,
     SHAPE_SLOTS = 1 << 14,
     SITE_WORDS = 1 << 24,
-};
-
-/* Beside the kinds of the trace. */
-enum { RECORD_CONTENT = 64, RECORD_LOSS, RECORD_THREAD };
-
-/* Followed by a flush's hash, a store's bytes, or a struct file_note. */
-struct record {
-    uint64_t time; /* orders the records of different rings */
-    uint64_t offset;
-    uint32_t site, mapping, size;
-    uint8_t kind, flags;
-    uint16_t words; /* the length of the whole record */
-};
-
-struct identity {
-    uint64_t device, inode;
-};
-
-/* The text is a path, which is empty for a file with no name; then a second path, or data. */
-struct file_note {
-    struct identity file;
-    char text[];
 };
 
 /* What bento says of all instructions that differ only in their registers and numbers. */
@@ -72,19 +49,19 @@ struct ring_memory {
     _Alignas(PAGE_BYTES) uint64_t words[QUESTION_WORDS];
     char text[MAX_PATH];
     /* A record is never split: the last one of a round runs on past RING_BYTES. */
-    _Alignas(LINE_BYTES) uint8_t records[RING_BYTES + MAX_STORE + 5 * MAX_PATH];
+    _Alignas(LINE_BYTES) uint8_t records[RING_BYTES + LARGEST_RECORD];
 };
 
 struct arena {
     int32_t collector;
-    bool records_stores, records_order, all_is_pm, has_client;
-    struct identity input, output, errors; /* the command's standard streams */
+    bool records_stores, records_order, all_is_pm;
+    struct surroundings surroundings;
     uint32_t rings_used, rings_open;
     uint32_t is_refused;
     char refusal[MAX_PATH];
 
     _Alignas(LINE_BYTES) uint32_t doorbell;
-    /* One more than the ring whose thread is between a PM store and its record, or zero. */
+    /* One more than the ring whose thread is between a change and its record, or zero. */
     _Alignas(LINE_BYTES) uint32_t store_lock;
     _Alignas(LINE_BYTES) uint32_t site_words;
     struct shape shapes[SHAPE_SLOTS];

@@ -33,6 +33,13 @@ enum event_kind {
     EVENT_FILE_REMOVE,
     EVENT_FOLDER_CREATE,
     EVENT_FILE_SYMLINK,
+    EVENT_FILE_ZERO,
+    EVENT_FILE_EXCHANGE,
+    EVENT_NODE_CREATE,
+    EVENT_FILE_ATTRIBUTE,
+    EVENT_FILE_UNDESCRIBED,
+    EVENT_SYNC_ALL,
+    EVENT_SYNC_TIME,
 };
 
 enum event_flag {
@@ -41,11 +48,13 @@ enum event_flag {
     FLAG_STRING = 4,
     FLAG_LOCKED = 8,
     FLAG_KERNEL = 16,
+    FLAG_DATA_ONLY = 32,
 };
 
 enum loss { LOST_ADDRESS, LOST_PATH, LOST_SPACE };
 
 enum { LINE_BYTES = 64, PAGE_BYTES = 4096, MAX_STORE = 1 << 16, MAX_CALLERS = 40 };
+enum { LONGEST_RANGE = 1 << 30, RED_ZONE = 128 };
 #define GOLDEN_RATIO 0x9e3779b97f4a7c15
 
 static inline uint64_t fold(uint64_t a, uint64_t b) {

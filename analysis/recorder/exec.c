@@ -8,21 +8,9 @@
 
 #include "arena.h"
 #include "kernel.h"
+#include "text.h"
 
 enum { HEAD_BYTES = 256, MAX_SCRIPTS = 5 };
-
-char *append_text(char *to, const char *text) {
-    size_t length = strlen(text);
-    return (char *)memcpy(to, text, length + 1) + length;
-}
-
-char *append_number(char *to, uint64_t number) {
-    if (number >= 10)
-        to = append_number(to, number / 10);
-    *to++ = '0' + number % 10;
-    *to = 0;
-    return to;
-}
 
 static bool is_blank(char character) { return character == ' ' || character == '\t'; }
 

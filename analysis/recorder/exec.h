@@ -23,8 +23,4 @@ struct exec {
 /* Returns minus an error number, or EXEC_NOT_FOLLOWED. */
 long exec_under_probe(struct exec exec);
 
-/* Each returns the new end of the text, where it has put a terminator. */
-char *append_text(char *to, const char *text);
-char *append_number(char *to, uint64_t number);
-
 #endif

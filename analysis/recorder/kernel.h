@@ -8,13 +8,17 @@
 
 #include "events.h"
 
+/* The command's signals interrupt calls that are not its own, and in a private view any of them. */
 static inline long call_kernel(long number, long a, long b, long c, long d, long e, long f) {
-    register long r10 __asm__("r10") = d, r8 __asm__("r8") = e, r9 __asm__("r9") = f;
-    __asm__ volatile("syscall"
-                     : "+a"(number)
-                     : "D"(a), "S"(b), "d"(c), "r"(r10), "r"(r8), "r"(r9)
-                     : "rcx", "r11", "memory");
-    return number;
+    long result;
+    do {
+        register long r10 __asm__("r10") = d, r8 __asm__("r8") = e, r9 __asm__("r9") = f;
+        __asm__ volatile("syscall"
+                         : "=a"(result)
+                         : "a"(number), "D"(a), "S"(b), "d"(c), "r"(r10), "r"(r8), "r"(r9)
+                         : "rcx", "r11", "memory");
+    } while (result == -EINTR);
+    return result;
 }
 
 #define KERNEL_PADDED(number, a, b, c, d, e, f, ...)                                               \

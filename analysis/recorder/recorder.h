@@ -2,14 +2,14 @@
 #ifndef BENTO_RECORDER_H
 #define BENTO_RECORDER_H
 
-#include "events.h"
+#include "records.h"
 #include "supervisor.h"
 
 struct range {
     uint64_t start, end;
     uint64_t mapping, origin; /* an event's offset is its address minus the origin */
-    uint64_t protection, pm, shared;
-    uint64_t file; /* bento's descriptor for a PM file, or zero */
+    uint64_t protection, pm, shared, is_file;
+    uint64_t is_read; /* bento has read the first contents of this PM */
 };
 
 /* One address space, as it was last read. */
@@ -50,11 +50,18 @@ void record_flush(struct thread *thread, uint8_t kind, uint32_t site, uint64_t a
 /* For events whose mapping and offset are known. */
 void record_with_data(struct thread *thread, struct event event, const void *data);
 void record_hashed_flush(struct thread *thread, struct event event, uint64_t hash);
-/* The bytes of the SEND that is recorded next. */
+/* The bytes of the SEND or FILE_WRITE that is recorded next. */
 void record_payload(const void *bytes, size_t size);
 void record_fence(struct thread *thread, uint8_t kind, uint32_t site);
 void record_loss(enum loss loss);
 void send_events(void);
 void finish_trace(int wait_status);
+
+/* notes.c */
+/* Whoever learns of a new pool adds one. */
+extern uint32_t pools_version;
+/* Before the command is launched. */
+void start_notes(struct surroundings *surroundings);
+void take_record(struct thread *thread, const struct record *next, uint32_t site);
 
 #endif

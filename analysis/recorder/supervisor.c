@@ -15,6 +15,7 @@
 #include "exec.h"
 
 volatile sig_atomic_t stop_requested;
+struct settings settings = {.marks = -1};
 static int channel;
 
 static void request_stop(int number) {
@@ -30,7 +31,7 @@ void catch_signal(int number, void (*handler)(int)) {
     sigaction(number, &(struct sigaction){.sa_handler = handler}, NULL);
 }
 
-struct answer supervisor_start(int argc, char **argv) {
+void supervisor_start(int argc, char **argv) {
     if (argc != 2) {
         fputs("This program is a part of `bento trace`, which starts it.\n", stderr);
         exit(2);
@@ -40,7 +41,8 @@ struct answer supervisor_start(int argc, char **argv) {
     catch_signal(SIGTERM, request_stop);
     prctl(PR_SET_PDEATHSIG, SIGTERM);
     prctl(PR_SET_CHILD_SUBREAPER, 1);
-    return ask(ASK_SETTINGS, NULL, 0);
+    struct answer given = ask(ASK_SETTINGS, NULL, 0);
+    memcpy(&settings, given.words, given.count * sizeof *given.words);
 }
 
 /* The fields of /proc/PID/stat from the state on, or NULL. Valid until the next call. */

@@ -18,16 +18,18 @@ enum request {
     TELL_FAILURE,
     TELL_END,
     TELL_PAYLOAD,
-    TELL_FILE,
+    TELL_WITHHELD,
     TELL_ESCAPE,
     TELL_REFUSAL,
+    TELL_MAPPED,
     ASK_SETTINGS,
     ASK_COMMAND,
     ASK_MAPS,
     ASK_PATH,
     ASK_BREAKPOINTS,
     ASK_INSTRUCTION,
-    ASK_AFTER_SYSCALL,
+    ASK_FILE,
+    ASK_POOLS,
     ASK_REGION,
     ASK_FRAME,
     ASK_SITE,
@@ -47,8 +49,14 @@ struct answer {
 /* Set when bento asks for the run to end, or has itself ended. */
 extern volatile sig_atomic_t stop_requested;
 
-/* Returns the settings of the engine. */
-struct answer supervisor_start(int argc, char **argv);
+enum detail { DETAIL_FLUSHES, DETAIL_STORES, DETAIL_ORDER };
+
+extern struct settings {
+    uint64_t detail, all_is_pm, has_client;
+    int64_t client_output, probe, socket, marks; /* descriptors; the last three are the probe's */
+} settings;
+
+void supervisor_start(int argc, char **argv);
 /* `attach`, if given, is called before the command's first instruction. `start`, if given,
  * stands for execve, and returns an error number. */
 pid_t launch_command(void (*attach)(pid_t child), int (*start)(char *, char **, char **));

@@ -12,7 +12,7 @@ from bento.running.events import records
 from bento.running.events.records import Batch, Frame, Kind
 
 MAGIC = b"\x89BENTOTRACE\n"
-VERSION = 2
+VERSION = 3
 SIGNATURE = struct.Struct("<12sI")
 CHUNK = struct.Struct("<IIII")  # type, stored length, plain length, CRC-32 of the stored bytes
 CONTENT = struct.Struct("<QQ")  # mapping, offset
@@ -61,6 +61,8 @@ def decode_entry(row: object) -> Entry:
     if not (isinstance(row, list) and row and isinstance(row[0], str) and row[0] in _ENTRIES):
         raise ValueError("an unknown table entry")
     name, *values = row
+    if name == "mapping" and len(values) == 3:  # before version 3
+        values.append(0)
     if len(values) != len(fields(_ENTRIES[name])):
         raise ValueError(f"a malformed {name}")
     entry: Entry = _ENTRIES[name](*map(_typed, values, _FIELD_TYPES[name]))
@@ -93,9 +95,10 @@ def count_kinds(plain: bytes) -> Counter[Kind]:
     return Counter(dict(zip(Kind, counts, strict=False)))
 
 
-def data_size(plain: bytes) -> int:
-    count: int = COUNT.unpack_from(plain)[0]
-    return len(plain) - COUNT.size - count * (_BYTES_BEFORE_KIND + 2)
+def count_stored_words(plain: bytes) -> int:
+    """Those that are not zero."""
+    start = COUNT.size + COUNT.unpack_from(plain)[0] * (_BYTES_BEFORE_KIND + 2)
+    return int(np.count_nonzero(np.frombuffer(plain, "<u8", (len(plain) - start) // 8, start)))
 
 
 def decode_batch(plain: bytes) -> Batch:

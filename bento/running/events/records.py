@@ -37,21 +37,29 @@ class Kind(IntEnum):
     CALL_RETURN = 13  # `offset` is rax
     INPUT = 14  # `size` bytes were read from standard input; `offset` is the total so far
     SEND = 15  # `size` bytes went to a socket; `offset` is the size of the client's output before
-    # The rest concern files that are not PM. The mapping gives the path at that time.
-    FILE_CREATE = 16  # it was opened with O_CREAT, so it exists from here on
+    # The rest concern files. The mapping gives the file, and its path at that time. A write to a
+    # pool is a STORE instead, and its sync is an MSYNC as well.
+    FILE_CREATE = 16  # `offset` is its mode; before version 3, it may have existed
     FILE_WRITE = 17  # `size` bytes at `offset`
     FILE_RESIZE = 18  # to `offset` bytes
-    FILE_SYNC = 19  # of a file or a folder; that of / stands for every file
+    FILE_SYNC = 19  # of `size` bytes at `offset`; with no size, of a whole file or folder
     FILE_RENAME = 20  # `offset` is the mapping of the new path
     FILE_LINK = 21  # `offset` is the mapping of a further path
-    FILE_REMOVE = 22  # of a file or a folder
-    FOLDER_CREATE = 23
+    FILE_REMOVE = 22  # of any entry in a folder
+    FOLDER_CREATE = 23  # `offset` is its mode
     FILE_SYMLINK = 24  # `offset` is the mapping of the link's text
+    FILE_ZERO = 25  # `size` bytes at `offset` now read as zeros
+    FILE_EXCHANGE = 26  # `offset` is the mapping of the other path
+    NODE_CREATE = 27  # a socket, a FIFO or a device; `offset` is its mode
+    FILE_ATTRIBUTE = 28  # its mode, owner, times or attributes changed; `offset` is its mode now
+    FILE_UNDESCRIBED = 29  # system call `offset` may have made a change that has no event
+    SYNC_ALL = 30  # of the file system that holds the mapping's file; with none, of all
+    SYNC_TIME = 31  # ends each call that syncs, which took `offset` nanoseconds
 
 
 FLUSHES = (Kind.CLFLUSH, Kind.CLFLUSHOPT, Kind.CLWB)
 FENCES = (Kind.SFENCE, Kind.MFENCE)
-WITH_TWO_PATHS = (Kind.FILE_RENAME, Kind.FILE_LINK, Kind.FILE_SYMLINK)
+WITH_TWO_PATHS = (Kind.FILE_RENAME, Kind.FILE_LINK, Kind.FILE_SYMLINK, Kind.FILE_EXCHANGE)
 WITH_PAYLOAD = (Kind.SEND, Kind.FILE_WRITE)  # their bytes are kept apart from the stores'
 
 
@@ -62,6 +70,7 @@ class Flag(IntFlag):
     STRING = 4  # a `rep` string store
     LOCKED = 8  # a locked store, which is a fence too
     KERNEL = 16  # a store that a system call made
+    DATA_ONLY = 32  # a sync that need not cover attributes other than the length
 
 
 @dataclass(frozen=True)
@@ -105,11 +114,13 @@ class Mapping:
 
     A shared file is one mapping however often it is mapped, and offsets are file offsets. Other
     memory has a mapping per process and name ("[heap]", "[stack]"), and offsets are addresses.
+    The events of files have a mapping for each file and path. The path is empty if there is none.
     """
 
     path: str
     pm: bool = True
     shared: bool = True
+    file: int = 0  # the same under all of a file's names; zero if unknown
 
 
 @dataclass(frozen=True)

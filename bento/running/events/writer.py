@@ -40,7 +40,6 @@ class TraceWriter:
         self._events: list[Event] = []
         self._data_bytes = 0
         self.totals: Counter[Kind] = Counter()
-        self.stored_bytes = 0
         self._file.write(layout.SIGNATURE.pack(layout.MAGIC, layout.VERSION))
         self.define(header or Header())
         self.flush()
@@ -113,7 +112,6 @@ class TraceWriter:
     def _write(self, chunk: Chunk, plain: bytes) -> None:
         if chunk == Chunk.EVENTS:
             self.totals += layout.count_kinds(plain)
-            self.stored_bytes += layout.data_size(plain)
         stored = self._compressor.compress(plain)
         checksum = zlib.crc32(stored, chunk)
         self._file.write(layout.CHUNK.pack(chunk, len(stored), len(plain), checksum) + stored)

@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 
 class Effect(IntEnum):
-    """What a call does. Calls with one effect differ only in where their arguments are."""
+    """What a call does. Calls with one effect differ only in where their arguments are.
+
+    C code names ranges of these, so each stays within its group."""
 
     UNKNOWN = 0  # newer than the table
     REFUSED = auto()  # obsolete, or so new that callers fall back after ENOSYS

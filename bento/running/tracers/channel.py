@@ -22,20 +22,22 @@ class MessageKind(IntEnum):
     FAILURE = 4
     END = 5
     PAYLOAD = 6
-    FILE = 7
+    WITHHELD = 7
     ESCAPE = 8
     REFUSAL = 9
-    SETTINGS = 10
-    COMMAND = 11
-    MAPS = 12
-    PATH = 13
-    BREAKPOINTS = 14
-    INSTRUCTION = 15
-    AFTER_SYSCALL = 16
-    REGION = 17
-    FRAME = 18
-    SITE = 19
-    SHAPE = 20
+    MAPPED = 10
+    SETTINGS = 11
+    COMMAND = 12
+    MAPS = 13
+    PATH = 14
+    BREAKPOINTS = 15
+    INSTRUCTION = 16
+    FILE = 17
+    POOLS = 18
+    REGION = 19
+    FRAME = 20
+    SITE = 21
+    SHAPE = 22
 
 
 # Takes the request's body. Those from SETTINGS on are answered, with no words if it gives None.

@@ -22,7 +22,7 @@ class Region(NamedTuple):
     protection: int
     shared: bool
     offset: int
-    identity: tuple[str, int]  # device and inode
+    identity: tuple[int, int]  # device and inode
     path: str
 
     @property
@@ -49,9 +49,8 @@ def parse_region(line: str) -> Region:
     start, end = (int(address, 16) for address in span.split("-"))
     protection = sum(_PROTECTIONS.get(right, 0) for right in rights)
     path = name[0].removesuffix(_DELETED).replace("\\012", "\n") if name else ""
-    return Region(
-        start, end, protection, "s" in rights, int(offset, 16), (device, int(inode)), path
-    )
+    identity = os.makedev(*(int(number, 16) for number in device.split(":"))), int(inode)
+    return Region(start, end, protection, "s" in rights, int(offset, 16), identity, path)
 
 
 def read_memory(tid: int, address: int, size: int) -> bytes:

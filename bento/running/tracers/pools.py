@@ -6,20 +6,19 @@ import os
 import resource
 import stat
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bento.running.events import Batch, Event, Flag, Gap, Kind, Trace, TraceWriter, read_trace
+from bento.running.events import Batch, Gap, Kind, Trace, TraceWriter, read_trace
 from bento.support.errors import BentoError
 from bento.support.files import identity
 
 _SPARE_DESCRIPTORS = 64
 _PIECE = 1 << 18
 _PAGE = 4096
-_LONGEST_SYNC = 1 << 30
 
 
 class OpenPools:
@@ -31,13 +30,12 @@ class OpenPools:
         self._closed: dict[int, str] = {}  # the paths of those past the limit on open files
         self._mappings: dict[object, int] = {}
 
+    def __contains__(self, mapping: int) -> bool:
+        return mapping in self.descriptors or mapping in self._closed
+
     def adopt(self, mapping: int, descriptor: int) -> None:
         """Takes the descriptor over. The program must not have stored to the file yet."""
-        if (
-            mapping in self.descriptors
-            or mapping in self._closed
-            or not stat.S_ISREG(os.fstat(descriptor).st_mode)
-        ):
+        if mapping in self or not stat.S_ISREG(os.fstat(descriptor).st_mode):
             os.close(descriptor)
             return
         # The program's own descriptor shares its position and its locks with the one it sent.
@@ -64,19 +62,14 @@ class OpenPools:
     def mapping_of(self, file: object) -> int:
         return self._mappings.get(file, 0)
 
-    def effects(self, file: object, event: Event) -> Sequence[Event] | None:
-        """What an event of a file means, if that file is a pool."""
-        if not (mapping := self.mapping_of(file)):
-            return None
-        event = event._replace(mapping=mapping)
-        if event.kind == Kind.FILE_WRITE:
-            return [event._replace(kind=Kind.STORE, flags=Flag.KERNEL)]
-        if event.kind != Kind.FILE_SYNC:
-            return []
-        size = event.size
-        with suppress(OSError):
-            size = size or os.stat(self._closed.get(mapping) or self.descriptors[mapping]).st_size
-        return synced(event, event.offset, event.offset + size)
+    def forget(self, file: object) -> None:
+        self._mappings.pop(file, None)
+
+    def lengths(self) -> Iterator[tuple[int, str, int]]:
+        """The mapping, path and length of each."""
+        for mapping, pool in self._paths().items():
+            path = pool if isinstance(pool, str) else os.readlink(f"/proc/self/fd/{pool}")
+            yield mapping, path, os.stat(pool).st_size
 
     def check_replay(self) -> Iterator[Gap]:
         if not self.descriptors:
@@ -103,13 +96,6 @@ def _make_room_after(highest: int) -> bool:
     if highest + _SPARE_DESCRIPTORS > soft:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 4 * soft), hard))
     return highest + _SPARE_DESCRIPTORS <= hard
-
-
-def synced(event: Event, start: int, end: int) -> Sequence[Event]:
-    return [
-        event._replace(kind=Kind.MSYNC, offset=offset, size=min(_LONGEST_SYNC, end - offset))
-        for offset in range(start, end, _LONGEST_SYNC)
-    ]
 
 
 def data_pieces(

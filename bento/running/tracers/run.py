@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from bento.running.events import Detail
-from bento.running.launch import Launch
+from bento.running.launch import Launch, ServingError
 from bento.support.errors import BentoError
 from bento.support.files import StrPath
 
@@ -38,7 +38,7 @@ class Run(Launch):
     aslr: bool = True
     calls: Sequence[tuple[StrPath, int]] = ()  # for ptrace: functions to follow, as (file, address)
     marks: Marks | None = None  # `record` closes it
-    most_stored_words: int | None = None  # past this, the command is killed, and `record` raises
+    most_stored_words: int | None = None  # that are not zero; past this, `record` raises
 
 
 class UnrecordableStoresError(BentoError):
@@ -47,3 +47,7 @@ class UnrecordableStoresError(BentoError):
 
 class TooManyStoresError(BentoError):
     """The run passed `most_stored_words`."""
+
+
+class FailedWithoutAsyncError(ServingError):
+    """A server or its client failed, after the server had been denied io_uring or kernel AIO."""

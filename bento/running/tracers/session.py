@@ -8,9 +8,10 @@ import signal
 import time
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from subprocess import DEVNULL
 
 from bento.binary.elf import load_image
 from bento.running.events import (
@@ -24,14 +25,16 @@ from bento.running.events import (
     Thread,
     TraceWriter,
 )
-from bento.running.events.layout import CONTENT, Entry
+from bento.running.events.layout import CONTENT, Entry, count_stored_words
 from bento.running.launch import Ending, ServingError
+from bento.running.syscalls import Effect, calls_with, syscalls
 from bento.running.tracers import maps
 from bento.running.tracers.channel import Handler, MessageKind, supervise, taking_words, words
+from bento.running.tracers.files import Files
 from bento.running.tracers.maps import Region
 from bento.running.tracers.modules import FrameRule, TracedFile
 from bento.running.tracers.pools import OpenPools
-from bento.running.tracers.run import Run, TooManyStoresError
+from bento.running.tracers.run import FailedWithoutAsyncError, Run, TooManyStoresError
 from bento.support.errors import BentoError
 
 MAX_CALLERS = 40  # as in analysis/recorder/events.h
@@ -53,7 +56,11 @@ class Session(ABC):
         self.run = run
         self.writer = writer
         self.pools = OpenPools(writer)
+        self.files = Files(writer, self.pools, self.usual_path)
         self.outcome: Outcome | None = None
+        self.refusal: str | None = None  # why the engine ended the run
+        self._withheld: set[str] = set()
+        self._stored_words = 0
         self.regions: dict[int, list[Region]] = {}
         self._indexes: dict[Entry, int] = {}
         self._sites = {0: Site(0, 0)}
@@ -67,23 +74,55 @@ class Session(ABC):
     def trace(self) -> None:
         """Run the command to its end."""
 
-    def supervise(
-        self, program: Path, settings: Sequence[int], descriptors: Sequence[int] = ()
-    ) -> None:
+    def supervise(self, program: Path, descriptors: Sequence[int] = ()) -> None:
+        """`descriptors` end the engine's `struct settings`."""
+        run = self.run
+        with open(os.devnull) as nothing:
+            output = run.stdout if run.server and run.stdout not in (None, DEVNULL) else None
+            output = nothing if output is None else output
+            kept = [os.dup(output if isinstance(output, int) else output.fileno()), *descriptors]
+        settings = [run.detail, "all" in run.pm, run.server is not None, *kept]
         handlers = {MessageKind.SETTINGS: lambda _: settings, **self.handlers()}
         try:
-            ending = supervise(program, self.run, handlers, descriptors)
+            ending = supervise(program, run, handlers, kept)
         except ServingError as error:
-            if error.role == "server" and self.outcome and not error.timed_out:
-                raise ServingError(f"{error}: it {self.outcome}", error.role) from None
-            raise
-        if self.outcome is None:
-            raise BentoError(f"the {self.run.engine} engine ended unexpectedly")
+            raise self._explained(error) from None
+        finally:
+            os.close(kept[0])
+        if self.refusal or self.outcome is None:
+            raise BentoError(self.refusal or f"the {run.engine} engine ended unexpectedly")
         # A server that bento stopped has not failed.
         status = (
             0 if self.run.server and self._was_stopped(self.outcome.status) else self.outcome.status
         )
         self.finish(Ending(status, self.outcome.seconds, ending.timed_out))
+
+    def _explained(self, error: ServingError) -> BentoError:
+        if self.refusal:
+            return BentoError(self.refusal)
+        message = str(error)
+        if error.role == "server" and self.outcome and not error.timed_out:
+            message += f": it {self.outcome}"
+        if gap := next((gap for gap in self._withheld_gaps() if gap.kind == "async"), None):
+            message += f"; {gap.message}"
+            return FailedWithoutAsyncError(message, error.role, timed_out=error.timed_out)
+        return ServingError(message, error.role, timed_out=error.timed_out)
+
+    def _withheld_gaps(self) -> Iterator[Gap]:
+        names = {*self._withheld, *(self.run.view.withheld() if self.run.view else ())}
+        if asynchronous := sorted(names & set(calls_with(Effect.ASYNC).values())):
+            yield Gap(
+                "async",
+                "io_uring and kernel AIO cannot be recorded, so bento answered ENOSYS to "
+                + ", ".join(asynchronous),
+            )
+        if others := sorted(names.difference(asynchronous)):
+            message = f"bento answered ENOSYS to {', '.join(others)}, which it cannot record"
+            yield Gap("refused", message)
+
+    def _note_withheld(self, number: int) -> None:
+        call = syscalls().get(number)
+        self._withheld.add(call.name if call else f"system call {number}")
 
     def _was_stopped(self, status: int) -> bool:
         assert self.run.server is not None
@@ -99,6 +138,10 @@ class Session(ABC):
         return {
             MessageKind.EVENTS: self._add_events,
             MessageKind.CONTENT: self._keep_content,
+            MessageKind.PAYLOAD: self.writer.add_payload,
+            MessageKind.WITHHELD: taking_words(self._note_withheld),
+            MessageKind.FILE: self.files.describe,
+            MessageKind.POOLS: taking_words(self.files.pools_beside),
             MessageKind.THREAD: taking_words(self._add_thread),
             MessageKind.LOSS: lambda body: self.add_gap(_LOSSES[words(body)[0]]),
             MessageKind.FAILURE: taking_words(self._fail),
@@ -123,9 +166,9 @@ class Session(ABC):
     def notice_code(self, region: Region) -> None:  # noqa: B027 - only ptrace can miss code
         """Called for each executable region, whenever the set of them is new."""
 
-    def open_pool(self, index: int, region: Region) -> int:
-        """A descriptor for the supervisor to write to the pool's file through, or zero."""
-        return 0
+    def open_pool(self, index: int, region: Region) -> bool:
+        """Whether the first contents of the pool's file have been read."""
+        return False
 
     def binary(self, path: str) -> TracedFile | None:
         """A swapped build goes by its own path, which outlasts the view."""
@@ -157,7 +200,7 @@ class Session(ABC):
         return {mapping.path for _, mapping in self._mappings.values() if mapping.pm}
 
     def conclude(self) -> None:
-        for gap in self.pools.check_replay():
+        for gap in (*self._withheld_gaps(), *self.pools.check_replay()):
             self.add_gap(gap)
         pools, folder = self.pool_paths(), os.path.abspath(self.run.cwd or ".")
         for glob in self.run.pm:
@@ -176,8 +219,10 @@ class Session(ABC):
 
     def _add_events(self, events: bytes) -> None:
         self.writer.add_encoded(events)
-        limit = self.run.most_stored_words
-        if limit is not None and self.writer.stored_bytes > 8 * limit:
+        if (limit := self.run.most_stored_words) is None:
+            return
+        self._stored_words += count_stored_words(events)
+        if self._stored_words > limit:
             raise TooManyStoresError(f"the run stores more than {limit:,} words: use a shorter one")
 
     def _keep_content(self, body: bytes) -> None:
@@ -234,29 +279,22 @@ class Session(ABC):
         index, mapping = self.describe_area(pid, region)
         start, end, protection = region[:3]
         origin = start - region.offset if mapping.shared else 0
-        pool = self.open_pool(index, region) if mapping.pm and mapping.shared else 0
-        return [start, end, index, origin, protection, mapping.pm, mapping.shared, pool]
-
-    def pool_key(self, region: Region) -> object:
-        """A deleted file's inode may be used again, unless the file is held open for its stores."""
-        return (
-            region.identity if self.run.detail else (region.identity, self.usual_path(region.path))
-        )
-
-    def pm_mapping(self, shared: Region) -> int:
-        """Zero if the region is not PM."""
-        index, mapping = self._mappings.get(self.pool_key(shared), (0, None))
-        return index if mapping and mapping.pm else 0
+        is_read = mapping.pm and mapping.shared and self.open_pool(index, region)
+        traits = mapping.pm, mapping.shared, region.is_file, is_read
+        return [start, end, index, origin, protection, *traits]
 
     def _mapping_of(self, pid: int, region: Region) -> tuple[int, Mapping]:
         name = region.path or "[anonymous]"
-        key = self.pool_key(region) if region.shared else (pid, name)
+        has_number = self.run.detail and region.shared and region.is_file
+        file = self.files.number(region.identity) if has_number else 0
+        # A removed file's inode may be used again. Only a run with stores sees that happen.
+        key = (file or (region.identity, name)) if region.shared else (pid, name)
         known = self._mappings.get(key)
         if known and known[1].pm:
             return known
         is_pm = self._is_pm(region)
         if known is None or is_pm:
-            mapping = Mapping(name, is_pm, region.shared)
+            mapping = Mapping(name, is_pm, region.shared, file)
             known = self._mappings[key] = self.writer.define(mapping), mapping
         return known
 

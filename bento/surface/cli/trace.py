@@ -1,4 +1,3 @@
-import json
 import os
 import sys
 
@@ -9,7 +8,7 @@ from bento.running.events import Outcome, read_trace
 from bento.running.launch import Server
 from bento.running.tracers import ENGINES
 from bento.support.files import write_atomically
-from bento.support.text import counted, printable
+from bento.support.text import counted, json_text, printable
 from bento.surface.cli.output import FINDING, SUCCESS, warn
 from bento.surface.cli.servers import server_options
 from bento.surface.commands.trace import TraceResult, trace
@@ -72,7 +71,7 @@ def command(
         warn(f"no flush was seen. {no_flush_advice(read_trace(output))}")
     click.echo(printable(_summarise(result)), err=True)
     if summary:
-        write_atomically(summary, json.dumps(result.to_json(), indent=2) + "\n")
+        write_atomically(summary, json_text(result.to_json()) + "\n")
     sys.exit(FINDING if result.status else SUCCESS)
 
 

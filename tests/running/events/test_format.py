@@ -189,3 +189,29 @@ def test_payloads_are_kept_apart_from_stores(tmp_path, stored):
     trace, events = read_all(path)
     assert (events, trace.damage) == (FILE_EVENTS, None)
     assert [batch.data for batch in trace.batches()] == [b"pm"]
+
+
+NUMBERED_FILES = [Mapping("", False, False, 1), Mapping("/log", False, False, 0)]
+SYNC_EVENTS = [
+    Event(Kind.FILE_CREATE, 0, 0, 1, 0o100644),
+    Event(Kind.FILE_ZERO, 0, 0, 1, 0, 512),
+    Event(Kind.FILE_SYNC, 0, 0, 1, flags=Flag.DATA_ONLY),
+    Event(Kind.SYNC_TIME, offset=1500),
+    Event(Kind.FILE_LINK, 0, 0, 1, 2),
+]
+
+
+def write_syncs_example(path):
+    with TraceWriter(path, HEADER) as writer:
+        for entry in (Thread(7, 8), *NUMBERED_FILES):
+            writer.define(entry)
+        for event in SYNC_EVENTS:
+            writer.add(event)
+    return path
+
+
+@pytest.mark.parametrize("stored", [True, False], ids=["the stored sample", "a new file"])
+def test_files_have_numbers(tmp_path, stored):
+    path = SAMPLE.with_name("version-3.trace") if stored else write_syncs_example(tmp_path / "t")
+    trace, events = read_all(path)
+    assert (trace.mappings[1:], events, trace.damage) == (NUMBERED_FILES, SYNC_EVENTS, None)

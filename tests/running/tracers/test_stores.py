@@ -6,8 +6,8 @@ import pytest
 
 from bento.binary.elf import Symbols, load_image
 from bento.running.events import Detail, Flag, Kind
-from tests.running.tracers.tracing import counts, functions, gaps, play
-from tests.tools import run
+from tests.running.tracers.tracing import PROGRAMS, counts, functions, gaps, play
+from tests.tools import compile_program, run
 
 
 def assert_replays(trace, pool):
@@ -74,6 +74,17 @@ def test_synchronous_writes_links_and_masked_stores(build, engine, tmp_path):
     trace = play(build(), "syncs", tmp_path, link, engine=engine, detail=Detail.STORES)
     events = [(e.kind, e.offset, e.size) for e in trace.events() if trace.mappings[e.mapping].pm]
     assert events == [(Kind.STORE, 70, 6), (Kind.MSYNC, 70, 6), (Kind.STORE, 0, 8)]
+
+
+def test_what_the_kernel_writes_to_a_pool_is_recorded(engine, tmp_path):
+    program = compile_program(tmp_path / "writes", "-pthread", PROGRAMS / "kernel_writes.c")
+    trace = play(program, "all", tmp_path, engine=engine, detail=Detail.STORES)
+    assert_replays(trace, tmp_path / "pool")
+    stores = [event for event in trace.events() if event.kind == Kind.STORE]
+    (status,) = (event for event in stores if event.offset == 16384 - 4 + 1)
+    assert (status.flags, status.data) == (Flag.KERNEL, b"\7")
+    assert functions(trace, status)[1] == "main"
+    assert [event.offset for event in stores if event.thread == 1] == [0, 2049 * 8]
 
 
 def test_a_change_that_no_store_explains_is_stated(build, engine, tmp_path):

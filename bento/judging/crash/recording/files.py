@@ -19,6 +19,9 @@ FILE_KINDS = (
     Kind.FILE_REMOVE,
     Kind.FOLDER_CREATE,
     Kind.FILE_SYMLINK,
+    Kind.FILE_ZERO,
+    Kind.FILE_EXCHANGE,
+    Kind.SYNC_ALL,
 )
 _CHANGES_BYTES = (Kind.FILE_WRITE, Kind.FILE_RESIZE)
 Content = bytes | bytearray | Path  # a path is the text of a symbolic link

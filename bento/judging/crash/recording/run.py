@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from bento.judging.crash.recording.columns import Barriers, Writes, count_below, joined
 from bento.judging.crash.recording.exchange import Transcript, Transfer
+from bento.judging.crash.recording.file_events import ChangesByPath
 from bento.judging.crash.recording.files import FILE_KINDS, FileChange, FileHistory
 from bento.judging.crash.recording.pools import PAGE_WORDS, Pools
 from bento.judging.crash.recording.splitting import StoreSplitter
@@ -83,6 +84,7 @@ class Recording:
         self._script_length = len(transcript.line_sizes)
         self._transfers: dict[Kind, list[Transfer]] = {kind: [] for kind in _TRANSFERS}
         self._file_changes: list[FileChange] = []
+        self._by_path = ChangesByPath()
         self._flushes_elsewhere: list[_Steps] = []
         self._payloads = trace.payloads()
         self.writes, self.barriers = self._read()
@@ -246,7 +248,7 @@ class Recording:
             path = Path(mappings[mapping].path)
             new_path = Path(mappings[offset].path) if kind in WITH_TWO_PATHS else None
             change = FileChange(step, Kind(kind), thread, site, path, offset, content, new_path)
-            self._file_changes.append(change)
+            self._file_changes += self._by_path.of(change, mappings[mapping], size)
 
 
 def _scrambled(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
