@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
@@ -42,6 +42,7 @@ class PatchOptions(NamedTuple):
     diff: bool
     dump_after: str | None
     estimate: Callable[[Program, Request, SiteList], dict[str, Any]] | None
+    linked: Sequence[Program] = ()  # the other files of the same process
 
 
 def patch_file(
@@ -60,7 +61,7 @@ def patch_file(
         result.redirects = [each.to_json() for each in redirects]
         record = program.layout.record
         if record is None or (record.has_only_repairs and is_native):
-            _rewrite(program, writer, draft, result, redirects, options.diff, options.dump_after)
+            _rewrite(program, writer, draft, result, redirects, options)
             result.profile = (
                 options.estimate(program, options.request, result) if options.estimate else None
             )
@@ -85,23 +86,24 @@ def _rewrite(
     draft: Path,
     result: PatchResult,
     redirects: list[Redirect],
-    diff: bool,
-    dump_after: str | None,
+    options: PatchOptions,
 ) -> None:
     request, image = result.request, program.image
     if reason := request.refusal(program):
         raise BentoError(f"{image.path}: {reason}")
 
     def dump(name: str, draft: Draft) -> None:
-        if name == dump_after and (not request.selection.only or draft.flushes() or draft.ops):
+        if name == options.dump_after and (
+            not request.selection.only or draft.flushes() or draft.ops
+        ):
             result.dumps.append(change_so_far(draft))
 
     def record() -> Record:
         result.sites = site_reports(program, planner)
         return _record(result, program.layout.record)
 
-    options = {"has_gates": writer.has_gates, "after_pass": dump}
-    planner = RedirectingPlanner(program, request, redirects, **options)
+    planning = {"has_gates": writer.has_gates, "after_pass": dump, "linked": options.linked}
+    planner = RedirectingPlanner(program, request, redirects, **planning)
     # The paper's rule is a baseline, and sound for one thread only.
     is_baseline = "paper" in request.rule_set.rules and not request.settings.one_thread
     written, proof = write_binary(
@@ -113,7 +115,7 @@ def _rewrite(
     result.is_changed = bool(written.placed)
     result.requires = _requires(result) if written.placed else []
     result.warnings = [*request.warnings(program, planner), *written.warnings, *planner.warnings]
-    result.changes = list(map(change_of, written.placed)) if diff else []
+    result.changes = list(map(change_of, written.placed)) if options.diff else []
 
 
 def _requires(result: PatchResult) -> list[str]:

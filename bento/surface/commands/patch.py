@@ -1,10 +1,11 @@
 """`bento patch`."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from bento.binary.elf import load_image
+from bento.binary.flow import Program
 from bento.editing.patching import PatchOptions, patch_file
 from bento.rewriting.plan.request import Request
 from bento.rewriting.rewriter.results import (
@@ -70,12 +71,13 @@ def patch(
         return patch_file(image, None if dry_run else output, options, emit_e9=emit_e9)
     if backend != "native" or options.redirect:
         raise BentoError("--with-libraries needs the native back end, and no --redirect")
-    return patch_with_libraries(
-        image,
-        output,
-        dry_run,
-        lambda file, to, path: patch_file(load_image(file), to, options, path),
-    )
+
+    def patch_one(
+        file: Path, to: Path | None, search_path: str | None, linked: Sequence[Program] = ()
+    ) -> PatchResult:
+        return patch_file(load_image(file), to, options._replace(linked=linked), search_path)
+
+    return patch_with_libraries(image, output, dry_run, patch_one)
 
 
 def _refuse_choices_at_start_up(request: Request) -> None:
