@@ -25,6 +25,18 @@
     .set ENTRY_NAME, 19
     .set LISTING_SIZE, 512
 
+    /* A kind of device: its folder, the first three letters of its name, and its domain's file */
+    .set KIND_PREFIX, 24
+    .set KIND_FILE, 28
+    .set KIND_SIZE, 56
+    .macro kind folder, prefix, file
+0:  .asciz "\folder"
+    .org 0b + KIND_PREFIX
+    .asciz "\prefix"
+    .asciz "\file"
+    .org 0b + KIND_SIZE
+    .endm
+
     .text
 from_entry:
     endbr64
@@ -108,21 +120,37 @@ done:
     popfq
     ret
 
-/* r13d = 1 if every region has persistent caches or there is none; 0 if not, or on any error. */
+/* r13d = 1 if the machine's devices can be seen, and each that may hold a pool has persistent
+ * caches. It is 0 if not, or on any error. */
 ask_kernel:
     xor r13d, r13d
-    lea rsi, [rip + devices]
+    lea rsi, [rip + kinds] /* the bus for PM, or else the one that every real kernel has */
     call open_at
     jns 1f
-    cmp eax, -ENOENT
-    jne 9f
-    lea rsi, [rip + buses] /* no such bus means no region, provided that sysfs is there */
+    lea rsi, [rip + processors]
     call open_at
     js 9f
-    inc r13d
-    jmp close
+1:  call close
+    push r14
+    lea r14, [rip + kinds]
+2:  call check_kind
+    test r13d, r13d
+    jz 3f
+    add r14, KIND_SIZE
+    cmp byte ptr [r14], 0
+    jne 2b
+3:  pop r14
+9:  ret
 
-1:  mov ebx, eax
+/* r13d = 1 if each device of the kind at r14 has persistent caches, or there is none. */
+check_kind:
+    mov rsi, r14
+    call open_at
+    cmp eax, -ENOENT
+    sete r13b
+    test eax, eax
+    js 9f
+    mov ebx, eax
     sub rsp, LISTING_SIZE + 16
 2:  mov edi, ebx
     mov rsi, rsp
@@ -135,15 +163,15 @@ ask_kernel:
     mov r8, rsp /* the entry */
     lea r9, [rsp + rax]
 3:  lea rsi, [r8 + ENTRY_NAME]
-    cmp dword ptr [rsi], 0x69676572 /* "regi" */
-    jne 4f
-    cmp word ptr [rsi + 4], 0x6e6f /* "on" */
+    mov eax, [rsi]
+    and eax, 0xffffff
+    cmp eax, [r14 + KIND_PREFIX]
     jne 4f
     mov edi, ebx
     call open_at
     js 8f
     mov edi, eax
-    lea rsi, [rip + domain]
+    lea rsi, [r14 + KIND_FILE]
     call open_at /* the kernel hides this file where it knows no domain */
     mov r10d, eax
     mov eax, edi
@@ -190,12 +218,15 @@ open_at:
     .balign 8, 0xcc
 cpu_cache:
     .ascii "cpu_cach"
-devices:
-    .asciz "/sys/bus/nd/devices"
-buses:
-    .asciz "/sys/bus"
-domain:
-    .asciz "persistence_domain"
+kinds:
+    kind "/sys/bus/nd/devices", "reg", "persistence_domain"
+    kind "/sys/bus/cxl/devices", "reg", "persistence_domain"
+    /* Device-dax is safe only below a region. Older kernels list it as a class, a level deeper. */
+    kind "/sys/bus/dax/devices", "dax", "../../persistence_domain"
+    kind "/sys/class/dax", "dax", "../../../persistence_domain"
+    .byte 0
+processors:
+    .asciz "/sys/bus/cpu/devices/cpu0"
     .balign 8, 0
 parameters:
 

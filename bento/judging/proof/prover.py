@@ -93,7 +93,9 @@ def _prove(
         return
     hook = start_up(old, new)
     if hook is None:
-        proof.faults.append("its start-up code is not bento's, or does not go on to the original's")
+        proof.faults.append(
+            "its start-up code is not this bento's, or does not go on to the original's"
+        )
         return
     redirected = _addresses_in(record.extra.get("redirects"))
     prover = FunctionProver(old, new, record, hook)

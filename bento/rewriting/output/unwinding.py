@@ -3,6 +3,7 @@
 Debuggers and profilers read only the section of that name, so the old entries are carried along.
 """
 
+import re
 import struct
 from typing import NamedTuple
 
@@ -21,6 +22,12 @@ _INDEX_HEADER = bytes([1, RELATIVE_32, 0x03, 0x3B])
 # For routines: the return address is on top of the stack.
 _LEAF = (
     bytes(4) + b"\x01zR\0\x01\x78" + bytes([RETURN_ADDRESS, 1, RELATIVE_32, 0x0C, RSP, 8, 0x90, 1])
+)
+_BREG, _PLUS = 0x70, b"\x23"
+# A register plus an offset, and then any loads and constant additions.
+_FROM_REGISTER = re.compile(
+    rb"\x0f[\0-\x7f](?P<register>[\x70-\x7f])(?P<offset>[\x80-\xff]*[\0-\x7f])"
+    rb"(?P<rest>(?:\x06|\x23[\x80-\xff]*[\0-\x7f])*)"
 )
 
 
@@ -154,16 +161,27 @@ def _program(rows: CallFrames, entry: FrameEntry, piece: Piece) -> bytes:
     program, position, current = bytearray(), piece.start, rows.initial_row(entry)
     for start, end, origin in piece.runs():
         for address, row in rows.rows_in(origin.address, origin.at(end - start - 1).address + 1):
-            if origin.stack and row.expression:
-                row = UNKNOWN_ROW
-            elif origin.stack and row.register == RSP:
-                row = row._replace(offset=row.offset + origin.stack)
+            row = _lowered(row, origin.stack) if origin.stack else row
             if row is not current and row != current:
                 place = start + address - origin.address
                 program += _advance(place - position)
                 program += _change(current, row, entry.common.data_unit)
                 position, current = place, row
     return bytes(program)
+
+
+def _lowered(row: Row, distance: int) -> Row:
+    """The same frame, with rsp lower by `distance`."""
+    if not row.expression:
+        return row._replace(offset=row.offset + distance * (row.register == RSP))
+    # A realigned frame is mostly found through rbp, and assembly may find one through rsp.
+    match = _FROM_REGISTER.fullmatch(row.expression)
+    if match is None:
+        return UNKNOWN_ROW
+    if match["register"][0] != _BREG + RSP:
+        return row
+    operations = match["register"] + match["offset"] + _PLUS + leb128(distance) + match["rest"]
+    return row._replace(expression=row.expression[:1] + leb128(len(operations)) + operations)
 
 
 def _advance(distance: int) -> bytes:

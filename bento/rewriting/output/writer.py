@@ -123,7 +123,9 @@ class _Writer:
             init = image.dynamic_value(abi.DT_INIT)
             self._set_dynamic(abi.DT_INIT, address + startup.FROM_INIT)
         data = added.room.data_address
-        return startup.build(address, data, added.words, added.asks_kernel, entry, init)
+        return startup.build(
+            startup.Startup(address, data, added.words, added.asks_kernel, entry, init)
+        )
 
     def _dynamic_entries(self) -> list[tuple[int, ...]]:
         """The offset, tag and value of each, with the spare ones at the end."""
