@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from bento.binary.elf import Image, Record
 from bento.binary.flow import Program
 from bento.editing.writing import Backend, new_record, write_binary
+from bento.judging.proof.prover import Progress
 from bento.rewriting.backends.e9patch import E9patchBackend
 from bento.rewriting.backends.native import NativeBackend
 from bento.rewriting.plan.request import Request
@@ -42,6 +43,7 @@ class PatchOptions(NamedTuple):
     diff: bool
     dump_after: str | None
     estimate: Callable[[Program, Request, SiteList], dict[str, Any]] | None
+    progress: Progress | None = None  # of the proof
     linked: Sequence[Program] = ()  # the other files of the same process
 
 
@@ -106,8 +108,9 @@ def _rewrite(
     planner = RedirectingPlanner(program, request, redirects, **planning)
     # The paper's rule is a baseline, and sound for one thread only.
     is_baseline = "paper" in request.rule_set.rules and not request.settings.one_thread
+    assume = [SINGLE_THREADED] * is_baseline
     written, proof = write_binary(
-        image, planner, writer, record, draft, assume=[SINGLE_THREADED] * is_baseline
+        image, planner, writer, record, draft, assume=assume, progress=options.progress
     )
     if proof is not None and written.placed:
         result.is_proved, result.trusted = proof.passed and not is_baseline, proof.trusted

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 from bento.binary.elf import Image, Record
 from bento.binary.flow import Function
 from bento.judging.proof import Proof, prove
+from bento.judging.proof.prover import Progress
 from bento.rewriting.backends.e9patch import E9patchBackend
 from bento.rewriting.backends.native import NativeBackend
 from bento.rewriting.backends.placed import Written
@@ -55,6 +56,7 @@ def write_binary(
     *,
     overwrites: Mapping[int, bytes] | None = None,
     assume: Collection[Assumption] = (),
+    progress: Progress | None = None,
 ) -> Output:
     """Write to `path`, asking less of each function that the proof refuses, until it refuses none.
 
@@ -81,7 +83,7 @@ def write_binary(
             continue
         if not backend.has_gates:
             return Output(written, None)
-        proof = prove(image.path, path, assume)
+        proof = prove(image.path, path, assume, progress)
         _require_sound_file(image, proof, has_code=bool(plans))
         refused = {function.start: function.message for function in proof.unproved}
         if not refused:

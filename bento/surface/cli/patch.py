@@ -10,7 +10,7 @@ from bento.rewriting.rewriter.results import PatchResult
 from bento.rewriting.rules.catalogue import PASS_NAMES
 from bento.support.names import short_name
 from bento.support.text import printable
-from bento.surface.cli.output import SUCCESS, paint, print_json, warn
+from bento.surface.cli.output import SUCCESS, paint, print_json, progress, warn
 from bento.surface.cli.sites import (
     describe_record,
     planning_options,
@@ -47,7 +47,8 @@ from bento.surface.commands.patch import BACKENDS, patch
 def command(binary: str, output: str | None, as_json: bool, **options: Any) -> int:
     """Write a drop-in replacement for BINARY that persists faster."""
     gc.disable()  # All that it builds is needed until the process ends.
-    result = patch(binary, output, **options)
+    with progress("planning and proving") as update:
+        result = patch(binary, output, progress=update, **options)
     for warning in result.warnings:
         warn(warning)
     if as_json:

@@ -7,6 +7,7 @@ from pathlib import Path
 from bento.binary.elf import load_image
 from bento.binary.flow import Program
 from bento.editing.patching import PatchOptions, patch_file
+from bento.judging.proof.prover import Progress
 from bento.rewriting.plan.request import Request
 from bento.rewriting.rewriter.results import (
     PatchResult,
@@ -43,6 +44,7 @@ def patch(
     dump_after: str | None = None,
     with_libraries: bool = False,
     profile: StrPath | None = None,
+    progress: Progress | None = None,
 ) -> PatchResult:
     """Write a faster drop-in replacement for `binary`, by default to `BINARY.bento`."""
     if backend not in BACKENDS:
@@ -66,7 +68,7 @@ def patch(
         from bento.surface.commands.profiles import load_profile
 
         run = load_profile(profile)
-    options = PatchOptions(request, backend, list(redirect), diff, dump_after, run)
+    options = PatchOptions(request, backend, list(redirect), diff, dump_after, run, progress)
     if not with_libraries:
         return patch_file(image, None if dry_run else output, options, emit_e9=emit_e9)
     if backend != "native" or options.redirect:
