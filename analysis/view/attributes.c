@@ -1,4 +1,6 @@
 /* Reading and changing what is known about a file, apart from its data. */
+#include <linux/fiemap.h>
+#include <linux/fs.h>
 #include <sys/statfs.h>
 #include <sys/time.h>
 #include <sys/xattr.h>
@@ -9,196 +11,183 @@
 static char value[XATTR_SIZE_MAX];
 
 /* Returns 0 if the supervisor has to do the reading, and the call's answer otherwise. */
-static long find_to_read(int folder, uint64_t address, int flags, struct place *place) {
-    int error = resolve(folder, address, flags, place);
-    if (error || place->owner == ABSENT)
-        return error ? error : -ENOENT;
-    return place->kernel_agrees ? RUN_IN_KERNEL : 0;
-}
-
-/* For the calls that have no form with a folder's descriptor. */
-static const char *whole_path(const struct place *place) {
-    static char path[2 * PATH_MAX];
-    if (place->owner != PRIVATE)
-        return name_of(place);
-    snprintf(path, sizeof path, "/proc/self/fd/%d%s", view.files, place->path);
-    return path;
+static long find_to_read(struct place *place) {
+    int error = resolve_subject(place);
+    return error ? error : place->kernel_agrees ? RUN_IN_KERNEL : 0;
 }
 
 long handle_stat(void) {
-    const uint64_t *arguments = caller.arguments;
-    int number = caller.number;
-    bool is_at = number == SYS_newfstatat || number == SYS_statx;
-    int flags = number == SYS_lstat ? AT_SYMLINK_NOFOLLOW
-                : is_at             ? arguments[number == SYS_statx ? 2 : 3]
-                                    : 0;
     struct place place;
-    long answer =
-        find_to_read(is_at ? (int)arguments[0] : AT_FDCWD, arguments[is_at], flags, &place);
-    if (answer || !place.status.st_mode)
-        return answer ? answer : -ENOENT;
-    if (number != SYS_statx)
-        return write_memory(arguments[1 + is_at], &place.status, sizeof place.status);
     struct statx status;
-    if (statx(AT(&place), flags, arguments[3], &status))
+    char first = 0;
+    /* This is how libc asks about a descriptor. */
+    if (ARGUMENT(AT_FLAGS) & AT_EMPTY_PATH && (int)ARGUMENT(FOLDER) != AT_FDCWD &&
+        (!ARGUMENT(PATH) || read_memory(ARGUMENT(PATH), &first, 1) || !first))
+        return RUN_IN_KERNEL;
+    long answer = find_to_read(&place);
+    if (answer)
+        return answer;
+    if (caller.call.number != SYS_statx)
+        return write_memory(ARGUMENT(DATA), &place.status, sizeof place.status);
+    if (statx(AT_FDCWD, handle_of(&place), 0, ARGUMENT(MODE), &status))
         return -errno;
-    return write_memory(arguments[4], &status, sizeof status);
+    return write_memory(ARGUMENT(DATA), &status, sizeof status);
 }
 
 long handle_access(void) {
-    const uint64_t *arguments = caller.arguments;
-    int folder = caller.number == SYS_access ? AT_FDCWD : (int)*arguments++;
-    int flags = caller.number == SYS_faccessat2 ? arguments[2] : 0;
     struct place place;
-    long answer = find_to_read(folder, arguments[0], flags, &place);
-    return answer ? answer : check_access(&place, arguments[1]);
+    long answer = find_to_read(&place);
+    return answer ? answer : check_access(&place, ARGUMENT(MODE));
 }
 
 long handle_readlink(void) {
-    const uint64_t *arguments = caller.arguments;
-    int folder = caller.number == SYS_readlink ? AT_FDCWD : (int)*arguments++;
-    int room = arguments[2];
+    int room = ARGUMENT(SIZE);
     struct place place;
     char target[PATH_MAX] = {0};
-    long answer = find_to_read(folder, arguments[0], AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH, &place);
+    long answer = room <= 0 ? -EINVAL : find_to_read(&place);
     if (answer && (answer != RUN_IN_KERNEL || place.owner != SYSTEM))
         return answer;
-    if (readlinkat(AT(&place), target, sizeof target - 1) < 0)
+    if (!S_ISLNK(place.status.st_mode))
+        return answer ? answer : -EINVAL;
+    int link = for_this_call(open(handle_of(&place), O_PATH));
+    if (readlinkat(link, "", target, sizeof target - 1) < 0)
         return answer ? answer : -errno;
     /* The tracer needs the private path, and the command its usual one. */
-    const char *shown = caller.pid == view.tracer ? NULL : behind_private(target);
+    const char *shown = caller.tid == view.tracer ? NULL : behind_private(target);
     if (answer && !shown)
         return answer;
     shown = shown ? shown : target;
     long size = (long)strlen(shown) < room ? (long)strlen(shown) : room;
-    return room <= 0 ? -EINVAL : write_memory(arguments[1], shown, size) ? -EFAULT : size;
+    return write_memory(ARGUMENT(DATA), shown, size) ? -EFAULT : size;
 }
 
+/* The answer is that of the file system which the file would have been on. */
 long handle_statfs(void) {
-    struct place place, parent;
+    struct place place;
     struct statfs status;
-    long answer = find_to_read(AT_FDCWD, caller.arguments[0], 0, &place);
+    if (!HAS_ARGUMENT(PATH) && access(descriptor_link(ARGUMENT(FD)), F_OK))
+        return RUN_IN_KERNEL;
+    long answer = find_to_read(&place);
     if (answer)
         return answer;
-    /* The answer is that of the file system which the file would have been on. */
-    for (; place.owner != SYSTEM && !place.covers_users; place = parent)
-        parent_place(&place, &parent);
-    if (statfs(*place.path ? place.path : "/", &status))
+    find_home(&place, &place);
+    if (statfs(handle_of(&place), &status))
         return -errno;
-    return write_memory(caller.arguments[1], &status, sizeof status);
+    return write_memory(caller.call.arguments[1], &status, sizeof status);
 }
 
 long handle_read_xattr(void) {
-    const uint64_t *arguments = caller.arguments;
-    int number = caller.number;
-    bool is_list = number == SYS_listxattr || number == SYS_llistxattr;
-    bool follows = number == SYS_getxattr || number == SYS_listxattr;
     struct place place;
     char name[PATH_MAX];
-    long size = find_to_read(AT_FDCWD, arguments[0], follows ? 0 : AT_SYMLINK_NOFOLLOW, &place);
-    if (size || (!is_list && (size = read_name(*++arguments, name))))
+    long size = find_to_read(&place);
+    if (size || (HAS_ARGUMENT(NAME) && (size = read_name(ARGUMENT(NAME), name))))
         return size;
-    size_t room = arguments[2] < sizeof value ? arguments[2] : sizeof value;
-    size = or_error(is_list ? llistxattr(whole_path(&place), value, room)
-                            : lgetxattr(whole_path(&place), name, value, room));
-    return size > 0 && room && write_memory(arguments[1], value, size) ? -EFAULT : size;
+    size_t room = ARGUMENT(SIZE) < sizeof value ? ARGUMENT(SIZE) : sizeof value;
+    size = or_error(HAS_ARGUMENT(NAME) ? getxattr(handle_of(&place), name, value, room)
+                                       : listxattr(handle_of(&place), value, room));
+    return size > 0 && room && write_memory(ARGUMENT(DATA), value, size) ? -EFAULT : size;
 }
 
 long handle_watch(void) {
     struct place place;
-    long answer = find_to_read(AT_FDCWD, caller.arguments[1], 0, &place);
-    if (!answer && place.owner == PRIVATE)
-        refuse("the command watches %s with inotify, which the private view cannot do", place.path);
-    return answer ? answer : RUN_IN_KERNEL;
+    long answer = ARGUMENT(PATH) ? find_to_read(&place) : RUN_IN_KERNEL;
+    if (answer || place.owner != PRIVATE)
+        return answer ? answer : RUN_IN_KERNEL;
+    if (effect_of(&caller.call) == EFFECT_HANDLE)
+        return -EOPNOTSUPP;
+    refuse("the command watches %s with %s, which the private view cannot do", place.path,
+           caller.call.number == SYS_inotify_add_watch ? "inotify" : "fanotify");
 }
 
-static long change_times(const struct place *place, uint64_t address) {
-    struct timespec times[2] = {{0}};
-    struct timeval coarse[2];
-    struct utimbuf seconds;
-    if (address && caller.number == SYS_utime) {
-        if (read_memory(address, &seconds, sizeof seconds))
-            return -EFAULT;
-        times[0].tv_sec = seconds.actime;
-        times[1].tv_sec = seconds.modtime;
-    } else if (address && caller.number != SYS_utimensat) {
-        if (read_memory(address, coarse, sizeof coarse))
-            return -EFAULT;
-        TIMEVAL_TO_TIMESPEC(&coarse[0], &times[0]);
-        TIMEVAL_TO_TIMESPEC(&coarse[1], &times[1]);
-    } else if (address && read_memory(address, times, sizeof times)) {
-        return -EFAULT;
-    }
-    act_as_caller(true);
-    return or_error(utimensat(AT(place), address ? times : NULL, AT_SYMLINK_NOFOLLOW));
+static int read_times(uint64_t address, struct timespec times[2]) {
+    struct timeval coarse[2] = {{0}};
+    struct utimbuf seconds = {0};
+    if (caller.call.number == SYS_utimensat)
+        return read_memory(address, times, 2 * sizeof *times);
+    int error = caller.call.number == SYS_utime ? read_memory(address, &seconds, sizeof seconds)
+                                                : read_memory(address, coarse, sizeof coarse);
+    times[0] = (struct timespec){seconds.actime + coarse[0].tv_sec, coarse[0].tv_usec * 1000};
+    times[1] = (struct timespec){seconds.modtime + coarse[1].tv_sec, coarse[1].tv_usec * 1000};
+    return error;
 }
 
-static long change_xattr(const struct place *place, const uint64_t *rest) {
+static long change(const struct place *place) {
+    enum syscall_effect effect = effect_of(&caller.call);
     char name[PATH_MAX];
-    bool removes = caller.number == SYS_removexattr || caller.number == SYS_lremovexattr;
-    int error = read_name(rest[0], name);
-    if (!error && !removes)
-        error = rest[2] > sizeof value ? -E2BIG : read_memory(rest[1], value, rest[2]);
+    struct timespec times[2];
+    uint64_t data = ARGUMENT(DATA), size = ARGUMENT(SIZE);
+    int error = HAS_ARGUMENT(NAME) ? read_name(ARGUMENT(NAME), name) : 0;
+    if (!error && effect == EFFECT_SETXATTR)
+        error = size > sizeof value ? -E2BIG : read_memory(data, value, size);
+    if (effect == EFFECT_UTIME && data)
+        error = read_times(data, times);
+    if (error || (effect == EFFECT_CHMOD && S_ISLNK(place->status.st_mode)))
+        return error ? error : -EOPNOTSUPP;
+    const char *path = handle_of(place);
+    act_as_caller(true);
+    long result = effect == EFFECT_CHMOD      ? chmod(path, ARGUMENT(MODE))
+                  : effect == EFFECT_CHOWN    ? chown(path, ARGUMENT(USER), ARGUMENT(GROUP))
+                  : effect == EFFECT_UTIME    ? utimensat(AT_FDCWD, path, data ? times : NULL, 0)
+                  : effect == EFFECT_SETXATTR ? setxattr(path, name, value, size, ARGUMENT(FLAGS))
+                                              : removexattr(path, name);
+    act_as_caller(false);
+    return or_error(result);
+}
+
+/* The supervisor makes every such change itself, and only to what is the view's. */
+long handle_change(void) {
+    struct place place;
+    int error = resolve_subject(&place);
     if (error)
         return error;
-    return or_error(removes ? lremovexattr(whole_path(place), name)
-                            : lsetxattr(whole_path(place), name, value, rest[2], rest[3]));
-}
-
-/* `rest` are the arguments after the path. It may return while acting as the caller. */
-static long change(const struct place *place, const uint64_t *rest) {
-    switch (caller.number) {
-    case SYS_chown:
-    case SYS_lchown:
-    case SYS_fchownat:
-        act_as_caller(true);
-        return or_error(fchownat(AT(place), rest[0], rest[1], AT_SYMLINK_NOFOLLOW));
-    case SYS_utime:
-    case SYS_utimes:
-    case SYS_futimesat:
-    case SYS_utimensat:
-        return change_times(place, rest[0]);
-    case SYS_setxattr:
-    case SYS_lsetxattr:
-    case SYS_removexattr:
-    case SYS_lremovexattr:
-        return change_xattr(place, rest);
-    }
-    if (S_ISLNK(place->status.st_mode))
-        return -EOPNOTSUPP;
-    act_as_caller(true);
-    return or_error(fchmodat(AT(place), rest[0], 0));
-}
-
-long handle_change(void) {
-    enum { FCHMODAT2 = 452 };
-    const uint64_t *arguments = caller.arguments;
-    int number = caller.number, folder = AT_FDCWD, flags = 0;
-    if (number == SYS_lchown || number == SYS_lsetxattr || number == SYS_lremovexattr)
-        flags = AT_SYMLINK_NOFOLLOW;
-    if (number == SYS_fchownat || number == SYS_utimensat || number == FCHMODAT2)
-        flags = arguments[number == SYS_fchownat ? 4 : 3];
-    if (number == SYS_fchmodat || number == SYS_futimesat || number == SYS_fchownat ||
-        number == SYS_utimensat || number == FCHMODAT2)
-        folder = *arguments++;
-    if (!arguments[0] && folder != AT_FDCWD)
-        return handle_change_by_descriptor();
-    struct place place;
-    int error = resolve(folder, arguments[0], flags, &place);
-    if (error || place.owner == ABSENT)
-        return error ? error : -ENOENT;
-    if (place.owner == SYSTEM && place.kernel_agrees)
-        return RUN_IN_KERNEL;
-    /* A user's folder or device keeps its attributes, since a copy could not stand for it. */
-    if (place.owner == USERS && !S_ISREG(place.status.st_mode) && !S_ISLNK(place.status.st_mode))
-        return 0;
+    mode_t kind = place.status.st_mode;
+    bool changes_mode = effect_of(&caller.call) == EFFECT_CHMOD;
+    if (changes_mode && caller.uid && caller.uid != place.status.st_uid)
+        return -EPERM;
     refuse_if_locked(&place);
-    make_private(&place, true);
-    long result = change(&place, arguments + 1);
-    act_as_caller(false);
-    return result;
+    /* No entry could be copied into such a folder later. */
+    if (S_ISDIR(kind) && changes_mode && ~ARGUMENT(MODE) & S_IRWXU)
+        make_private(&place, true);
+    else if (S_ISREG(kind) || S_ISLNK(kind) || (S_ISDIR(kind) && *place.path && !(~kind & S_IRWXU)))
+        make_attributes_private(&place);
+    else if (S_ISDIR(kind) && changes_mode && *place.path)
+        make_private(&place, true);
+    if (!HAS_ARGUMENT(PATH))
+        make_descriptor_private(ARGUMENT(FD));
+    /* A user's device or socket keeps its attributes, since a copy could not stand for it. */
+    return is_changeable(&place) ? change(&place) : 0;
 }
 
-long handle_change_by_descriptor(void) {
-    return make_descriptor_private(caller.arguments[0]) ? RUN_IN_KERNEL : 0;
+static bool is_among(unsigned request, const unsigned *requests) {
+    while (*requests && *requests != request)
+        requests++;
+    return *requests;
+}
+
+/* A file system takes many of its own on a read-only descriptor, and some change all of it. */
+long handle_ioctl(void) {
+    static const unsigned reading[] = {
+        FS_IOC_GETFLAGS, FS_IOC_GETVERSION, FS_IOC_FSGETXATTR, FS_IOC_FIEMAP, FIGETBSZ,
+        FIBMAP,          BLKGETSIZE,        BLKGETSIZE64,      BLKSSZGET,     BLKPBSZGET,
+        BLKBSZGET,       BLKIOMIN,          BLKIOOPT,          BLKROGET,      0};
+    static const unsigned changing_one_file[] = {
+        FS_IOC_SETFLAGS, FS_IOC_SETVERSION, FS_IOC_FSSETXATTR, FICLONE, FICLONERANGE, 0};
+    struct stat opened;
+    struct place place;
+    int descriptor = ARGUMENT(FD);
+    if (descriptor < 0 || is_among(ARGUMENT(REQUEST), reading))
+        return RUN_IN_KERNEL;
+    if (stat(descriptor_link(descriptor), &opened))
+        return errno == ENOENT ? -EBADF : -ENOTTY;
+    bool is_stored = S_ISREG(opened.st_mode) || S_ISDIR(opened.st_mode) || S_ISBLK(opened.st_mode);
+    if (!is_stored && (!S_ISCHR(opened.st_mode) || is_harmless(&opened)))
+        return RUN_IN_KERNEL;
+    if (is_stored && is_among(ARGUMENT(REQUEST), changing_one_file))
+        return make_descriptor_private(descriptor) ? RUN_IN_KERNEL : -ENOTTY;
+    /* Such as a userfaultfd, which newer kernels show as a regular file. */
+    char target[2] = {0};
+    bool is_kernels = (readlink(descriptor_link(descriptor), target, 1) > 0 && *target != '/') ||
+                      (!resolve_descriptor(descriptor, &place) && !place.is_nameless &&
+                       under(place.path, "/proc"));
+    return is_kernels ? RUN_IN_KERNEL : -ENOTTY;
 }

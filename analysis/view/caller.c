@@ -1,14 +1,44 @@
-/* The thread that waits for an answer: its memory, its descriptors and its rights. */
+/* The thread that waits for an answer: its process, its memory and its rights. */
 #include <linux/seccomp.h>
 #include <sys/fsuid.h>
 #include <sys/ioctl.h>
+#include <sys/uio.h>
 
 #include "view.h"
 
-enum { PAGE = 4096, ADD_AND_ANSWER = 1 << 1 };
+enum { PAGE = 4096, MAX_GROUPS = 1024 };
 
-struct caller caller = {.memory = -1};
+struct caller caller;
 static struct process *processes;
+static bool any_change_of_user;
+
+/* From /proc, which is slow, so only once it is needed. */
+static struct {
+    pid_t pid;
+    mode_t umask;
+    uid_t uid;
+    gid_t gid, groups[MAX_GROUPS];
+    size_t group_count;
+} known;
+
+/* A call uses only a few at a time, however many it opens. */
+static int temporaries[16];
+static size_t temporary_count;
+
+int for_this_call(int file) {
+    if (file < 0)
+        return file;
+    int *slot = &temporaries[temporary_count % COUNT(temporaries)];
+    if (temporary_count++ >= COUNT(temporaries))
+        close(*slot);
+    return *slot = file;
+}
+
+void leave_caller(void) {
+    for (size_t i = 0; i < temporary_count && i < COUNT(temporaries); i++)
+        close(temporaries[i]);
+    temporary_count = 0;
+}
 
 struct process *find_process(pid_t pid) {
     struct process *process = processes;
@@ -21,21 +51,38 @@ struct process *record_process(pid_t pid) {
     struct process *process = find_process(pid);
     if (!process) {
         process = resize(NULL, sizeof *process);
-        *process = (struct process){.next = processes, .pid = pid, .memory = -1};
+        *process = (struct process){.next = processes, .pid = pid, .folder = -1, .memory = -1};
         processes = process;
     }
     return process;
 }
 
+static void forget_process(struct process **link) {
+    struct process *process = *link;
+    *link = process->next;
+    close(process->memory);
+    close(process->folder);
+    free_listings(process->listings);
+    free(process);
+}
+
+long handle_fork(void) {
+    if (caller.tid != view.repeater) {
+        record_process(caller_pid())->has_forked = true;
+        return RUN_IN_KERNEL;
+    }
+    /* A new run begins, in a view that bento has cleared. */
+    while (processes)
+        forget_process(&processes);
+    forget_copies();
+    return RUN_IN_KERNEL;
+}
+
 long handle_exit(void) {
     pass_on_working_folder();
-    for (struct process **link = &processes, *process; (process = *link); link = &process->next)
-        if (process->pid == caller.pid) {
-            *link = process->next;
-            close(process->memory);
-            free_listings(process->listings);
-            free(process->folder);
-            free(process);
+    for (struct process **link = &processes; *link; link = &(*link)->next)
+        if ((*link)->pid == caller_pid()) {
+            forget_process(link);
             break;
         }
     return RUN_IN_KERNEL;
@@ -46,34 +93,46 @@ static char *field(char *status, const char *name) {
     return found ? found + strlen(name) : "";
 }
 
-bool meet_caller(void) {
+static void read_status(void) {
     static char status[16384];
+    if (known.pid)
+        return;
     snprintf(status, sizeof status, "/proc/%d/status", caller.tid);
     int file = open(status, O_RDONLY);
     ssize_t size = read(file, status, sizeof status - 1);
     close(file);
-    if (size <= 0)
-        return false;
-    status[size] = 0;
-    caller.pid = atoi(field(status, "\nTgid:"));
-    caller.umask = strtol(field(status, "\nUmask:"), NULL, 8);
-    sscanf(field(status, "\nUid:"), "%*u %*u %*u %u", &caller.uid);
-    sscanf(field(status, "\nGid:"), "%*u %*u %*u %u", &caller.gid);
-    caller.is_other_user = caller.uid != geteuid() || caller.gid != getegid();
-    caller.group_count = 0;
-    for (char *at = field(status, "\nGroups:"), *end; caller.group_count < MAX_GROUPS; at = end) {
+    status[size > 0 ? size : 0] = 0;
+    known.pid = size > 0 ? atoi(field(status, "\nTgid:")) : caller.tid;
+    known.umask = strtol(field(status, "\nUmask:"), NULL, 8);
+    sscanf(field(status, "\nUid:"), "%*u %*u %*u %u", &known.uid);
+    sscanf(field(status, "\nGid:"), "%*u %*u %*u %u", &known.gid);
+    known.group_count = 0;
+    for (char *at = field(status, "\nGroups:"), *end; known.group_count < MAX_GROUPS; at = end) {
         gid_t group = strtoul(at, &end, 10);
         if (end == at)
             break;
-        caller.groups[caller.group_count++] = group;
+        known.groups[known.group_count++] = group;
     }
-    return true;
 }
 
-void leave_caller(void) {
-    if (caller.memory >= 0)
-        close(caller.memory);
-    caller.memory = -1;
+pid_t caller_pid(void) {
+    read_status();
+    return known.pid;
+}
+
+mode_t caller_umask(void) {
+    read_status();
+    return known.umask;
+}
+
+void meet_caller(uint64_t id, pid_t tid, const struct call *call) {
+    caller = (struct caller){id, *call, tid, geteuid(), false};
+    known.pid = 0;
+    if (any_change_of_user) {
+        read_status();
+        caller.is_other_user = known.uid != caller.uid || known.gid != getegid();
+        caller.uid = known.uid;
+    }
 }
 
 static int open_memory(void) {
@@ -84,42 +143,47 @@ static int open_memory(void) {
 
 /* Without CAP_SYS_PTRACE, the process is about to be closed to this one. What is open stays so. */
 long handle_change_of_user(void) {
+    any_change_of_user = true;
     int memory = open_memory();
     if (memory < 0)
         return RUN_IN_KERNEL;
-    struct process *process = record_process(caller.pid);
+    struct process *process = record_process(caller_pid());
     close(process->memory);
     process->memory = memory;
     struct place here;
-    if (!resolve_name(AT_FDCWD, ".", 0, &here)) {
-        free(process->folder);
-        process->folder = strdup(here.path);
-    }
+    if (!resolve_descriptor(AT_FDCWD, &here))
+        set_working_folder(&here);
     return RUN_IN_KERNEL;
 }
 
+/* The slower way, which also reaches read-only pages, and processes that have been closed. */
 static int memory(void) {
-    if (caller.memory >= 0 || (caller.memory = open_memory()) >= 0)
-        return caller.memory;
-    const struct process *process = find_process(caller.pid);
-    if (errno != EACCES && errno != EPERM)
-        return -1;
+    int file = for_this_call(open_memory());
+    if (file >= 0 || (errno != EACCES && errno != EPERM))
+        return file;
+    const struct process *process = find_process(caller_pid());
     if (!process || process->memory < 0)
         refuse("process %d has changed its user or is not dumpable, so bento cannot keep its "
                "writes private: that takes CAP_SYS_PTRACE (in Docker, --cap-add=SYS_PTRACE)",
-               caller.pid);
-    return caller.memory = dup(process->memory);
+               caller_pid());
+    return process->memory;
 }
 
 int read_memory(uint64_t address, void *bytes, size_t size) {
-    return pread(memory(), bytes, size, address) == (ssize_t)size ? 0 : -EFAULT;
+    struct iovec own = {bytes, size}, other = {(void *)address, size};
+    bool is_read = process_vm_readv(caller.tid, &own, 1, &other, 1, 0) == (ssize_t)size ||
+                   pread(memory(), bytes, size, address) == (ssize_t)size;
+    return is_read ? 0 : -EFAULT;
 }
 
 int write_memory(uint64_t address, const void *bytes, size_t size) {
+    struct iovec own = {(void *)bytes, size}, other = {(void *)address, size};
     /* A thread that no longer waits may be using that memory for something else. */
     if (ioctl(view.listener, SECCOMP_IOCTL_NOTIF_ID_VALID, &caller.id))
         return -EFAULT;
-    return pwrite(memory(), bytes, size, address) == (ssize_t)size ? 0 : -EFAULT;
+    bool is_written = process_vm_writev(caller.tid, &own, 1, &other, 1, 0) == (ssize_t)size ||
+                      pwrite(memory(), bytes, size, address) == (ssize_t)size;
+    return is_written ? 0 : -EFAULT;
 }
 
 int read_name(uint64_t address, char name[PATH_MAX]) {
@@ -134,36 +198,6 @@ int read_name(uint64_t address, char name[PATH_MAX]) {
     return -ENAMETOOLONG;
 }
 
-const char *descriptor_link(int descriptor) {
-    static char path[48];
-    if (descriptor == AT_FDCWD)
-        snprintf(path, sizeof path, "/proc/%d/cwd", caller.tid);
-    else
-        snprintf(path, sizeof path, "/proc/%d/fd/%d", caller.tid, descriptor);
-    return path;
-}
-
-long give_descriptor(uint64_t id, int file, bool close_on_exec) {
-    if (file < 0)
-        return -errno;
-    struct seccomp_notif_addfd request = {id, ADD_AND_ANSWER, file, 0,
-                                          close_on_exec ? O_CLOEXEC : 0};
-    long result = or_error(ioctl(view.listener, SECCOMP_IOCTL_NOTIF_ADDFD, &request));
-    close(file);
-    if (result == -EINVAL)
-        refuse("cannot keep the command's writes private: that takes Linux 5.14");
-    /* The kernel's name for a descriptor number that is over the limit. */
-    return result >= 0 ? ANSWERED : result == -EBADF ? -EMFILE : result;
-}
-
-void replace_descriptor(int descriptor, int file, bool close_on_exec) {
-    struct seccomp_notif_addfd request = {caller.id, SECCOMP_ADDFD_FLAG_SETFD, file, descriptor,
-                                          close_on_exec ? O_CLOEXEC : 0};
-    if (ioctl(view.listener, SECCOMP_IOCTL_NOTIF_ADDFD, &request) < 0 && errno != ENOENT &&
-        errno != ESRCH)
-        refuse("cannot give the command a private file: %s", strerror(errno));
-}
-
 void act_as_caller(bool as_caller) {
     static gid_t own_groups[MAX_GROUPS];
     static int own_count = -1;
@@ -173,9 +207,9 @@ void act_as_caller(bool as_caller) {
     if (own_count < 0)
         own_count = getgroups(MAX_GROUPS, own_groups);
     /* libc's wrapper would signal every thread. */
-    syscall(SYS_setgroups, as_caller ? (int)caller.group_count : own_count,
-            as_caller ? caller.groups : own_groups);
-    setfsgid(as_caller ? caller.gid : getegid());
-    setfsuid(as_caller ? caller.uid : geteuid());
+    syscall(SYS_setgroups, as_caller ? (int)known.group_count : own_count,
+            as_caller ? known.groups : own_groups);
+    setfsgid(as_caller ? known.gid : getegid());
+    setfsuid(as_caller ? known.uid : geteuid());
     errno = error;
 }

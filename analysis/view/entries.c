@@ -1,4 +1,4 @@
-/* Adding, removing and renaming entries. */
+/* Adding, removing and renaming entries. Errors come in the kernel's order. */
 #include "view.h"
 
 /* A call on a folder such as /proc is the kernel's, if the kernel would find the same folder. */
@@ -8,50 +8,34 @@ static long in_system_folder(const struct place *place) {
     return RUN_IN_KERNEL;
 }
 
-/* A final slash would make the walk follow a link that is itself the entry. */
-static int resolve_entry(int folder, uint64_t address, struct place *place) {
-    char name[PATH_MAX];
-    int error = read_name(address, name);
-    if (error)
-        return error;
-    size_t whole = strlen(name), length = whole;
-    while (length > 1 && name[length - 1] == '/')
-        name[--length] = 0;
-    error = resolve_name(folder, name, AT_SYMLINK_NOFOLLOW, place);
-    place->must_be_folder = length < whole;
-    return error;
-}
-
-static bool lacks_folder(const struct place *place, mode_t mode) {
-    return place->must_be_folder && !S_ISDIR(mode);
+static long or_no_room(long result, const struct place *place) {
+    if (result < 0 && errno == ENOSPC)
+        refuse_for_room(place->path);
+    return or_error(result);
 }
 
 long handle_create(void) {
-    const uint64_t *arguments = caller.arguments;
-    int number = caller.number, folder = AT_FDCWD, error;
-    bool is_link = number == SYS_symlink || number == SYS_symlinkat;
-    bool is_folder = number == SYS_mkdir || number == SYS_mkdirat;
+    enum syscall_effect effect = effect_of(&caller.call);
     char target[PATH_MAX];
-    if (is_link && (error = read_name(*arguments++, target)))
-        return error;
-    if (number == SYS_symlinkat || number == SYS_mkdirat || number == SYS_mknodat)
-        folder = *arguments++;
     struct place place;
-    if ((error = resolve_entry(folder, arguments[0], &place)))
+    int error = effect != EFFECT_SYMLINK ? 0 : read_name(ARGUMENT(TARGET), target);
+    if (error || (error = resolve(ARGUMENT(FOLDER), ARGUMENT(PATH), AS_ENTRY, &place)))
         return error;
     if (place.status.st_mode)
         return -EEXIST;
     if (place.owner == SYSTEM)
         return in_system_folder(&place);
-    if ((error = place.must_be_folder && !is_folder ? -ENOENT : prepare_entry(&place)))
+    if ((error = place.must_be_folder && effect != EFFECT_MKDIR ? -ENOENT : check_entry(&place)))
         return error;
-    mode_t mode = arguments[1] & ~caller.umask;
+    mode_t mode = ARGUMENT(MODE) & ~caller_umask();
+    int folder = folder_beneath(store_of(place.path)->files, place.path);
+    const char *name = last_name(place.path);
     act_as_caller(true);
-    long result = is_link     ? symlinkat(target, AT(&place))
-                  : is_folder ? mkdirat(AT(&place), mode)
-                              : mknodat(AT(&place), mode, arguments[2]);
+    long result = effect == EFFECT_SYMLINK ? symlinkat(target, folder, name)
+                  : effect == EFFECT_MKDIR ? mkdirat(folder, name, mode)
+                                           : mknodat(folder, name, mode, ARGUMENT(DEVICE));
     act_as_caller(false);
-    return or_error(result);
+    return or_no_room(result, &place);
 }
 
 static int check_empty(const struct place *folder) {
@@ -61,58 +45,75 @@ static int check_empty(const struct place *folder) {
     return error;
 }
 
+/* What is open, or has other names, lives on without this one, and must be seen to have lost it. */
+static void prepare_to_lose_name(struct place *place) {
+    const struct stat *status = &place->status;
+    if (place->owner == USERS &&
+        (S_ISDIR(status->st_mode) ||
+         ((S_ISLNK(status->st_mode) || (S_ISREG(status->st_mode) && !access(place->path, R_OK))) &&
+          (status->st_nlink > 1 || may_be_open(status)))))
+        make_private(place, true);
+}
+
 long handle_remove(void) {
-    const uint64_t *arguments = caller.arguments;
-    bool is_at = caller.number == SYS_unlinkat;
-    bool as_folder = caller.number == SYS_rmdir || (is_at && arguments[2] & AT_REMOVEDIR);
+    bool as_folder = effect_of(&caller.call) == EFFECT_RMDIR || ARGUMENT(AT_FLAGS) & AT_REMOVEDIR;
     struct place place;
-    int error = resolve_entry(is_at ? (int)arguments[0] : AT_FDCWD, arguments[is_at], &place);
-    if (error || place.owner == ABSENT)
-        return error ? error : -ENOENT;
+    int error = ARGUMENT(AT_FLAGS) & (unsigned)~AT_REMOVEDIR ? -EINVAL : 0;
+    if (error || (error = resolve(ARGUMENT(FOLDER), ARGUMENT(PATH), AS_ENTRY, &place)))
+        return error;
+    if (place.final_dots || !*place.path)
+        return !as_folder ? -EISDIR : (int[]){-EBUSY, -EINVAL, -ENOTEMPTY}[place.final_dots];
     if (place.owner == SYSTEM)
         return in_system_folder(&place);
-    if (as_folder && (place.ends_in_dots || !*place.path))
-        return -EINVAL;
-    if ((error = prepare_entry(&place)))
+    if ((error = place.owner == ABSENT ? -ENOENT : check_entry(&place)))
         return error;
-    if (as_folder != S_ISDIR(place.status.st_mode) || lacks_folder(&place, place.status.st_mode))
-        return S_ISDIR(place.status.st_mode) ? -EISDIR : -ENOTDIR;
+    bool is_folder = S_ISDIR(place.status.st_mode);
+    if (as_folder != is_folder || (place.must_be_folder && !is_folder))
+        return is_folder ? -EISDIR : -ENOTDIR;
     if (as_folder && (error = check_empty(&place)))
         return error;
+    prepare_to_lose_name(&place);
     if (place.covers_users)
         hide(place.path);
-    if (!place.has_private)
-        return 0;
-    return or_error(unlinkat(view.files, relative(place.path), as_folder ? AT_REMOVEDIR : 0));
+    return place.has_private ? or_error(unlinkat(AT(place.path), as_folder ? AT_REMOVEDIR : 0)) : 0;
 }
 
-static int resolve_both(int source_flags, struct place *from, struct place *to) {
-    const uint64_t *arguments = caller.arguments;
-    bool is_at = caller.number != SYS_rename && caller.number != SYS_link;
-    int folder = is_at ? (int)arguments[0] : AT_FDCWD;
-    int error = source_flags == AT_SYMLINK_NOFOLLOW
-                    ? resolve_entry(folder, arguments[is_at], from)
-                    : resolve(folder, arguments[is_at], source_flags, from);
-    if (error || from->owner == ABSENT)
-        return error ? error : -ENOENT;
-    return resolve_entry(is_at ? (int)arguments[2] : AT_FDCWD, arguments[is_at ? 3 : 1], to);
+/* Whether the folders that hold them are on one file system. */
+static bool are_neighbours(const struct place *one, const struct place *other) {
+    struct place homes[2] = {*one, *other};
+    for (struct place *home = homes; home < homes + 2; home++) {
+        if (home->is_nameless || home->final_dots)
+            return true;
+        ascend(home);
+        find_home(home, home);
+    }
+    return homes[0].status.st_dev == homes[1].status.st_dev &&
+           (one->owner == SYSTEM) == (other->owner == SYSTEM);
 }
 
-static int check_replacement(const struct place *from, const struct place *to, unsigned flags) {
-    size_t length = strlen(from->path);
-    bool moves_folder = S_ISDIR(from->status.st_mode);
-    if (from->ends_in_dots || to->ends_in_dots || !*from->path || !*to->path)
+static bool holds(const struct place *folder, const struct place *place) {
+    const char *rest = under(place->path, folder->path);
+    return rest && *rest;
+}
+
+static int check_names(const struct place *from, const struct place *to, unsigned flags) {
+    bool exchanges = flags & RENAME_EXCHANGE;
+    if (from->final_dots || !*from->path)
         return -EBUSY;
-    if (lacks_folder(from, from->status.st_mode) || lacks_folder(to, from->status.st_mode))
-        return -ENOTDIR;
-    if (!strncmp(from->path, to->path, length) && to->path[length] == '/')
-        return -EINVAL;
-    if (to->owner == ABSENT)
-        return flags & RENAME_EXCHANGE ? -ENOENT : 0;
-    if (flags & RENAME_NOREPLACE)
+    if (to->final_dots || !*to->path)
+        return flags & RENAME_NOREPLACE ? -EEXIST : -EBUSY;
+    if (from->owner == ABSENT || to->is_nameless || (exchanges && to->owner == ABSENT))
+        return -ENOENT;
+    if (flags & RENAME_NOREPLACE && to->owner != ABSENT)
         return -EEXIST;
-    if (flags & RENAME_EXCHANGE || !strcmp(from->path, to->path))
-        return 0;
+    if ((from->must_be_folder && !S_ISDIR(from->status.st_mode)) ||
+        (to->must_be_folder && !S_ISDIR((exchanges ? to : from)->status.st_mode)))
+        return -ENOTDIR;
+    return holds(from, to) ? -EINVAL : !holds(to, from) ? 0 : exchanges ? -EINVAL : -ENOTEMPTY;
+}
+
+static int check_replacement(const struct place *from, const struct place *to) {
+    bool moves_folder = S_ISDIR(from->status.st_mode);
     if (moves_folder != S_ISDIR(to->status.st_mode))
         return moves_folder ? -ENOTDIR : -EISDIR;
     return moves_folder ? check_empty(to) : 0;
@@ -120,23 +121,28 @@ static int check_replacement(const struct place *from, const struct place *to, u
 
 long handle_rename(void) {
     struct place from, to;
-    unsigned flags = caller.number == SYS_renameat2 ? caller.arguments[4] : 0;
-    int error = resolve_both(AT_SYMLINK_NOFOLLOW, &from, &to);
-    if (error)
+    unsigned flags = ARGUMENT(FLAGS);
+    int error = flags & RENAME_EXCHANGE && flags != RENAME_EXCHANGE ? -EINVAL : 0;
+    if (error || (error = resolve(ARGUMENT(FOLDER), ARGUMENT(PATH), AS_ENTRY, &from)) ||
+        (error = resolve(ARGUMENT(FOLDER2), ARGUMENT(PATH2), AS_ENTRY, &to)) ||
+        (error = are_neighbours(&from, &to) ? 0 : -EXDEV))
         return error;
-    if (from.owner == SYSTEM || to.owner == SYSTEM)
-        return from.owner != to.owner ? -EXDEV : in_system_folder(to.kernel_agrees ? &from : &to);
-    if ((error = check_replacement(&from, &to, flags)) || (error = prepare_entry(&from)) ||
-        (error = prepare_entry(&to)))
+    if (from.owner == SYSTEM && to.owner == SYSTEM && !from.final_dots && !to.final_dots)
+        return in_system_folder(to.kernel_agrees ? &from : &to);
+    if ((error = check_names(&from, &to, flags)) || is_same_file(&from.status, &to.status) ||
+        (error = check_entry(&from)) || (error = check_entry(&to)))
         return error;
-    if (from.status.st_ino == to.status.st_ino && from.status.st_dev == to.status.st_dev)
-        return 0;
+    if (to.owner != ABSENT && !(flags & RENAME_EXCHANGE) && (error = check_replacement(&from, &to)))
+        return error;
     refuse_if_locked(&from);
     make_private(&from, true);
+    look_up(&to); /* it may be another name of a file that was just copied */
     if (flags & RENAME_EXCHANGE)
         make_private(&to, true);
-    if (renameat2(view.files, relative(from.path), view.files, relative(to.path), flags))
-        return -errno;
+    else
+        prepare_to_lose_name(&to);
+    if ((error = or_no_room(renameat2(AT(from.path), AT(to.path), flags), &to)))
+        return error;
     if (from.covers_users)
         hide(from.path);
     if (to.covers_users)
@@ -146,21 +152,20 @@ long handle_rename(void) {
 
 long handle_link(void) {
     struct place from, to;
-    int flags = caller.number == SYS_linkat ? caller.arguments[4] : 0;
-    int follows = flags & AT_SYMLINK_FOLLOW ? 0 : AT_SYMLINK_NOFOLLOW;
-    int error = resolve_both(follows | (flags & AT_EMPTY_PATH), &from, &to);
-    if (error)
+    int error = resolve_subject(&from);
+    if (error || (error = resolve(ARGUMENT(FOLDER2), ARGUMENT(PATH2), AS_ENTRY, &to)))
         return error;
     if (to.status.st_mode)
         return -EEXIST;
-    if (to.owner == SYSTEM)
-        return from.owner == SYSTEM ? in_system_folder(&to) : -EXDEV;
-    /* Of what is not in the view, only a file that was made with no name may get one there. */
-    if (from.owner == SYSTEM && from.status.st_nlink)
+    if (to.must_be_folder || to.is_nameless)
+        return -ENOENT;
+    if (from.is_nameless ? !is_changeable(&from) : !are_neighbours(&from, &to))
         return -EXDEV;
-    if ((error = S_ISDIR(from.status.st_mode) ? -EPERM : prepare_entry(&to)))
+    if (to.owner == SYSTEM)
+        return from.owner != SYSTEM ? -EXDEV : in_system_folder(to.kernel_agrees ? &from : &to);
+    if ((error = check_entry(&to)) || (error = S_ISDIR(from.status.st_mode) ? -EPERM : 0))
         return error;
     refuse_if_locked(&from);
     make_private(&from, true);
-    return or_error(linkat(AT(&from), AT(&to), from.owner == SYSTEM ? AT_SYMLINK_FOLLOW : 0));
+    return or_no_room(linkat(AT_FDCWD, handle_of(&from), AT(to.path), AT_SYMLINK_FOLLOW), &to);
 }

@@ -1,10 +1,11 @@
-/* Which system calls come to the supervisor, and who answers each. */
+/* Which system calls come to the supervisor, and who answers each, by the table of system calls. */
 #include <asm/prctl.h>
 #include <linux/audit.h>
 #include <linux/filter.h>
-#include <linux/fs.h>
 #include <linux/seccomp.h>
+#include <sched.h>
 #include <stddef.h>
+#include <sys/file.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -12,257 +13,239 @@
 
 #include "view.h"
 
-/* Newer than some systems' headers. */
-enum {
-    WAIT_KILLABLE = 1 << 5,
-    FCHMODAT2 = 452,
-    FIRST_UNKNOWN_CALL = 463,
+enum { WAIT_KILLABLE = 1 << 5 }; /* newer than some systems' headers */
+
+/* The call comes to its handler if one of its two tests holds, or with `needs_both`, both. */
+struct rule {
+    long (*handle)(void);
+    struct test {
+        enum {
+            NONE,
+            HAS_BITS,
+            LACKS_BITS,
+            EQUALS,
+            DIFFERS,
+            IS_POINTER,
+            IS_POSITIVE,
+            IS_PINNED,
+            IS_FOR_FILES
+        } is;
+        unsigned argument, value;
+    } tests[2];
+    bool needs_both;
 };
-
-enum test { ALWAYS, HAS_BITS, LACKS_BITS, EQUALS, IS_POINTER, IS_POSITIVE, IS_PINNED_PID };
-
-static long refuse_ring(void) {
-    refuse("the command uses io_uring, whose writes bento cannot keep private: "
-           "run it with io_uring turned off");
-}
 
 static long refuse_other_paths(void) {
-    refuse("the command mounts, changes its root or opens a file by handle (system call %d), "
+    refuse("the command calls %s, which reaches files by other ways than their usual paths, "
            "so bento cannot keep its writes private",
-           caller.number);
+           describe_syscall(caller.call.number)->name);
 }
 
-static const struct rule {
-    int number;
-    long (*handle)(void);
-    enum test test;
-    unsigned argument, value, pins;
-} rules[] = {
-#define RULE(name, ...)                                                                            \
-    { .number = SYS_##name, .handle = __VA_ARGS__ }
-#define IF(condition, index, operand) .test = condition, .argument = index, .value = operand
-    RULE(open, handle_open),
-    RULE(openat, handle_open),
-    RULE(openat2, handle_open),
-    RULE(creat, handle_open),
-    RULE(truncate, handle_truncate),
-    RULE(mmap, handle_mmap, IF(HAS_BITS, 3, MAP_SHARED)),
-    RULE(flock, handle_flock),
-    RULE(execve, handle_exec),
-    RULE(execveat, handle_exec),
+static long withhold(void) {
+    char mark[64];
+    const char *name = describe_syscall(caller.call.number)->name;
+    if (*name)
+        snprintf(mark, sizeof mark, "withheld-%s", name);
+    else
+        snprintf(mark, sizeof mark, "withheld-system call %d", (int)caller.call.number);
+    mknodat(view.folder, mark, S_IFREG | 0600, 0);
+    return -ENOSYS;
+}
 
-    RULE(mkdir, handle_create),
-    RULE(mkdirat, handle_create),
-    RULE(mknod, handle_create),
-    RULE(mknodat, handle_create),
-    RULE(symlink, handle_create),
-    RULE(symlinkat, handle_create),
-    RULE(unlink, handle_remove),
-    RULE(unlinkat, handle_remove),
-    RULE(rmdir, handle_remove),
-    RULE(rename, handle_rename),
-    RULE(renameat, handle_rename),
-    RULE(renameat2, handle_rename),
-    RULE(link, handle_link),
-    RULE(linkat, handle_link),
-
-    RULE(stat, handle_stat),
-    RULE(lstat, handle_stat),
-    /* With that flag, these are how libc asks about a descriptor. */
-    RULE(newfstatat, handle_stat, IF(LACKS_BITS, 3, AT_EMPTY_PATH)),
-    RULE(statx, handle_stat, IF(LACKS_BITS, 2, AT_EMPTY_PATH)),
-    RULE(access, handle_access),
-    RULE(faccessat, handle_access),
-    RULE(faccessat2, handle_access),
-    RULE(readlink, handle_readlink),
-    RULE(readlinkat, handle_readlink),
-    RULE(statfs, handle_statfs),
-    RULE(getxattr, handle_read_xattr),
-    RULE(lgetxattr, handle_read_xattr),
-    RULE(listxattr, handle_read_xattr),
-    RULE(llistxattr, handle_read_xattr),
-    RULE(inotify_add_watch, handle_watch),
-    RULE(chmod, handle_change),
-    RULE(fchmodat, handle_change),
-    {.number = FCHMODAT2, .handle = handle_change},
-    RULE(chown, handle_change),
-    RULE(lchown, handle_change),
-    RULE(fchownat, handle_change),
-    RULE(utime, handle_change),
-    RULE(utimes, handle_change),
-    RULE(futimesat, handle_change),
-    RULE(utimensat, handle_change),
-    RULE(setxattr, handle_change),
-    RULE(lsetxattr, handle_change),
-    RULE(removexattr, handle_change),
-    RULE(lremovexattr, handle_change),
-    RULE(fchmod, handle_change_by_descriptor),
-    RULE(fchown, handle_change_by_descriptor),
-    RULE(fsetxattr, handle_change_by_descriptor),
-    RULE(fremovexattr, handle_change_by_descriptor),
-    RULE(ioctl, handle_change_by_descriptor, IF(EQUALS, 1, FS_IOC_SETFLAGS)),
-    RULE(ioctl, handle_change_by_descriptor, IF(EQUALS, 1, FS_IOC_FSSETXATTR)),
-
-    RULE(chdir, handle_chdir),
-    RULE(fchdir, handle_chdir),
-    RULE(getcwd, handle_getcwd),
-    RULE(getdents64, handle_getdents),
-    RULE(lseek, handle_rewind, IF(EQUALS, 1, 0)),
-    RULE(socket, handle_socket, IF(EQUALS, 0, AF_UNIX)),
-    RULE(bind, handle_bind),
-    RULE(connect, handle_connect),
-
-    RULE(setuid, handle_change_of_user),
-    RULE(setreuid, handle_change_of_user),
-    RULE(setresuid, handle_change_of_user),
-    RULE(setfsuid, handle_change_of_user),
-    RULE(setgid, handle_change_of_user),
-    RULE(setregid, handle_change_of_user),
-    RULE(setresgid, handle_change_of_user),
-    RULE(setfsgid, handle_change_of_user),
-    RULE(prctl, handle_change_of_user, IF(EQUALS, 0, PR_SET_DUMPABLE)),
-    RULE(exit_group, handle_exit),
-
-    RULE(io_uring_setup, refuse_ring),
-    RULE(mount, refuse_other_paths),
-    RULE(umount2, refuse_other_paths),
-    RULE(move_mount, refuse_other_paths),
-    RULE(open_tree, refuse_other_paths),
-    RULE(fsopen, refuse_other_paths),
-    RULE(chroot, refuse_other_paths),
-    RULE(pivot_root, refuse_other_paths),
-    RULE(setns, refuse_other_paths),
-    RULE(open_by_handle_at, refuse_other_paths),
-    RULE(swapon, refuse_other_paths),
-    RULE(acct, refuse_other_paths),
-
-    RULE(arch_prctl, handle_program_start, IF(EQUALS, 0, ARCH_SET_FS), .pins = ~0u),
-    RULE(getrandom, handle_getrandom, .pins = PIN_RANDOM),
-    RULE(getpid, handle_getpid, .pins = PIN_PID),
-#define TAKES_PID(name, index)                                                                     \
-    RULE(name, handle_use_of_pid, IF(IS_PINNED_PID, index, 0), .pins = PIN_PID)
-    TAKES_PID(kill, 0),
-    TAKES_PID(tkill, 0),
-    TAKES_PID(tgkill, 0),
-    TAKES_PID(rt_sigqueueinfo, 0),
-    TAKES_PID(rt_tgsigqueueinfo, 0),
-    TAKES_PID(pidfd_open, 0),
-    TAKES_PID(getpgid, 0),
-    TAKES_PID(setpgid, 0),
-    TAKES_PID(setpgid, 1),
-    TAKES_PID(getsid, 0),
-    TAKES_PID(prlimit64, 0),
-    TAKES_PID(getpriority, 1),
-    TAKES_PID(setpriority, 1),
-    TAKES_PID(sched_getaffinity, 0),
-    TAKES_PID(sched_setaffinity, 0),
-    TAKES_PID(sched_getscheduler, 0),
-    TAKES_PID(sched_setscheduler, 0),
-    TAKES_PID(sched_getparam, 0),
-    TAKES_PID(sched_setparam, 0),
-    TAKES_PID(process_vm_readv, 0),
-    TAKES_PID(process_vm_writev, 0),
-    TAKES_PID(perf_event_open, 1),
-    TAKES_PID(fcntl, 2),
-    RULE(clock_gettime, handle_clock, .pins = PIN_TIME),
-    RULE(gettimeofday, handle_clock, .pins = PIN_TIME),
-    RULE(time, handle_clock, .pins = PIN_TIME),
-    RULE(nanosleep, handle_wait, .pins = PIN_TIME),
-    RULE(clock_nanosleep, handle_wait, .pins = PIN_TIME),
-    RULE(poll, handle_wait, IF(IS_POSITIVE, 2, 0), .pins = PIN_TIME),
-    RULE(epoll_wait, handle_wait, IF(IS_POSITIVE, 3, 0), .pins = PIN_TIME),
-    RULE(epoll_pwait, handle_wait, IF(IS_POSITIVE, 3, 0), .pins = PIN_TIME),
-    RULE(epoll_pwait2, handle_wait, IF(IS_POINTER, 3, 0), .pins = PIN_TIME),
-    RULE(ppoll, handle_wait, IF(IS_POINTER, 2, 0), .pins = PIN_TIME),
-    RULE(select, handle_wait, IF(IS_POINTER, 4, 0), .pins = PIN_TIME),
-    RULE(pselect6, handle_wait, IF(IS_POINTER, 4, 0), .pins = PIN_TIME),
-    RULE(futex, handle_wait, IF(IS_POINTER, 3, 0), .pins = PIN_TIME),
-    RULE(timerfd_settime, handle_timer, .pins = PIN_TIME),
-    RULE(timer_settime, handle_timer, .pins = PIN_TIME),
-    RULE(setitimer, handle_timer, .pins = PIN_TIME),
-    RULE(alarm, handle_timer, .pins = PIN_TIME),
+static long (*const handlers[EFFECTS])(void) = {
+    [EFFECT_UNKNOWN] = withhold,           [EFFECT_ASYNC] = withhold,
+    [EFFECT_MOUNT] = refuse_other_paths,   [EFFECT_OPEN] = handle_open,
+    [EFFECT_ALLOCATE] = handle_allocate,   [EFFECT_MKDIR] = handle_create,
+    [EFFECT_MKNOD] = handle_create,        [EFFECT_SYMLINK] = handle_create,
+    [EFFECT_LINK] = handle_link,           [EFFECT_RENAME] = handle_rename,
+    [EFFECT_UNLINK] = handle_remove,       [EFFECT_RMDIR] = handle_remove,
+    [EFFECT_BIND] = handle_bind,           [EFFECT_CHMOD] = handle_change,
+    [EFFECT_CHOWN] = handle_change,        [EFFECT_UTIME] = handle_change,
+    [EFFECT_SETXATTR] = handle_change,     [EFFECT_REMOVEXATTR] = handle_change,
+    [EFFECT_STAT] = handle_stat,           [EFFECT_ACCESS] = handle_access,
+    [EFFECT_READLINK] = handle_readlink,   [EFFECT_STATFS] = handle_statfs,
+    [EFFECT_GETXATTR] = handle_read_xattr, [EFFECT_LISTXATTR] = handle_read_xattr,
+    [EFFECT_WATCH] = handle_watch,         [EFFECT_HANDLE] = handle_watch,
+    [EFFECT_CHDIR] = handle_chdir,         [EFFECT_GETCWD] = handle_getcwd,
+    [EFFECT_LIST] = handle_getdents,       [EFFECT_LOCK] = handle_flock,
+    [EFFECT_CONNECT] = handle_connect,     [EFFECT_EXEC] = handle_exec,
+    [EFFECT_CLONE] = handle_fork,          [EFFECT_SET_USER] = handle_change_of_user,
+    [EFFECT_EXIT_GROUP] = handle_exit,
 };
 
-enum { LONGEST_RULE = 8 };
-static struct sock_filter program[8 + COUNT(rules) * LONGEST_RULE];
+/* Calls that concern the view only with some arguments, or unlike others of their effect. */
+static struct rule rules[SYSCALLS + 1] = {
+    [SYS_truncate] = {.handle = handle_truncate},
+    [SYS_mmap] = {handle_mmap, {{HAS_BITS, 3, MAP_SHARED}}, false},
+    [SYS_ioctl] = {handle_ioctl, {{IS_FOR_FILES, 1, 0}}, false},
+    [SYS_lseek] = {handle_rewind, {{EQUALS, 1, 0}, {EQUALS, 2, SEEK_SET}}, true},
+    [SYS_fstatfs] = {.handle = handle_statfs},
+    [SYS_socket] = {handle_socket, {{EQUALS, 0, AF_UNIX}}, false},
+    [SYS_sendto] = {handle_send, {{IS_POINTER, 4, 0}}, false},
+    [SYS_sendmsg] = {handle_send, {{DIFFERS, 3, UNFILTERED}}, false},
+    [SYS_sendmmsg] = {.handle = handle_send},
+    [SYS_getsockname] = {.handle = handle_socket_name},
+    [SYS_getpeername] = {.handle = handle_socket_name},
+    [SYS_prctl] = {handle_change_of_user, {{EQUALS, 0, PR_SET_DUMPABLE}}, false},
+    [SYS_rt_sigaction] = {handle_sigaction, {{IS_POINTER, 1, 0}}, false},
+    [SYS_clone] = {handle_fork, {{LACKS_BITS, 0, CLONE_THREAD}}, false},
+    [SYS_ptrace] = {.handle = handle_ptrace},
+};
+
+static struct test test_of(int number, enum syscall_role role, int condition) {
+    int place = place_of(number, role);
+    return (struct test){place < 0 ? NONE : condition, place, 0};
+}
+
+static struct rule pinning_rule(int number) {
+    enum syscall_effect effect = describe_syscall(number)->effect;
+    struct rule rule = {0};
+    if (number == SYS_arch_prctl && view.pins)
+        return (struct rule){handle_program_start, {{EQUALS, 0, ARCH_SET_FS}}, false};
+    if (view.pins & PIN_RANDOM && effect == EFFECT_RANDOM)
+        rule.handle = handle_getrandom;
+    if (view.pins & PIN_PID && effect == EFFECT_GETPID)
+        rule.handle = handle_getpid;
+    if (view.pins & PIN_PID && place_of(number, ROLE_PID) >= 0)
+        rule = (struct rule){
+            handle_use_of_pid,
+            {test_of(number, ROLE_PID, IS_PINNED), test_of(number, ROLE_PID2, IS_PINNED)},
+            false};
+    if (view.pins & PIN_TIME && (effect == EFFECT_CLOCK || effect == EFFECT_TIMER))
+        rule.handle = effect == EFFECT_CLOCK ? handle_clock : handle_timer;
+    if (view.pins & PIN_TIME && effect == EFFECT_WAIT)
+        rule = (struct rule){handle_wait,
+                             {test_of(number, ROLE_TIMEOUT, IS_POINTER),
+                              test_of(number, ROLE_MILLISECONDS, IS_POSITIVE)},
+                             false};
+    return rule;
+}
+
+/* Landlock guards none of these, so without a handler they never reach the kernel. */
+static bool needs_handler(int number) {
+    enum syscall_effect effect = describe_syscall(number)->effect;
+    return is_withheld(number) || effect == EFFECT_MOUNT || effect == EFFECT_IOCTL ||
+           effect == EFFECT_CHMOD || effect == EFFECT_CHOWN || effect == EFFECT_UTIME ||
+           effect == EFFECT_SETXATTR || effect == EFFECT_REMOVEXATTR;
+}
+
+static struct sock_filter program[BPF_MAXINSNS];
 static unsigned short length;
 
-static void load(size_t offset) {
-    program[length++] = (struct sock_filter)BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offset);
+static void add(int code, unsigned value, int if_true, int if_false) {
+    program[length++] = (struct sock_filter)BPF_JUMP(code, value, if_true, if_false);
 }
+
+static void load(size_t offset) { add(BPF_LD | BPF_W | BPF_ABS, offset, 0, 0); }
 
 static void jump(int comparison, unsigned value, int if_true, int if_false) {
-    program[length++] =
-        (struct sock_filter)BPF_JUMP(BPF_JMP | comparison | BPF_K, value, if_true, if_false);
+    add(BPF_JMP | comparison | BPF_K, value, if_true, if_false);
 }
 
-static void give(unsigned action) {
-    program[length++] = (struct sock_filter)BPF_STMT(BPF_RET | BPF_K, action);
-}
+static void give(unsigned action) { add(BPF_RET | BPF_K, action, 0, 0); }
 
 /* Goes on to the next instruction if the test holds, and skips one otherwise. */
-static void add_test(const struct rule *rule) {
-    size_t low = offsetof(struct seccomp_data, args) + 8 * rule->argument;
+static void add_test(const struct test *test) {
+    enum { TERMINAL_REQUESTS = 'T' << 8, SOCKET_REQUESTS = 0x89 << 8 };
+    size_t low = offsetof(struct seccomp_data, args) + 8 * test->argument;
     load(low);
-    switch (rule->test) {
-    case HAS_BITS:
-        jump(BPF_JSET, rule->value, 0, 1);
-        break;
-    case LACKS_BITS:
-        jump(BPF_JSET, rule->value, 1, 0);
-        break;
-    case EQUALS:
-        jump(BPF_JEQ, rule->value, 0, 1);
-        break;
-    case IS_POINTER:
+    if (test->is == HAS_BITS || test->is == EQUALS) {
+        jump(test->is == EQUALS ? BPF_JEQ : BPF_JSET, test->value, 0, 1);
+    } else if (test->is == LACKS_BITS || test->is == DIFFERS) {
+        jump(test->is == DIFFERS ? BPF_JEQ : BPF_JSET, test->value, 1, 0);
+    } else if (test->is == IS_POINTER) {
         jump(BPF_JEQ, 0, 0, 2);
         load(low + 4);
         jump(BPF_JEQ, 0, 1, 0);
-        break;
-    case IS_POSITIVE:
+    } else if (test->is == IS_POSITIVE) {
         jump(BPF_JGT, INT_MAX, 2, 0);
         jump(BPF_JEQ, 0, 1, 0);
-        break;
-    case IS_PINNED_PID:
+    } else if (test->is == IS_PINNED) {
         jump(BPF_JGE, FIRST_PINNED_PID + (1 << 16), 2, 0);
         jump(BPF_JGE, FIRST_PINNED_PID, 0, 1);
-        break;
-    case ALWAYS:
-        break;
+    } else {
+        add(BPF_ALU | BPF_AND | BPF_K, 0xff00, 0, 0);
+        jump(BPF_JEQ, TERMINAL_REQUESTS, 2, 0);
+        jump(BPF_JEQ, SOCKET_REQUESTS, 1, 0);
     }
 }
 
-static void add_rule(const struct rule *rule) {
-    unsigned short start = length;
-    jump(BPF_JEQ, rule->number, 0, 0);
-    if (rule->test != ALWAYS)
-        add_test(rule);
-    give(SECCOMP_RET_USER_NOTIF);
-    if (rule->test != ALWAYS)
-        load(offsetof(struct seccomp_data, nr));
-    program[start].jf = length - start - 1;
+static unsigned action_for(int number) {
+    return rules[number].handle    ? SECCOMP_RET_USER_NOTIF
+           : needs_handler(number) ? SECCOMP_RET_ERRNO | ENOSYS
+                                   : SECCOMP_RET_ALLOW;
 }
 
-int install_filter(void) {
+static bool has_tests(int number) { return rules[number].tests[0].is || rules[number].tests[1].is; }
+
+static void add_rule(int number) {
+    const struct rule *rule = &rules[number];
+    for (const struct test *test = rule->tests; test < rule->tests + COUNT(rule->tests); test++) {
+        if (!test->is)
+            continue;
+        add_test(test);
+        if (rule->needs_both)
+            jump(BPF_JA, 1, 0, 0);
+        give(rule->needs_both ? SECCOMP_RET_ALLOW : action_for(number));
+    }
+    give(has_tests(number) && !rule->needs_both ? SECCOMP_RET_ALLOW : action_for(number));
+}
+
+/* A binary search over runs of calls that are treated alike. */
+static void add_runs(const int *starts, size_t count) {
+    if (count == 1) {
+        add_rule(*starts);
+        return;
+    }
+    size_t half = count / 2;
+    jump(BPF_JGE, starts[half], 0, 1);
+    size_t branch = length;
+    jump(BPF_JA, 0, 0, 0);
+    add_runs(starts, half);
+    program[branch].k = length - branch - 1;
+    add_runs(starts + half, count - half);
+}
+
+void prepare_filter(void) {
+    int starts[SYSCALLS + 1], count = 0;
+    for (int number = 0; number <= SYSCALLS; number++) {
+        const struct syscall *call = describe_syscall(number);
+        if (!rules[number].handle && !(rules[number].handle = handlers[call->effect]))
+            rules[number] = pinning_rule(number);
+        if (view.unhandled && !strcmp(view.unhandled, call->name))
+            rules[number].handle = NULL;
+        if (!number || has_tests(number) || has_tests(number - 1) ||
+            action_for(number) != action_for(number - 1))
+            starts[count++] = number;
+    }
     load(offsetof(struct seccomp_data, arch));
     jump(BPF_JEQ, AUDIT_ARCH_X86_64, 1, 0);
     give(SECCOMP_RET_USER_NOTIF);
     load(offsetof(struct seccomp_data, nr));
-    /* A call that is newer than this table may write through a path. To libc, it is then absent. */
-    jump(BPF_JGE, FIRST_UNKNOWN_CALL, 0, 1);
-    give(SECCOMP_RET_ERRNO | ENOSYS);
-    for (size_t i = 0; i < COUNT(rules); i++)
-        if (!rules[i].pins || rules[i].pins & view.pins)
-            add_rule(&rules[i]);
-    give(SECCOMP_RET_ALLOW);
+    add_runs(starts, count);
+}
 
+int install_filter(void) {
     struct sock_fprog filter = {length, program};
     unsigned flags = SECCOMP_FILTER_FLAG_NEW_LISTENER | SECCOMP_FILTER_FLAG_SPEC_ALLOW;
-    prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
     int listener = syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, flags | WAIT_KILLABLE, &filter);
     if (listener < 0 && errno == EINVAL) /* before Linux 5.19 */
         listener = syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, flags, &filter);
     return listener;
+}
+
+static const struct rule *rule_for(uint64_t number) {
+    return &rules[number < SYSCALLS ? number : SYSCALLS];
+}
+
+bool waits_only_in_view(const struct call *call) {
+    enum syscall_effect effect = effect_of(call);
+    if (effect == EFFECT_LOCK)
+        return argument(call, ROLE_FLAGS) & (LOCK_NB | LOCK_UN);
+    if (effect == EFFECT_WRITE)
+        return argument(call, ROLE_FLAGS) & MSG_DONTWAIT;
+    return rule_for(call->number)->handle && effect != EFFECT_WAIT && effect != EFFECT_CONNECT &&
+           effect != EFFECT_FCNTL;
 }
 
 void send_answer(uint64_t id, long result) {
@@ -279,18 +262,14 @@ void send_answer(uint64_t id, long result) {
 }
 
 void answer_one_call(void) {
-    struct seccomp_notif call = {0};
-    if (ioctl(view.listener, SECCOMP_IOCTL_NOTIF_RECV, &call))
+    struct seccomp_notif notice = {0};
+    if (ioctl(view.listener, SECCOMP_IOCTL_NOTIF_RECV, &notice))
         return;
-    if (call.data.arch != AUDIT_ARCH_X86_64)
+    if (notice.data.arch != AUDIT_ARCH_X86_64)
         refuse("the command makes 32-bit system calls, whose writes bento cannot keep private");
-    const struct rule *rule = rules;
-    while (rule->number != call.data.nr)
-        rule++;
-    caller.id = call.id;
-    caller.tid = call.pid;
-    caller.number = call.data.nr;
-    memcpy(caller.arguments, call.data.args, sizeof caller.arguments);
-    send_answer(call.id, meet_caller() ? rule->handle() : -ESRCH);
+    struct call call = {.number = (unsigned)notice.data.nr};
+    memcpy(call.arguments, notice.data.args, sizeof call.arguments);
+    meet_caller(notice.id, notice.pid, &call);
+    send_answer(notice.id, rule_for(call.number)->handle());
     leave_caller();
 }

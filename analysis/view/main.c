@@ -1,8 +1,9 @@
 /* Starts the command under the filter, answers it, and ends as it did. */
-#include <dirent.h>
 #include <poll.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdarg.h>
+#include <sys/ioctl.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
@@ -11,7 +12,14 @@
 
 #include "view.h"
 
-struct view view;
+struct view view = {.listener = -1};
+
+static struct {
+    int report, bento, requests; /* a pipe for why the command was stopped, a pidfd, a socket */
+    bool waits_for_all, is_tracer;
+    int stop_signal;
+    rlim_t descriptor_limit;
+} options;
 
 void *resize(void *block, size_t size) {
     if (!(block = realloc(block, size)))
@@ -19,46 +27,19 @@ void *resize(void *block, size_t size) {
     return block;
 }
 
-pid_t parent_of(pid_t pid) {
-    char text[512];
-    snprintf(text, sizeof text, "/proc/%d/stat", pid);
-    int file = open(text, O_RDONLY);
-    if (file < 0)
-        return 0;
-    ssize_t size = read(file, text, sizeof text - 1);
-    close(file);
-    text[size > 0 ? size : 0] = 0;
-    const char *after_name = strrchr(text, ')');
-    return after_name ? atoi(after_name + 4) : 0;
-}
-
-void each_child(pid_t parent, void (*visit)(pid_t child)) {
-    DIR *processes = opendir("/proc");
-    if (!processes)
-        return;
-    for (struct dirent *entry; (entry = readdir(processes));) {
-        pid_t pid = atoi(entry->d_name);
-        if (pid > 0 && parent_of(pid) == parent)
-            visit(pid);
-    }
-    closedir(processes);
-}
-
-static void kill_child(pid_t child) { kill(child, SIGKILL); }
-
-/* Orphans become children, so killing children until none is left kills all. */
-static void kill_descendants(void) {
-    for (pid_t reaped; (reaped = waitpid(-1, NULL, __WALL | WNOHANG)) >= 0;)
-        if (!reaped) {
-            each_child(getpid(), kill_child);
-            usleep(500);
-        }
+void start_thread(void *(*run)(void *), void *argument) {
+    pthread_t thread;
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, 1 << 17);
+    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+    if ((errno = pthread_create(&thread, &attributes, run, argument)))
+        refuse("the private view cannot start a thread: %s", strerror(errno));
 }
 
 static _Noreturn void stop(const char *kind, const char *text) {
     act_as_caller(false);
-    /* bento made the file with room in it, since a full disk is one reason to stop. */
-    dprintf(openat(view.folder, "stopped", O_WRONLY), "%s %s%c", kind, text, 0);
+    dprintf(options.report, "%s %s%c", kind, text, 0);
     kill_descendants();
     _exit(2);
 }
@@ -87,39 +68,48 @@ static int pass_descriptor(int channel, int file) {
         *header = (struct cmsghdr){
             .cmsg_len = CMSG_LEN(sizeof file), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
         memcpy(CMSG_DATA(header), &file, sizeof file);
-        return sendmsg(channel, &message, 0);
+        return syscall(SYS_sendmsg, channel, &message, 0, UNFILTERED);
     }
     if (recvmsg(channel, &message, 0) == 1 && message.msg_controllen)
         memcpy(&file, CMSG_DATA(header), sizeof file);
     return file;
 }
 
-static _Noreturn void become_command(char **words, int channel, const sigset_t *signals) {
-    /* Opened first, since the filter would send the report to a private copy. */
-    int report = openat(view.folder, "stopped", O_WRONLY | O_CLOEXEC);
-    prctl(PR_SET_PDEATHSIG, SIGKILL);
-    sigprocmask(SIG_SETMASK, signals, NULL);
-    /* The kernel would write a core file into the user's folder. */
-    struct rlimit core;
-    getrlimit(RLIMIT_CORE, &core);
-    setrlimit(RLIMIT_CORE, &(struct rlimit){0, core.rlim_max});
+static void set_soft_limit(int resource, rlim_t wanted) {
+    struct rlimit limit;
+    getrlimit(resource, &limit);
+    limit.rlim_cur = wanted < limit.rlim_max ? wanted : limit.rlim_max;
+    setrlimit(resource, &limit);
+}
+
+static void enter_view(int channel) {
+    /* With no Landlock, the kernel would write a core file into the user's folder. */
+    set_soft_limit(RLIMIT_CORE, 0);
     int listener = install_filter();
-    if (listener < 0) {
-        dprintf(report,
-                "refused cannot keep the command's writes private (%s): that takes Linux 5.14, "
-                "and no other seccomp supervisor around bento%c",
-                strerror(errno), 0);
-        _exit(2);
-    }
+    if (listener < 0)
+        refuse("cannot keep the command's writes private (%s): that takes Linux 5.14, "
+               "and no other seccomp supervisor around bento",
+               strerror(errno));
     pass_descriptor(channel, listener);
     close(listener);
-    /* The environment comes as arguments, so that LD_PRELOAD and its like spare this program. */
-    char **environment = words + 1, **end = environment + atoi(words[0]), *program = *end;
-    *end = NULL;
-    execve(program, end + 1, environment);
-    dprintf(report, "refused cannot run %s: %s%c", end[1],
-            errno == ENOENT ? "its interpreter is missing" : strerror(errno), 0);
-    _exit(127);
+}
+
+static _Noreturn void become_command(char **words, const sigset_t *signals) {
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    set_soft_limit(RLIMIT_NOFILE, options.descriptor_limit);
+    /* A script's `&` and nohup make bento ignore signals, and a server would inherit that. */
+    if (options.stop_signal)
+        signal(options.stop_signal, SIG_DFL);
+    sigprocmask(SIG_SETMASK, signals, NULL);
+    /* Each name comes with a prefix, so that LD_PRELOAD and its like spare this program. */
+    for (char **variable = environ; *variable; variable++)
+        ++*variable;
+    if (options.requests)
+        repeat(options.requests, words[0], words + 1, environ);
+    else
+        execve(words[0], words + 1, environ);
+    refuse("cannot run %s: %s", words[1],
+           errno == ENOENT ? "its interpreter is missing" : strerror(errno));
 }
 
 static _Noreturn void end_as(int status) {
@@ -136,11 +126,34 @@ static _Noreturn void end_as(int status) {
     _exit(WEXITSTATUS(status));
 }
 
-static _Noreturn void supervise(pid_t command, bool waits_for_all, const sigset_t *signals) {
-    struct pollfd sources[] = {{view.listener, POLLIN, 0}, {signalfd(-1, signals, 0), POLLIN, 0}};
-    for (int command_status = 0;;) {
+static void reap(pid_t command) {
+    static int command_status;
+    int status;
+    pid_t pid;
+    while ((pid = waitpid(-1, &status, __WALL | WNOHANG)) > 0) {
+        resume_tracee(pid, status);
+        if (pid != command || WIFSTOPPED(status))
+            continue;
+        command_status = status;
+        view.tracer = 0;
+        if (!options.waits_for_all)
+            end_as(status);
+    }
+    if (pid < 0)
+        end_as(command_status);
+}
+
+static _Noreturn void supervise(pid_t command, const sigset_t *signals) {
+    /* From Linux 6.6 on, this hands the core from caller to supervisor and back. */
+    ioctl(view.listener, _IOW('!', 4, uint64_t), 1L);
+    struct pollfd sources[] = {{view.listener, POLLIN, 0},
+                               {signalfd(-1, signals, 0), POLLIN, 0},
+                               {options.bento, POLLIN, 0}};
+    for (;;) {
         if (poll(sources, COUNT(sources), -1) < 0)
             continue;
+        if (sources[2].revents)
+            end_as(SIGKILL);
         if (sources[0].revents & POLLIN)
             answer_one_call();
         else if (sources[0].revents)
@@ -148,66 +161,60 @@ static _Noreturn void supervise(pid_t command, bool waits_for_all, const sigset_
         struct signalfd_siginfo signal;
         if (!sources[1].revents || read(sources[1].fd, &signal, sizeof signal) < 0)
             continue;
-        if (signal.ssi_signo == SIGTERM)
+        /* A tracer then still ends its trace. */
+        if (signal.ssi_signo == SIGTERM && (!view.tracer || kill(view.tracer, SIGTERM)))
             end_as(SIGKILL);
-        int status;
-        pid_t ended;
-        while ((ended = waitpid(-1, &status, __WALL | WNOHANG)) > 0) {
-            if (ended == command)
-                command_status = status;
-            if (ended == command && !waits_for_all)
-                end_as(status);
-        }
-        if (ended < 0)
-            end_as(command_status);
+        reap(command);
     }
 }
 
-static void open_view(const char *folder) {
-    const int flags = O_RDONLY | O_DIRECTORY | O_CLOEXEC;
-    view.folder = open(folder, flags);
-    view.files = openat(view.folder, "files", flags);
-    view.hidden = openat(view.folder, "hidden", flags);
-    view.links = openat(view.folder, "links", flags);
-    if (view.files < 0 || view.hidden < 0 || view.links < 0) {
-        perror(folder);
-        exit(2);
-    }
-    snprintf(view.files_path, sizeof view.files_path, "%s/files", folder);
+static int open_part(int folder, const char *name) {
+    int part = openat(folder, name, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (part < 0)
+        refuse("cannot open %s of the private view: %s", name, strerror(errno));
+    return part;
 }
 
-/* The command holds its own copies, and a pipe must end when the command closes it. */
-static void close_inherited(void) {
-    DIR *descriptors = opendir("/proc/self/fd");
-    for (struct dirent *entry; descriptors && (entry = readdir(descriptors));) {
-        int descriptor = atoi(entry->d_name);
-        if (descriptor > 2 && !(fcntl(descriptor, F_GETFD) & FD_CLOEXEC))
-            close(descriptor);
-    }
-    if (descriptors)
-        closedir(descriptors);
-    int nothing = open("/dev/null", O_RDWR);
-    dup2(nothing, 0);
-    dup2(nothing, 1);
+static void add_store(const char *mount, const char *path) {
+    int folder = open_part(AT_FDCWD, path);
+    char *files_path = resize(NULL, strlen(path) + sizeof "/files");
+    sprintf(files_path, "%s/files", path);
+    view.stores[view.store_count++] = (struct store){mount, folder, open_part(folder, "files"),
+                                                     open_part(folder, "links"), files_path};
+    if (view.store_count == 1)
+        view.hidden = open_part(view.folder = folder, "hidden");
 }
 
-/* bento-view FOLDER OPTIONS -- COUNT VARIABLES PROGRAM ARGUMENTS */
-int main(int argc, char **argv) {
-    if (argc < 6) {
-        fputs("This program is a part of bento, which starts it.\n", stderr);
-        return 2;
-    }
-    open_view(argv[1]);
-    bool waits_for_all = false, is_tracer = false;
-    mode_t mask = umask(0);
-    optind = 2;
-    for (int option; (option = getopt(argc, argv, "+atw:d:p:r:m:")) != -1;) {
-        waits_for_all |= option == 'a';
-        is_tracer |= option == 't';
-        if (option == 'd')
-            reopen_privately(atoi(optarg));
+static int own_descriptor(const char *number) {
+    fcntl(atoi(number), F_SETFD, FD_CLOEXEC);
+    return atoi(number);
+}
+
+/* bento/running/launch/process.py gives them, in this order. */
+static void read_options(int argc, char **argv) {
+    view.stores = resize(NULL, argc * sizeof *view.stores);
+    view.writable = resize(NULL, argc * sizeof *view.writable);
+    for (int option; (option = getopt(argc, argv, "+e:b:n:ta:l:s:w:u:d:p:r:m:")) != -1;) {
+        if (option == 'e')
+            options.report = own_descriptor(optarg);
+        else if (option == 'b')
+            options.bento = own_descriptor(optarg);
+        else if (option == 'n')
+            options.descriptor_limit = strtoull(optarg, NULL, 10);
+        else if (option == 't')
+            options.is_tracer = true;
+        else if (option == 'a')
+            options.waits_for_all = (options.stop_signal = atoi(optarg));
+        else if (option == 'l')
+            options.requests = own_descriptor(optarg);
+        else if (option == 's')
+            add_store(argv[optind++], optarg);
         else if (option == 'w')
-            view.writable[0] = optarg;
+            view.writable[view.writable_count++] = optarg;
+        else if (option == 'u')
+            view.unhandled = optarg;
+        else if (option == 'd')
+            reopen_privately(atoi(optarg));
         else if (option == 'p')
             view.pins = atoi(optarg);
         else if (option == 'r')
@@ -215,27 +222,54 @@ int main(int argc, char **argv) {
         else if (option == 'm')
             view.monotonic_time = atoll(optarg);
     }
+}
+
+/* The command holds its own copies, and a pipe must end when the command closes it. */
+static void close_if_inherited(int descriptor, void *unused) {
+    (void)unused;
+    if (descriptor > 2 && !(fcntl(descriptor, F_GETFD) & FD_CLOEXEC))
+        close(descriptor);
+}
+
+/* bento-view OPTIONS -- PROGRAM ARGUMENTS */
+int main(int argc, char **argv) {
+    if (argc < 6) {
+        fputs("This program is a part of bento, which starts it.\n", stderr);
+        return 2;
+    }
     /* The terminal signals the command and bento too, which decide what follows. */
     sigset_t signals, before;
-    sigemptyset(&signals);
-    const int numbers[] = {SIGCHLD, SIGTERM, SIGINT, SIGQUIT, SIGHUP, SIGPIPE, SIGXFSZ};
-    for (size_t i = 0; i < COUNT(numbers); i++)
-        sigaddset(&signals, numbers[i]);
+    sigfillset(&signals);
+    sigdelset(&signals, SIGTSTP);
     sigprocmask(SIG_BLOCK, &signals, &before);
     signal(SIGCHLD, SIG_DFL);
-    prctl(PR_SET_PDEATHSIG, SIGTERM);
     prctl(PR_SET_CHILD_SUBREAPER, 1);
+    mode_t mask = umask(0);
+    read_options(argc, argv);
+    if (view.store_count) {
+        prepare_filter();
+        serve_fifos();
+        /* Before the fork: Landlock lets no process look into one that is less confined. */
+        confine();
+    }
     int channel[2];
     pid_t command = socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, channel) ? -1 : fork();
     if (command < 0)
         refuse("cannot start a process: %s", strerror(errno));
     if (command == 0) {
         umask(mask);
-        become_command(argv + optind, channel[1], &before);
+        if (view.store_count)
+            enter_view(channel[1]);
+        become_command(argv + optind, &before);
     }
-    view.tracer = is_tracer ? command : 0;
+    view.tracer = options.is_tracer ? command : 0;
+    view.repeater = options.requests ? command : 0;
     close(channel[1]);
-    close_inherited();
-    view.listener = pass_descriptor(channel[0], -1);
-    supervise(command, waits_for_all, &signals);
+    each_number("/proc/self/fd", close_if_inherited, NULL);
+    int nothing = open("/dev/null", O_RDWR);
+    dup2(nothing, 0);
+    dup2(nothing, 1);
+    if (view.store_count)
+        view.listener = pass_descriptor(channel[0], -1);
+    supervise(command, &signals);
 }

@@ -3,7 +3,6 @@
 #include <dlfcn.h>
 #include <elf.h>
 #include <linux/futex.h>
-#include <pthread.h>
 #include <sys/auxv.h>
 #include <sys/time.h>
 #include <time.h>
@@ -12,7 +11,7 @@
 
 enum { BILLION = 1000000000, TICK_NANOSECONDS = 100000, MAX_WAITS = 256, BLOCK_WORDS = 512 };
 
-bool is_pinned(enum pin pin) { return view.pins & pin && caller.pid != view.tracer; }
+bool is_pinned(enum pin pin) { return view.pins & pin && caller.tid != view.tracer; }
 
 /* SplitMix64, by Steele, Lea and Flood. */
 static void fill(uint64_t *state, uint64_t *words, size_t count) {
@@ -38,8 +37,9 @@ static long write_randomness(uint64_t address, size_t size) {
 }
 
 long handle_getrandom(void) {
-    return is_pinned(PIN_RANDOM) ? write_randomness(caller.arguments[0], caller.arguments[1])
-                                 : RUN_IN_KERNEL;
+    return is_pinned(PIN_RANDOM)
+               ? write_randomness(caller.call.arguments[0], caller.call.arguments[1])
+               : RUN_IN_KERNEL;
 }
 
 struct stream {
@@ -63,7 +63,6 @@ static void *feed(void *stream) {
 
 int open_pinned_randomness(void) {
     int ends[2];
-    pthread_t thread;
     if (pipe(ends))
         return -1;
     struct stream *stream = resize(NULL, sizeof *stream);
@@ -72,9 +71,7 @@ int open_pinned_randomness(void) {
     /* Full from the start, so that a read is not cut short. */
     for (int room = fcntl(ends[1], F_GETPIPE_SZ); room > 0; room -= 8 * BLOCK_WORDS)
         feed_block(stream);
-    if (pthread_create(&thread, NULL, feed, stream))
-        abandon_pin("random");
-    pthread_detach(thread);
+    start_thread(feed, stream);
     return ends[0];
 }
 
@@ -100,10 +97,10 @@ static void bypass_vdso(uint64_t base) {
 /* Every C library sets its thread pointer before it takes its stack canary from AT_RANDOM. */
 long handle_program_start(void) {
     static pid_t pinned_pids;
-    if (caller.pid == view.tracer || caller.pid != caller.tid)
+    if (caller_pid() == view.tracer || caller_pid() != caller.tid)
         return RUN_IN_KERNEL;
     char path[32];
-    snprintf(path, sizeof path, "/proc/%d/auxv", caller.pid);
+    snprintf(path, sizeof path, "/proc/%d/auxv", caller_pid());
     int file = open(path, O_RDONLY);
     for (Elf64_auxv_t entry; read(file, &entry, sizeof entry) == sizeof entry;) {
         if (entry.a_type == AT_RANDOM && is_pinned(PIN_RANDOM))
@@ -112,7 +109,7 @@ long handle_program_start(void) {
             bypass_vdso(entry.a_un.a_val);
     }
     close(file);
-    struct process *process = record_process(caller.pid);
+    struct process *process = record_process(caller_pid());
     if (!process->pinned_pid)
         process->pinned_pid = FIRST_PINNED_PID + pinned_pids++;
     return RUN_IN_KERNEL;
@@ -120,12 +117,12 @@ long handle_program_start(void) {
 
 /* A forked child keeps its real id, which its parent knows it by. */
 long handle_getpid(void) {
-    const struct process *process = find_process(caller.pid);
+    const struct process *process = find_process(caller_pid());
     return process && process->pinned_pid ? process->pinned_pid : RUN_IN_KERNEL;
 }
 
 long handle_use_of_pid(void) {
-    if (caller.number == SYS_fcntl && caller.arguments[1] != F_SETOWN)
+    if (caller.call.number == SYS_fcntl && caller.call.arguments[1] != F_SETOWN)
         return RUN_IN_KERNEL;
     abandon_pin("pid");
 }
@@ -156,8 +153,9 @@ static void settle_waits(void) {
 }
 
 long handle_clock(void) {
-    const uint64_t *arguments = caller.arguments;
-    clockid_t clock = caller.number == SYS_clock_gettime ? (clockid_t)arguments[0] : CLOCK_REALTIME;
+    const uint64_t *arguments = caller.call.arguments;
+    clockid_t clock =
+        caller.call.number == SYS_clock_gettime ? (clockid_t)arguments[0] : CLOCK_REALTIME;
     if (!is_pinned(PIN_TIME) || clock < 0 || clock > CLOCK_TAI)
         return RUN_IN_KERNEL;
     settle_waits();
@@ -169,9 +167,9 @@ long handle_clock(void) {
         now += view.monotonic_time;
     struct timespec fine = {now / BILLION, now % BILLION};
     struct timeval coarse = {fine.tv_sec, fine.tv_nsec / 1000};
-    if (caller.number == SYS_clock_gettime)
+    if (caller.call.number == SYS_clock_gettime)
         return write_memory(arguments[1], &fine, sizeof fine);
-    if (caller.number == SYS_time)
+    if (caller.call.number == SYS_time)
         return arguments[0] && write_memory(arguments[0], &fine.tv_sec, sizeof fine.tv_sec)
                    ? -EFAULT
                    : fine.tv_sec;
@@ -191,7 +189,7 @@ static int64_t read_duration(uint64_t address, int64_t unit) {
 /* A deadline is by the pinned clock, but the kernel would hold it against the real one. */
 static int64_t duration_of_wait(const uint64_t *arguments) {
     int operation = arguments[1] & FUTEX_CMD_MASK;
-    switch (caller.number) {
+    switch (caller.call.number) {
     case SYS_nanosleep:
         return read_duration(arguments[0], 1);
     case SYS_clock_nanosleep:
@@ -203,21 +201,14 @@ static int64_t duration_of_wait(const uint64_t *arguments) {
             operation == FUTEX_WAIT_REQUEUE_PI)
             abandon_pin("time");
         return operation == FUTEX_WAIT ? read_duration(arguments[3], 1) : 0;
-    case SYS_poll:
-        return (int)arguments[2] * 1000000L;
-    case SYS_epoll_wait:
-    case SYS_epoll_pwait:
-        return (int)arguments[3] * 1000000L;
-    case SYS_epoll_pwait2:
-        return read_duration(arguments[3], 1);
-    case SYS_ppoll:
-        return read_duration(arguments[2], 1);
     }
-    return read_duration(arguments[4], caller.number == SYS_select ? 1000 : 1);
+    if (HAS_ARGUMENT(MILLISECONDS))
+        return (int)ARGUMENT(MILLISECONDS) * 1000000L;
+    return read_duration(ARGUMENT(TIMEOUT), caller.call.number == SYS_select ? 1000 : 1);
 }
 
 long handle_wait(void) {
-    int64_t duration = is_pinned(PIN_TIME) ? duration_of_wait(caller.arguments) : 0;
+    int64_t duration = is_pinned(PIN_TIME) ? duration_of_wait(caller.call.arguments) : 0;
     if (!duration)
         return RUN_IN_KERNEL;
     settle_waits();

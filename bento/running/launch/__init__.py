@@ -2,6 +2,7 @@
 
 from bento.running.launch.description import Launch, Pins, Server
 from bento.running.launch.process import Ending, PinNoticedError, Process, Tracer, processes_holding
+from bento.running.launch.repeating import Repeater
 from bento.running.launch.serving import ServingError, run, start
 from bento.running.launch.swapping import command_for, is_library, swapped
 from bento.running.launch.view import View
@@ -12,6 +13,7 @@ __all__ = [
     "PinNoticedError",
     "Pins",
     "Process",
+    "Repeater",
     "Server",
     "ServingError",
     "Tracer",

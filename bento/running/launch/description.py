@@ -55,6 +55,7 @@ class Launch:
     stdout: Stream = None
     stderr: Stream = None
     timeout: float | None = None
+    idle_timeout: float | None = None  # for how long it may neither end nor use the CPU
     grace: float = 5.0  # seconds from the stop signal to SIGKILL
     server: Server | None = None
     view: View | None = None

@@ -11,11 +11,23 @@ from pathlib import Path
 from bento.running.events import Outcome
 from bento.running.launch.description import Launch
 from bento.running.launch.process import Ending, Process, Tracer
+from bento.running.syscalls import syscalls
 from bento.support.errors import BentoError
 
 _READY_SECONDS = 60
-# A server that shows no listening socket by then may well be reached in some other way.
+# A server that has no socket by then, but waits for input, is reached in some other way.
 _LISTENING_SECONDS = 5
+_INPUT_CALLS = {"read", "readv", "open", "openat", "pause", "rt_sigsuspend", "rt_sigtimedwait"}
+_INPUT_CALLS |= {
+    "recvfrom",
+    "recvmsg",
+    "recvmmsg",
+    "msgrcv",
+    "semop",
+    "semtimedop",
+    "mq_timedreceive",
+}
+_SLEEPING_CALLS = {"nanosleep", "clock_nanosleep", "restart_syscall"}
 _TCP_LISTEN, _ACCEPTS_CONNECTIONS = "0A", 0x10000
 
 
@@ -79,20 +91,25 @@ class Serving:
         assert self._launch.server is not None
         command, pause = self._launch.server.ready, 0.002
         quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-        while left := self._time_left(_READY_SECONDS):
+        patience = self._launch.timeout or max(_READY_SECONDS, self._launch.idle_timeout or 0)
+        while left := self._time_left(patience):
             if command is None:
-                is_late = time.monotonic() - self._started > _LISTENING_SECONDS
-                if is_late or _listens(self._server.pids()):
+                is_late = time.monotonic() - self._started > min(_LISTENING_SECONDS, patience / 2)
+                pids = self._server.pids()
+                if _listens(pids) or (is_late and _awaits_input(pids)):
                     return
             elif not Process(self._shell(command, timeout=left, **quiet)).wait().status:
                 return
             if self._server.has_ended(pause) or self._is_cancelled:
                 raise ServingError("the server ended before it was ready", "server")
             pause = min(pause * 1.3, 0.2)
-        cause = f": --ready {command!r} never succeeded" if command else ""
-        waited = self._launch.timeout or _READY_SECONDS
+        cause = (
+            f"--ready {command!r} never succeeded"
+            if command
+            else "it listens on no socket; if it needs none, say with --ready when it is ready"
+        )
         raise ServingError(
-            f"the server was not ready after {waited:g} s{cause}", "server", timed_out=True
+            f"the server was not ready after {patience:g} s: {cause}", "server", timed_out=True
         )
 
     def _run_client(self) -> float:
@@ -102,6 +119,8 @@ class Serving:
         self._client = Process(
             self._shell(launch.server.client, timeout=self._time_left(None), **streams)
         )
+        if self._is_cancelled:
+            self._client.kill()
         ending = self._client.wait()
         if ending.timed_out:
             raise ServingError(
@@ -121,13 +140,28 @@ def run(launch: Launch) -> Ending:
     return start(launch).wait()
 
 
-def _listens(pids: list[int]) -> bool:
+def _awaits_input(pids: list[int]) -> bool:
+    """A FIFO or a UDP port is open, or a thread waits for input while none runs or sleeps."""
+    calls, has_channel = set(), False
+    for pid in pids:
+        with suppress(OSError):
+            for thread in Path(f"/proc/{pid}/task").iterdir():
+                number = (thread / "syscall").read_text().split()[0]
+                call = syscalls().get(int(number)) if number.isdigit() else None
+                calls.add(call.name if call else "running")
+            for entry in Path(f"/proc/{pid}/fd").iterdir():
+                has_channel |= entry.is_fifo() and os.readlink(entry).startswith("/")
+    is_blocked = bool(calls & _INPUT_CALLS) and not calls & {*_SLEEPING_CALLS, "running"}
+    return has_channel or is_blocked or _listens(pids, ("udp", "udp6"))
+
+
+def _listens(pids: list[int], tables: tuple[str, ...] = ("tcp", "tcp6", "unix")) -> bool:
     sockets = set()
     for pid in pids:
         with suppress(OSError):
             sockets |= {os.readlink(entry) for entry in Path(f"/proc/{pid}/fd").iterdir()}
     listening = []
-    for table in ("tcp", "tcp6", "unix") if any(s.startswith("socket:") for s in sockets) else ():
+    for table in tables if any(s.startswith("socket:") for s in sockets) else ():
         with suppress(OSError):
             rows = [
                 line.split()
@@ -140,5 +174,5 @@ def _listens(pids: list[int]) -> bool:
                     if len(row) > 6 and int(row[3], 16) & _ACCEPTS_CONNECTIONS
                 ]
             else:
-                listening += [row[9] for row in rows if row[3] == _TCP_LISTEN]
+                listening += [row[9] for row in rows if row[3] == _TCP_LISTEN or "udp" in table]
     return any(f"socket:[{inode}]" in sockets for inode in listening)

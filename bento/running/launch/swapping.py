@@ -3,16 +3,16 @@
 import os
 import stat
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TypeVar
 
 from bento.binary.elf import Image, abi, load_image
 from bento.running.launch.description import Launch
 from bento.support.errors import BentoError
 from bento.support.files import StrPath
+from bento.support.scratch import scratch_folder
 
 AnyLaunch = TypeVar("AnyLaunch", bound=Launch)
 
@@ -37,7 +37,8 @@ def command_for(binary: StrPath, arguments: Sequence[StrPath]) -> list[str]:
 def swapped(launch: AnyLaunch, builds: Mapping[Path, StrPath]) -> Iterator[AnyLaunch]:
     """In a view, each build also answers to its original's path, as for dlopen and $ORIGIN."""
     environment = dict(os.environ if launch.env is None else launch.env)
-    with TemporaryDirectory(prefix="bento-builds-") as folder:
+    with ExitStack() as cleanup:
+        folder = ""
         for original, build in builds.items():
             image, usual, path = (
                 load_image(original),
@@ -55,6 +56,7 @@ def swapped(launch: AnyLaunch, builds: Mapping[Path, StrPath]) -> Iterator[AnyLa
                 )
                 launch = replace(launch, executable=path) if is_command else launch
                 continue
+            folder = folder or str(cleanup.enter_context(scratch_folder()))
             if set(folder) & set(" :"):
                 raise BentoError("LD_PRELOAD cannot hold a space or a colon: choose another TMPDIR")
             name = os.path.basename(next(iter(image.dynamic_strings(abi.DT_SONAME)), ""))

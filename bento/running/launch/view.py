@@ -7,13 +7,11 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import TracebackType
 
+from bento.running.launch.mounts import homes_for_copies
 from bento.support.errors import BentoError
 from bento.support.files import StrPath
-from bento.support.scratch import remove_tree, scratch_folder
+from bento.support.scratch import remove_tree, require_room, scratch_folder
 from bento.support.sparse import copy_file
-
-_PARTS = ("files", "hidden", "links")
-_REPORT_SIZE = 8192
 
 
 class View:
@@ -22,11 +20,43 @@ class View:
     def __init__(self, parent: StrPath | None = None, writable: Sequence[StrPath] = ()) -> None:
         """`writable` are folders of bento's own, which a command changes in place."""
         self._cleanup = ExitStack()
-        self.folder = self._cleanup.enter_context(scratch_folder(parent))
         self.writable = [os.path.realpath(folder) for folder in writable]
         self.builds: dict[str, str] = {}  # the file that stands at each swapped path
-        self._files = f"{self.folder}/files"
-        self._prepare()
+        try:
+            self.folder = self._add_store(parent, "hidden")
+            homes = homes_for_copies(self.folder)
+            stores = {home: self._add_store(home) for home in set(homes.values()) if home}
+        except BaseException:
+            self.close()
+            raise
+        self._stores = [self.folder, *stores.values()]
+        # By mount point, outermost first.
+        self._store_of = {"": self.folder} | {
+            point: stores[home] if home else self.folder for point, home in homes.items()
+        }
+
+    def _add_store(self, parent: StrPath | None, *more_parts: str) -> Path:
+        folder = self._cleanup.enter_context(scratch_folder(parent))
+        for part in ("files", "links", *more_parts):
+            try:
+                (folder / part).mkdir()
+            except OSError as error:
+                raise BentoError(f"cannot write to {folder.parent}: {error.strerror}") from error
+        return folder
+
+    def _private(self, usual: str) -> str:
+        point = next(
+            each for each in reversed(self._store_of) if f"{usual}/".startswith(f"{each}/")
+        )
+        return f"{self._store_of[point]}/files{usual}"
+
+    def supervisor_options(self) -> list[str]:
+        stores = (word for point, store in self._store_of.items() for word in (f"-s{store}", point))
+        return [*stores, *(f"-w{folder}" for folder in self.writable)]
+
+    def require_room(self) -> None:
+        for store in self._stores:
+            require_room(store)
 
     def __enter__(self) -> "View":
         return self
@@ -45,7 +75,7 @@ class View:
 
     def private_path(self, path: StrPath) -> Path:
         """Where the view's own entry for a path lies. The command finds a file put there."""
-        private = Path(self._files + _absolute(path))
+        private = Path(self._private(_absolute(path)))
         private.parent.mkdir(parents=True, exist_ok=True)
         return private
 
@@ -73,15 +103,18 @@ class View:
     def current(self, path: StrPath) -> Path | None:
         """The real file that the command would now find at a path."""
         usual = _absolute(path)
-        if os.path.lexists(self._files + usual):
-            return Path(self._files + usual)
+        if os.path.lexists(private := self._private(usual)):
+            return Path(private)
         marker = Path(f"{self.folder}/hidden{usual}")
         is_hidden = any(part.is_file() for part in (marker, *marker.parents))
         return Path(usual) if os.path.lexists(usual) and not is_hidden else None
 
     def written(self) -> dict[str, Path]:
         """The view's own regular files by their usual paths, without the swapped builds."""
-        paths = (Path(folder, name) for folder, _, names in os.walk(self._files) for name in names)
+        trees = (os.walk(store / "files") for store in self._stores)
+        paths = (
+            Path(folder, name) for tree in trees for folder, _, names in tree for name in names
+        )
         files = {self.usual_path(str(path)): path for path in paths if not path.is_symlink()}
         return {
             usual: files[usual]
@@ -91,38 +124,25 @@ class View:
 
     def usual_path(self, real: str) -> str:
         """A path from /proc, as the command knows it."""
-        return real.removeprefix(self._files) if real.startswith(self._files + "/") else real
+        for store in self._stores:
+            if real.startswith(f"{store}/files/"):
+                return real.removeprefix(f"{store}/files")
+        return real
 
     def clear(self, keep: frozenset[str] = frozenset()) -> None:
         """Forget all that commands did, but the swapped builds and the files at these paths."""
-        kept = {self._files + path for path in (*keep, *self.builds)}
-        _empty(self._files, kept, {str(folder) for path in kept for folder in Path(path).parents})
-        for part in _PARTS[1:]:
-            _empty(f"{self.folder}/{part}", set(), set())
+        kept = set(map(self._private, (*keep, *self.builds)))
+        above_kept = {path[:at] for path in kept for at, mark in enumerate(path) if mark == "/"}
+        for store in self._stores:
+            _empty(f"{store}/files", kept, above_kept)
+            _empty(f"{store}/links", set(), set())
+        _empty(f"{self.folder}/hidden", set(), set())
         # A command may have moved a build away, and then it must be placed again.
         self.builds = {
             usual: build
             for usual, build in self.builds.items()
-            if os.path.exists(self._files + usual)
+            if os.path.exists(self._private(usual))
         }
-
-    def take_report(self) -> tuple[str, str]:
-        """Why a command was stopped, as a kind and a text; both are empty if none was."""
-        with open(self.folder / "stopped", "r+b", buffering=0) as file:
-            report = os.fsdecode(file.read().partition(b"\0")[0])
-            if report:
-                os.pwrite(file.fileno(), b"\0", 0)
-        kind, _, text = report.partition(" ")
-        return kind, text
-
-    def _prepare(self) -> None:
-        try:
-            for part in _PARTS:
-                (self.folder / part).mkdir()
-            (self.folder / "stopped").write_bytes(bytes(_REPORT_SIZE))
-        except OSError as error:
-            self.close()
-            raise BentoError(f"cannot write to {self.folder.parent}: {error.strerror}") from error
 
 
 def _absolute(path: StrPath) -> str:
@@ -135,6 +155,8 @@ def _empty(folder: str, kept: set[str], above_kept: set[str]) -> None:
     for entry in list(os.scandir(folder)):
         is_folder = entry.is_dir(follow_symlinks=False)
         if is_folder and entry.path in above_kept:
+            if entry.stat().st_mode & 0o700 != 0o700:
+                os.chmod(entry.path, 0o755)
             _empty(entry.path, kept, above_kept)
         elif is_folder:
             remove_tree(Path(entry.path))

@@ -31,6 +31,15 @@ COMMANDS = [
     "minimize",
     "window",
 ]
+_ENDING_SIGNALS = [
+    signal.SIGTERM,
+    signal.SIGHUP,
+    signal.SIGQUIT,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+    signal.SIGALRM,
+    signal.SIGXCPU,
+]
 
 
 class _LazyGroup(click.Group):
@@ -57,6 +66,9 @@ def cli() -> None:
 
 def _terminate(number: int, _frame: FrameType | None) -> NoReturn:
     # An exception, unlike the default action, lets temporary files and children be cleaned up.
+    # A closing terminal sends a second signal, which must not cut that short.
+    for each in _ENDING_SIGNALS:
+        signal.signal(each, lambda *_: None)
     sys.exit(128 + number)
 
 
@@ -66,7 +78,9 @@ def _fail(message: str) -> NoReturn:
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, _terminate)
+    for number in _ENDING_SIGNALS:
+        if number == signal.SIGTERM or signal.getsignal(number) == signal.SIG_DFL:  # as nohup asks
+            signal.signal(number, _terminate)
     try:
         sys.exit(cli.main(prog_name="bento", standalone_mode=False))
     except click.ClickException as error:
