@@ -103,7 +103,9 @@ def test_a_pool_that_another_process_has_locked_is_refused(builds, pool, lock):
 def test_a_write_that_cannot_be_kept_private_is_never_made(builds, pool):
     if tools.run(builds[0], "ring", "pool", status=None).returncode:
         pytest.skip("this kernel has no io_uring")
-    assert "io_uring" in tools.bento("verify", *builds, "--", "ring", "pool", status=2).stderr
+    with View() as view:
+        assert run(Launch([builds[0], "ring", "pool"], view=view)).status == 5
+        assert view.withheld() == ["io_uring_setup"]
     assert pool.read_bytes()[0] == 1
 
 
