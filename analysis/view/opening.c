@@ -133,7 +133,8 @@ static int check_kind(const struct place *place, int flags) {
         return -ENOTDIR;
     if (writes && !place->is_nameless && (S_ISBLK(mode) || S_ISCHR(mode)) &&
         !is_harmless(&place->status))
-        refuse("%s is a device, which bento cannot copy: use a pool in a file", place->path);
+        refuse("%s is a device, which bento cannot copy: use a pool in a file, or tune --in-place",
+               place->path);
     return S_ISLNK(mode) && !(flags & O_PATH) ? -ELOOP : 0;
 }
 

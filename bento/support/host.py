@@ -1,5 +1,6 @@
 """What the kernel says about this machine."""
 
+import ctypes
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +26,12 @@ def read_host(path: Path = Path("/proc/cpuinfo")) -> Host:
         fields.get(key, "unknown") for key in ("vendor_id", "model name", "cpu family", "model")
     )
     return Host(vendor, model, flags, f"{model} (family {family}, model {number})")
+
+
+def landlock_version() -> int:
+    """Zero if the kernel lacks Landlock, or has it turned off."""
+    create_ruleset, ask_version = 444, 1
+    return max(int(ctypes.CDLL(None).syscall(create_ruleset, None, 0, ask_version)), 0)
 
 
 def persistence_domains(devices: Path = Path("/sys/bus/nd/devices")) -> dict[str, str]:

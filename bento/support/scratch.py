@@ -17,8 +17,8 @@ from bento.support.files import StrPath, identity
 
 MEMORY_FOLDER = "/dev/shm"
 # analysis/view/folders.c leaves these out of a command's listings.
-_PREFIX = "bento-scratch-"
-_NAME = re.compile(_PREFIX + "[0-9a-f]{12}")
+SCRATCH_PREFIX = "bento-scratch-"
+_NAME = re.compile(SCRATCH_PREFIX + "[0-9a-f]{12}")
 _OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _LEAST_ROOM = 1 << 20
 
@@ -61,7 +61,7 @@ def free_bytes(folder: StrPath) -> int:
 def require_room(folder: Path) -> None:
     """Call this after a failure that a full disk would explain."""
     if free_bytes(folder) < _LEAST_ROOM:
-        home = str(folder).partition(f"/{_PREFIX}")[0]
+        home = str(folder).partition(f"/{SCRATCH_PREFIX}")[0]
         raise BentoError(
             f"no space is left in {home}, which holds bento's temporary files: "
             "make room there, or set TMPDIR to a folder with room"
@@ -83,7 +83,7 @@ def remove_tree(folder: Path) -> None:
 def _make_locked(parent: str) -> tuple[Path, int]:
     """Another run may take the folder for abandoned until it is locked."""
     while True:
-        folder = Path(parent, _PREFIX + secrets.token_hex(6))
+        folder = Path(parent, SCRATCH_PREFIX + secrets.token_hex(6))
         folder.mkdir(0o700)
         with suppress(FileNotFoundError):
             lock = os.open(folder, _OPEN_FOLDER)

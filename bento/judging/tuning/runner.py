@@ -12,16 +12,19 @@ from typing import IO
 
 from bento.judging.tuning.contest import Observation
 from bento.running.events import Outcome
-from bento.running.launch import Launch, ServingError, run, swapped
+from bento.running.launch import Launch, ServingError, View, run, swapped
 from bento.support.errors import BentoError
 
 # A run has hung when it takes this much longer than the first one did.
 _PATIENCE_FACTOR, _PATIENCE_SECONDS = 50, 30
 _MESSAGE_BYTES = 300
 
+# Opening a file for writing copies it into the view.
+_COPY_IN = 'while IFS= read -r path; do [ ! -f "$path" ] || true >> "$path"; done'
+
 
 class Runner:
-    """Runs have no private view, which would slow the system calls that are being timed."""
+    """If the launch has a view, every run starts from the user's files."""
 
     def __init__(
         self, launch: Launch, binary: Path, prepare: Sequence[str], stdin: Path | None
@@ -29,12 +32,19 @@ class Runner:
         self._launch, self._binary, self._prepare = launch, binary, prepare
         self._stdin = stdin or Path(os.devnull)
         self._patience: float | None = None
+        self._changed_files: set[str] = set()  # learnt in the warm-up
 
     def run(self, build: Path) -> Observation:
+        view = self._launch.view
+        if view:
+            self._changed_files |= view.replaced()
+            view.clear()
         if self._prepare and (
-            failure := _observe(Launch(self._prepare, stdin=subprocess.DEVNULL)).failure
+            failure := _observe(Launch(self._prepare, stdin=subprocess.DEVNULL, view=view)).failure
         ):
             raise BentoError(f"{shlex.join(self._prepare)} {failure}")
+        if view:
+            _copy_in(view, self._changed_files)
         with (
             self._stdin.open("rb") as stdin,
             swapped(self._launch, {self._binary: build}) as launch,
@@ -42,6 +52,17 @@ class Runner:
             seen = _observe(replace(launch, stdin=stdin, timeout=self._patience))
         self._patience = self._patience or _PATIENCE_FACTOR * seen.seconds + _PATIENCE_SECONDS
         return seen
+
+
+def _copy_in(view: View, paths: set[str]) -> None:
+    """Before the clock starts, and all the way to the disk, so that no timed sync pays for it."""
+    with tempfile.TemporaryFile() as names:
+        names.writelines(os.fsencode(path) + b"\n" for path in paths if "\n" not in path)
+        names.seek(0)
+        run(Launch(["/bin/sh", "-c", _COPY_IN], stdin=names, stderr=subprocess.DEVNULL, view=view))
+    for copy in view.written().values():
+        with copy.open("rb") as file:
+            os.fsync(file.fileno())
 
 
 def _observe(launch: Launch) -> Observation:

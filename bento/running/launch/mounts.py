@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from bento.support.scratch import MEMORY_FOLDER, free_bytes
+from bento.support.scratch import MEMORY_FOLDER, SCRATCH_PREFIX, free_bytes
 
 MOUNT_TABLE = Path("/proc/self/mountinfo")
 # A container's small /dev/shm has no room for several copies of a pool.
@@ -49,9 +49,9 @@ def _home_on(mount: _Mount, usual: Path) -> str | None:
         return MEMORY_FOLDER if is_usable and os.stat(MEMORY_FOLDER).st_dev != own else None
     top = Path(mount.point)
     for folder in chain([top, Path.cwd()], top.glob("*/"), top.glob("*/*/")):
-        if os.access(folder, os.W_OK | os.X_OK) and folder.is_dir():  # noqa: SIM102
-            if folder.stat().st_dev == device and "bento-scratch-" not in str(folder):
-                return str(folder)
+        is_usable = os.access(folder, os.W_OK | os.X_OK) and SCRATCH_PREFIX not in str(folder)
+        if is_usable and folder.is_dir() and folder.stat().st_dev == device:
+            return str(folder)
     return None
 
 

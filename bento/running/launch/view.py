@@ -122,6 +122,17 @@ class View:
             if files[usual].is_file() and os.access(files[usual], os.R_OK)
         }
 
+    def replaced(self) -> set[str]:
+        """The user's regular files that commands have changed, moved or removed."""
+        hidden = f"{self.folder}/hidden"
+        marks = [os.path.join(top, name) for top, _, names in os.walk(hidden) for name in names]
+        paths = {*self.written(), *(mark.removeprefix(hidden) for mark in marks)}
+        trees = [os.walk(path) for path in paths if not os.path.islink(path)]
+        paths |= {
+            os.path.join(top, name) for tree in trees for top, _, names in tree for name in names
+        }
+        return {path for path in paths if os.path.isfile(path) and not os.path.islink(path)}
+
     def usual_path(self, real: str) -> str:
         """A path from /proc, as the command knows it."""
         for store in self._stores:

@@ -35,6 +35,7 @@ def command(measure: bool, pool: str | None, as_json: bool) -> int:
     if not diagnosis.instructions["clwb"]:
         click.echo("  This CPU lacks clwb: a patched file runs its original code here.")
     click.echo(printable(f"Persistence domain: {_domain(diagnosis.persistence_domains)}"))
+    click.echo(f"Private view: {_guard(diagnosis.landlock)}")
     click.echo("Optional tools")
     for name, path in diagnosis.tools.items():
         click.echo(printable(f"  {name:<16} {path or f'not found; needed for {_USES[name]}'}"))
@@ -56,6 +57,14 @@ def _print_measurement(measurement: Measurement) -> None:
     if not measurement.rewrites:
         click.echo("  Every rewrite needs clwb, so none could be timed.")
     click.echo(printable(f"Stored in {measurement_path()}, for --cpu host."))
+
+
+def _guard(landlock: int) -> str:
+    """The versions are those of analysis/view/confine.c."""
+    if landlock < 2:
+        return "this kernel has no usable Landlock, so only bento's own checks guard your files"
+    but = ", except against truncation, which takes Linux 6.2" if landlock == 2 else ""
+    return f"the kernel guards your files with Landlock{but}"
 
 
 def _domain(regions: dict[str, str]) -> str:

@@ -21,6 +21,9 @@ from bento.surface.commands.tune import DEFAULT_ROUNDS, TuneResult, tune
 @click.option("--rounds", default=DEFAULT_ROUNDS, show_default=True, help="Runs of each build.")
 @click.option("--prepare", metavar="COMMAND", help="Run this, untimed, before every run.")
 @click.option("--stdin", metavar="FILE", help="Give every run this as its standard input.")
+@click.option(
+    "--in-place", is_flag=True, help="Run on the real files, as for device-dax or a huge pool."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 @server_options
 def command(
@@ -33,12 +36,13 @@ def command(
     rounds: int,
     prepare: str | None,
     stdin: str | None,
+    in_place: bool,
     as_json: bool,
 ) -> None:
     """Time the original and the sound ways to patch it, and keep the fastest.
 
-    The program runs many times, so give it a scratch pool. For a library, ARGS is a whole
-    command that uses it.
+    The program runs many times, each on a private copy of the files that it writes. For a
+    library, ARGS is a whole command that uses it.
     """
     with progress("Timing") as update:
         result = tune(
@@ -51,6 +55,7 @@ def command(
             prepare=prepare,
             stdin=stdin,
             server=server,
+            in_place=in_place,
             progress=update,
         )
     if result.candidates and not result.outputs_compared:

@@ -15,7 +15,7 @@ from bento.rewriting.device.stopwatch import stopwatch
 from bento.rewriting.rules.cpu import cpu_named
 from bento.support.errors import BentoError
 from bento.support.files import StrPath, shipped
-from bento.support.host import persistence_domains, read_host
+from bento.support.host import landlock_version, persistence_domains, read_host
 from bento.support.version import __version__
 
 SCHEMA = 1
@@ -35,6 +35,7 @@ class Diagnosis:
     measurement: Measurement | None
     warnings: list[str]
     persistence_domains: dict[str, str]  # by PM region
+    landlock: int  # the kernel's version of it, or zero
 
     def to_json(self) -> dict[str, Any]:
         measurement = self.measurement and self.measurement.to_json()
@@ -79,4 +80,5 @@ def doctor(
         measurement,
         warnings,
         persistence_domains(),
+        landlock_version(),
     )

@@ -4,9 +4,8 @@ import hashlib
 import os
 import shlex
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -15,7 +14,7 @@ from typing import Any
 from bento.binary.elf import load_image
 from bento.judging.tuning.contest import ORIGINAL, Contest, Standing, Verdict
 from bento.judging.tuning.runner import Runner
-from bento.running.launch import Launch, Server, command_for, is_library
+from bento.running.launch import Launch, Server, View, command_for, is_library
 from bento.support.assumptions import (
     LINE_ORDER,
     SINGLE_THREADED,
@@ -23,7 +22,8 @@ from bento.support.assumptions import (
     parse_assumptions,
 )
 from bento.support.errors import BentoError
-from bento.support.files import StrPath, atomic_output
+from bento.support.files import StrPath, atomic_output, draft_in
+from bento.support.scratch import scratch_folder
 from bento.support.timing import FEWEST_ROUNDS, Estimate
 from bento.surface.commands.patch import patch
 
@@ -59,9 +59,13 @@ def tune(
     prepare: str | None = None,
     stdin: StrPath | None = None,
     server: Server | None = None,
+    in_place: bool = False,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> TuneResult:
-    """For a library, `arguments` is a whole command that uses it."""
+    """For a library, `arguments` is a whole command that uses it.
+
+    The runs write to private copies of the user's files, or with `in_place`, to those themselves.
+    """
     binary, output = Path(binary), Path(output or f"{binary}.bento")
     if rounds < FEWEST_ROUNDS:
         raise BentoError(f"at least {FEWEST_ROUNDS} rounds are needed to tell a gain from noise")
@@ -70,13 +74,19 @@ def tune(
         raise BentoError(f"{binary} is a library: give a command that uses it after --")
     if stdin and not Path(stdin).is_file():
         raise BentoError(f"{stdin} is not a regular file, which every run could read afresh")
-    launch = Launch(command_for(binary, arguments), server=server)
-    runner = Runner(launch, binary, _split(prepare), Path(stdin) if stdin else None)
+    command, preparation = command_for(binary, arguments), _split(prepare)
 
     with ExitStack() as scratch:
         draft = scratch.enter_context(atomic_output(output))
+        view = None if in_place else scratch.enter_context(View())
+        launch = Launch(command, server=server, view=view)
+        runner = Runner(launch, binary, preparation, Path(stdin) if stdin else None)
+        # With no view, $ORIGIN and /proc/self/exe lead to the binary's other files only from there.
+        folder = binary.resolve().parent
+        if view or not os.access(folder, os.W_OK):
+            folder = scratch.enter_context(scratch_folder())
         builds = _distinct_builds(
-            binary, assume, force, lambda: scratch.enter_context(_file_beside(binary))
+            binary, assume, force, lambda: scratch.enter_context(draft_in(folder))
         )
         verdict = Verdict(ORIGINAL, [], None, outputs_compared=False)
         if len(builds) > 1:
@@ -104,20 +114,6 @@ def _candidates(assume: Sequence[str]) -> Iterator[tuple[str, str, Sequence[str]
         yield "overlap", "intel", assumed
     if one_thread:
         yield "paper", "intel", names_of(one_thread)
-
-
-@contextmanager
-def _file_beside(binary: Path) -> Iterator[Path]:
-    """If possible, since $ORIGIN and /proc/self/exe must lead to the binary's other files."""
-    folder = binary.resolve().parent
-    descriptor, name = tempfile.mkstemp(
-        prefix=".bento-", dir=folder if os.access(folder, os.W_OK) else None
-    )
-    os.close(descriptor)
-    try:
-        yield Path(name)
-    finally:
-        Path(name).unlink(missing_ok=True)
 
 
 def _distinct_builds(

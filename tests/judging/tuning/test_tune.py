@@ -6,6 +6,7 @@ import pytest
 
 import bento
 from bento.binary.elf import load_image, read_record
+from bento.judging.tuning import runner
 from bento.judging.tuning.runner import Runner
 from tests import tools
 
@@ -64,10 +65,30 @@ def test_the_candidates_really_run_and_a_changed_output_is_a_finding(program, tu
 
 
 def test_every_run_is_prepared_and_gets_the_input(program):
-    assert "use --prepare" in tune(program, "--", "create", status=2).stderr
+    assert "use --prepare" in tune(program, "--in-place", "--", "create", status=2).stderr
+    assert (program.parent / "pool").is_dir()
     assert "speed-up" in tune(program, "--prepare", "rmdir pool", "--", "create").stdout
+    assert (program.parent / "pool").is_dir()
     (program.parent / "input").write_text("y")
     tune(program, "--stdin", "input", "--", "read")
+
+
+def test_runs_start_from_the_users_files_which_are_copied_before_the_clock_starts(
+    program, monkeypatch, tmp_path
+):
+    (pool := tmp_path / "data").write_text("mine\n")
+    script = f"test $(wc -l < {pool}) = 1 && echo more >> {pool} && {tmp_path}/client"
+    copied, observe = [], runner._observe
+
+    def noting(launch):
+        copied.append(str(pool) in launch.view.written())
+        return observe(launch)
+
+    monkeypatch.setattr(runner, "_observe", noting)
+    result = bento.tune(tmp_path / "libpersist.so", arguments=["sh", "-c", script], rounds=6)
+    assert not any(each.rejection for each in result.candidates)
+    assert copied == [False] + [True] * (len(copied) - 1)
+    assert pool.read_text() == "mine\n"
 
 
 def test_a_program_without_flushes_is_copied(program):
