@@ -4,6 +4,7 @@ The static proof keeps a classification of its own, so that a mistake here canno
 """
 
 from enum import Enum
+from typing import Any, NamedTuple
 
 import iced_x86 as iced
 from iced_x86 import Mnemonic, OpAccess, OpKind, Register
@@ -60,6 +61,8 @@ CACHED_FORMS: dict[int, int] = {
     )
 }
 _MASKED_STORES = mnemonics("MASKMOV", "VMASKMOV", "VPMASKMOV", "VCOMPRESS", "VPCOMPRESS", "FXSAVE")
+_PACKING_STORES = mnemonics("VCOMPRESS", "VPCOMPRESS")
+_VECTOR_MASKED_STORES = mnemonics("VMASKMOVP", "VPMASKMOV")
 _BIT_STORES = (Mnemonic.BTS, Mnemonic.BTR, Mnemonic.BTC)
 _STRING_STORES = mnemonics("STOS", "MOVS", "INS")
 _SYSTEM_CALLS = (Mnemonic.SYSCALL, Mnemonic.SYSENTER, Mnemonic.INT)
@@ -115,3 +118,24 @@ def writes_unknown_bytes(decoded: iced.Instruction, memory: iced.UsedMemory) -> 
         or reaches_out
         or not iced.MemorySizeExt.size(memory.memory_size)
     )
+
+
+class Mask(NamedTuple):
+    """An opmask, or a vector whose signs select, with a bit for each element of a store."""
+
+    register: Any
+    elements: int
+    element_size: int
+
+
+def mask_of(store: iced.Instruction) -> Mask | None:
+    """None unless each selected element goes to its own place in the operand."""
+    register = store.op1_register if store.mnemonic in _VECTOR_MASKED_STORES else store.op_mask
+    if not register or store.is_vsib or store.mnemonic in _PACKING_STORES:
+        return None
+    size = iced.MemorySizeExt.element_size(store.memory_size)
+    return Mask(register, iced.MemorySizeExt.size(store.memory_size) // size, size)
+
+
+def wraps_at_32_bits(decoded: iced.Instruction) -> bool:
+    return any(iced.RegisterExt.is_gpr32(memory.base) for memory in written_memory(decoded))

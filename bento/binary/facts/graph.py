@@ -5,7 +5,9 @@ ends, and control goes back to the original code.
 """
 
 from collections.abc import Iterable, Iterator
+from copy import copy
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple, Protocol
 
 from bento.binary.facts.semantics import Effect
@@ -140,6 +142,22 @@ class Graph:
         target.predecessors[target.predecessors.index(source)] = node
         node.predecessors, node.successors = [source], [target]
         return node
+
+    def peel(self, nodes: list[Node], ways_in: list[Edge]) -> list[Node]:
+        """Lead edges to `nodes[0]` into a copy of this straight code, which then rejoins."""
+        copies = [copy(node) for node in nodes]
+        for number, node in enumerate(copies, len(self.nodes)):
+            node.number, node.predecessors, node.successors = number, [], []
+        self.nodes += copies
+        for source, target in ways_in:
+            source.successors[source.successors.index(target)] = copies[0]
+            target.predecessors.remove(source)
+            copies[0].predecessors.append(source)
+        for node, following in pairwise(copies):
+            _link(node, following)
+        for following in nodes[-1].successors:
+            _link(copies[-1], following)
+        return copies
 
     def having(self, *effects: Effect) -> list[Node]:
         return [node for node in self.nodes if node.effect in effects]

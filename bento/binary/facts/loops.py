@@ -19,6 +19,10 @@ class SimpleLoop(NamedTuple):
         head = self.nodes[0]
         return [Edge(node, head) for node in head.predecessors if node is not self.nodes[-1]]
 
+    @property
+    def up_to_the_test(self) -> list[Node]:
+        return self.nodes[: self.nodes.index(self.again.source) + 1]
+
     def stride(self, value: Value, values: Numbering) -> int | None:
         """What each round adds to a value that the loop computes, if that is a constant."""
         code = [node for node in self.nodes if node.instruction]

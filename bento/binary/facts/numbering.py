@@ -83,6 +83,12 @@ class Numbering:
     def after(self, node: Node) -> list[Value]:
         return self._states_out[node].registers
 
+    def share(self, node: Node, copy: Node) -> None:
+        """A node's facts hold on every path to it, and so in a copy that takes some of them."""
+        self._states_out[copy] = self._states_out[node]
+        if node in self._states_in:
+            self._states_in[copy] = self._states_in[node]
+
     def address(self, node: Node, place: Memory, registers: list[Value]) -> Value:
         return self._values.address(node, place, registers)
 

@@ -1,6 +1,6 @@
 """Guesses where calls through pointers go. Each guess is tested at run time, so none need hold."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, cached_property
 
 import numpy as np
@@ -30,6 +30,8 @@ class PointerTargets:
         self._calls = calls
         self._helpers = helpers
         self._held_in = cache(self._find_held_in)
+        # For a call's address, helpers that it is known to reach. The planner fills it in.
+        self.expected: Mapping[int, tuple[int, ...]] = {}
 
     def likely(self, function: Function, instruction: Instruction) -> Likely:
         if not self._taken and not self._exported:
@@ -41,6 +43,8 @@ class PointerTargets:
             return Likely((helper,), stub_slot) if helper else Likely()
         if instruction.target is not None:
             return Likely()
+        if expected := [h for h in self.expected.get(instruction.address, ()) if h in self._taken]:
+            return Likely(tuple(expected[:_MAX_TARGETS]))
         if slot is not None and (held := self._held_in(slot)):
             return Likely(held[:_MAX_TARGETS])
         is_close = any(_kinds(function)) or function.start in self._close_callers
@@ -52,6 +56,7 @@ class PointerTargets:
         """The functions that may call a helper through a pointer."""
         yield from self.callers_of_imports(self._exported)
         yield from filter(None, map(self._program.function_at, self._pointer_callers))
+        yield from filter(None, map(self._program.function_at, self.expected))
 
     @cached_property
     def _pointer_callers(self) -> list[int]:

@@ -76,6 +76,9 @@ class Semantics(NamedTuple):
     stack_change: int
     uses_frame: bool  # whether it involves rsp or rbp in any way
     is_plain_store: bool  # it only writes, always, one operand of a fixed size
+    is_masked: bool  # which bytes it writes is decided at run time
+    is_polling: bool  # a loop that has it may be waiting, even if it loads nothing
+    constant_step: int | None  # what it adds to its first operand, unless that is rsp
 
 
 _UNKNOWN = isa.mnemonics(
@@ -86,6 +89,7 @@ _UNKNOWN = isa.mnemonics(
 _BIT_TESTS = frozenset((Mnemonic.BT, Mnemonic.BTC, Mnemonic.BTR, Mnemonic.BTS))
 _EXCHANGES = isa.mnemonics("CMPXCHG", "MUL", "IMUL", "DIV", "IDIV")
 TIMERS = isa.mnemonics("RDTSC", "RDPMC", "RDPRU")
+_POLLING = TIMERS | isa.mnemonics("PAUSE", "RDRAND", "RDSEED", "RDPID", "LSL")
 _FIXED_EFFECTS = {
     **dict.fromkeys(isa.NON_TEMPORAL_STORES, Effect.WEAK_STORE),
     **dict.fromkeys(_UNKNOWN | isa.STREAMING_LOADS, Effect.UNKNOWN),
@@ -171,18 +175,20 @@ def _effect(decoded: iced.Instruction, accesses: tuple[Access, ...]) -> Effect:
 def semantics_of(data: bytes) -> Semantics:
     """A RIP-relative displacement is given from the start of the instruction."""
     decoded = iced.Decoder(64, data).decode()
-    info, mnemonic = INFO.info(decoded), decoded.mnemonic
+    mnemonic = decoded.mnemonic
     # A bit number in a register reaches past the operand, and a string past its first element.
     is_unbounded = decoded.is_string_instruction or (
         mnemonic in _BIT_TESTS and decoded.op1_kind == OpKind.REGISTER
     )
+    is_masked = any(isa.writes_unknown_bytes(decoded, m) for m in isa.written_memory(decoded))
+    info = INFO.info(decoded)
     accesses = tuple(
         Access(
             _place(decoded, m.segment, m.base, m.index, m.scale, m.displacement),
             0 if is_unbounded else iced.MemorySizeExt.size(m.memory_size),
             reads=m.access not in _ONLY_WRITES,
             writes=m.access in isa.WRITES,
-            always_writes=m.access in (OpAccess.WRITE, OpAccess.READ_WRITE),
+            always_writes=m.access in (OpAccess.WRITE, OpAccess.READ_WRITE) and not is_masked,
         )
         for m in info.used_memory()
         if m.access != OpAccess.NO_MEM_ACCESS
@@ -217,7 +223,24 @@ def semantics_of(data: bytes) -> Semantics:
         decoded.stack_pointer_increment,
         uses_frame=any(number in (RSP, RBP) for number, _ in uses),
         is_plain_store=bool(only and only.always_writes and only.size and not only.reads),
+        is_masked=is_masked,
+        is_polling=mnemonic in _POLLING,
+        constant_step=_constant_step(decoded),
     )
+
+
+def address_registers(data: bytes) -> tuple[int, ...]:
+    """Those of an instruction's explicit memory operand."""
+    decoded = iced.Decoder(64, data).decode()
+    parts = (_number(full_register(r)) for r in (decoded.memory_base, decoded.memory_index))
+    return tuple(number for number in parts if number >= 0)
+
+
+def _constant_step(decoded: iced.Instruction) -> int | None:
+    if decoded.mnemonic not in (Mnemonic.ADD, Mnemonic.SUB) or decoded.op1_kind not in IMMEDIATES:
+        return None
+    step = signed(decoded.immediate(1)) * (1 if decoded.mnemonic == Mnemonic.ADD else -1)
+    return None if decoded.op0_register == Register.RSP else step
 
 
 def _move(decoded: iced.Instruction) -> tuple[Move, tuple[Operand, Operand]]:

@@ -32,7 +32,8 @@ class Callees:
         flags = None
         if instruction.flow is ControlFlow.CALL and (self.is_thorough or not ordering.is_settled):
             flags = self._flags_after(address + instruction.distance, ordering.flags & ~EVENTFUL)
-        if flags is None or (ordering.owed and flags & EVENTFUL):
+        # Even a quiet callee may wait, so no flush is put off across one.
+        if flags is None or ordering.owed:
             ordering.settle("a call")
         else:
             if flags & EVENTFUL:

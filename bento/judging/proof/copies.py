@@ -1,14 +1,17 @@
 """The walk over one version of a patched function, with all that only new code may do."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from iced_x86 import ConditionCode, Mnemonic
 
-from bento.judging.proof import sequences
+from bento.judging.proof import pasted, sequences
 from bento.judging.proof.callees import CHANGED_BY_A_CALL, Callees
 from bento.judging.proof.flush_fences import Place
 from bento.judging.proof.instructions import (
     NONE,
+    RET,
     RETURNING,
     RSP,
     SFENCE,
@@ -17,13 +20,22 @@ from bento.judging.proof.instructions import (
     DecodedInstruction,
     Operand,
 )
+from bento.judging.proof.listings import REGISTERS
 from bento.judging.proof.loops import idle_round
 from bento.judging.proof.ordering import HELD, OVERWRITTEN, STREAMING
 from bento.judging.proof.original import Original
 from bento.judging.proof.results import Risk, Unproved
 from bento.judging.proof.scratch import Scratch
-from bento.judging.proof.sequences import R10, R11, Alternative, Sequences
-from bento.judging.proof.values import Base, Value, unknown
+from bento.judging.proof.sequences import (
+    R10,
+    R11,
+    Alternative,
+    GuardedFlush,
+    Sequences,
+    StreamedFlush,
+)
+from bento.judging.proof.state import PathState
+from bento.judging.proof.values import ANYWHERE, Base, Value, unknown
 from bento.judging.proof.walker import Cursor, Event, Walker
 from bento.support.assumptions import FENCES_FOR_FLUSHES, PERSISTENT_CACHES
 
@@ -32,7 +44,7 @@ _CALLS = (ControlFlow.CALL, ControlFlow.INDIRECT_CALL)
 _ROUTINES = {"memcpy": "stream_copy", "memmove": "stream_copy", "memset": "stream_set"}
 _FLUSHING_CALLS = ("pmem_flush", "pmem_persist")
 _MAX_INLINED_DEPTH = 16
-# r11 holds its line in an encoded form, so it is no address of that line.
+# A register holds its line in an encoded form, so this is no address of that line.
 _HOLDING = unknown()
 # What a copying function leaves in the registers that it may change. No program can rely on it.
 _LEFT_OVER: dict[int, Value] = {number: (Base(), 0) for number in CHANGED_BY_A_CALL}
@@ -118,10 +130,17 @@ class CopyWalker(Walker):
             self.change_flags(cursor)
             ordering.barrier(holds_timers)
 
-        def flush(address: Value, *where: int) -> None:
+        def flush(find: Callable[[int, PathState], GuardedFlush | StreamedFlush | None]) -> None:
+            # Its address is read now, since a sequence before it may have borrowed a register.
+            found = find(at, state)
+            if found is None:
+                raise Unproved(Risk.RESULT, "a flush has a borrowed register in its operand")
+            if isinstance(found, StreamedFlush):
+                self._require_streamed_lines(cursor, found.scratch)
             self._require_cpu()
             self.change_flags(cursor)
-            ordering.flush(address, False, *where)
+            where = found.where if isinstance(found, GuardedFlush) else ANYWHERE
+            self._flush(state, found.address, False, where)
 
         if self._new[at].data == sequences.LOCKED_NO_OP:
             cursor.new += len(sequences.LOCKED_NO_OP)
@@ -129,43 +148,68 @@ class CopyWalker(Walker):
         if self._new.image.read(at, len(sequences.TIMER_BARRIER)) == sequences.TIMER_BARRIER:
             cursor.new += len(sequences.TIMER_BARRIER)
             return lambda: fence(holds_timers=True)
-        if self._new[at].data == sequences.HOLD_NOTHING:
-            cursor.new += len(sequences.HOLD_NOTHING)
-            return lambda: self._borrow_r11(cursor)
-        if self._new.image.read(at, len(sequences.RELEASE_LINE)) == sequences.RELEASE_LINE:
-            cursor.new += len(sequences.RELEASE_LINE)
-            return lambda: self._flush_held_line(cursor, None)
-        if held := self._sequences.hold_line(at, state):
-            cursor.new = held[0]
-            return lambda: self._flush_held_line(cursor, held[1])
-        if guarded := self._sequences.guarded_flush(at, state):
-            cursor.new = guarded.end
-            return lambda: flush(guarded.address, guarded.where)
-        if streamed := self._sequences.streamed_flush(at, state):
-            self._require_streamed_lines(cursor, streamed.scratch)
-            cursor.new = streamed.end
-            return lambda: flush(streamed.address)
+        if overwritten := self._sequences.overwritten_register(at):
+            cursor.new += self._new[at].length
+            return lambda: self._borrow(cursor, overwritten[0], holds_line=not overwritten[1])
+        if held := self._sequences.release_line(at) or self._sequences.hold_line(at, state):
+            cursor.new = held.end
+            return lambda: self._flush_held_line(cursor, at)
+        for find in (self._sequences.guarded_flush, self._sequences.streamed_flush):
+            if found := find(at, state):
+                cursor.new = found.end
+                return partial(flush, find)
+        if end := self._sequences.prefetches(at):
+            cursor.new = end
+            return lambda: self.change_flags(cursor)
+        store = cursor.last_instruction
+        if store and (routine := pasted.flushed_element(self._new, at, store)):
+            cursor.new = routine.end
+            return lambda: self._flush_after_store(cursor, routine)
         return None
 
-    def _borrow_r11(self, cursor: Cursor) -> None:
-        if not self._around.scratch.is_r11_dead(cursor.old, cursor.returns, self._around.function):
-            raise Unproved(Risk.RESULT, "the new code changes r11, which may be in use")
-        if HELD in cursor.state.ordering.owed:
-            raise Unproved(Risk.DURABILITY, "a line that r11 holds is never flushed")
-        cursor.state.registers[R11] = _HOLDING
+    def _borrow(self, cursor: Cursor, register: int, *, holds_line: bool = False) -> None:
+        """From here on, the original must overwrite the register before it needs any."""
+        state, name = cursor.state, REGISTERS[register]
+        if self._around.scratch.is_needed_to_unwind(register, self._around.function):
+            raise Unproved(Risk.RESULT, f"the new code changes {name}, which an unwinder may need")
+        if holds_line and HELD in state.ordering.owed:
+            raise Unproved(Risk.DURABILITY, "a line that a register holds is never flushed")
+        if holds_line:
+            state.registers = [(Base(), 0) if v == _HOLDING else v for v in state.registers]
+        state.borrowed |= 1 << register
+        state.registers[register] = _HOLDING if holds_line else (Base(), 0)
 
-    def _flush_held_line(self, cursor: Cursor, following: Value | None) -> None:
+    def _flush_held_line(self, cursor: Cursor, at: int) -> None:
         state = cursor.state
-        if state.registers[R11] != _HOLDING:
-            raise Unproved(Risk.RESULT, "r11 may not hold a line")
+        held = self._sequences.release_line(at) or self._sequences.hold_line(at, state)
+        if held is None or state.registers[held.register] != _HOLDING:
+            raise Unproved(Risk.RESULT, "it flushes through a register that may not hold a line")
         self._require_cpu()
         self.change_flags(cursor)
-        if following is not None:
-            state.ordering.put_off(following)
+        if held.following is not None:
+            self._require_mapped(state, held.following)
+            state.ordering.put_off(held.following)
             return
         state.ordering.flush(HELD, False)
         state.ordering.fresh.pop(HELD, None)
-        state.registers[R11] = Base(), 0
+        state.registers[held.register] = Base(), 0
+
+    def _flush_after_store(self, cursor: Cursor, routine: pasted.Pasted) -> None:
+        """The flushes of a pasted routine only add to the original's, so they pay no debt."""
+        store = cursor.last_instruction
+        if store and cursor.state.borrowed & store.register_use[0]:
+            raise Unproved(Risk.RESULT, "a flush has a borrowed register in its operand")
+        if routine.uses_stack and not self._has_stack(cursor):
+            raise Unproved(Risk.RESULT, "rsp may not point to a stack, to save a register on")
+        if routine.changes is not None:
+            self._borrow(cursor, routine.changes)
+        self.change_flags(cursor)
+        self._trust(routine)
+
+    def _trust(self, routine: pasted.Pasted) -> None:
+        if routine.needs_clwb:
+            self._require_cpu()
+        self._around.trusted.add(routine.name)
 
     def _require_streamed_lines(self, cursor: Cursor, scratch: int | None) -> None:
         state, free = cursor.state, {R10, R11, R11 if scratch is None else scratch}
@@ -175,6 +219,9 @@ class CopyWalker(Walker):
             raise Unproved(Risk.DURABILITY, "a streamed line may have been stored to again")
 
     def _step(self, cursor: Cursor) -> bool:
+        if cursor.state.borrowed and not self._passes_inlined_transfer(cursor):
+            is_leaving = cursor.new not in self._new.within
+            self._use_registers(cursor.state, RET if is_leaving else self._old[cursor.old])
         if cursor.new not in self._new.within and self._old.landing(cursor.new) == cursor.old:
             return self._leave(cursor, cursor.new)
         if PERSISTENT_CACHES in cursor.state.ordering.assume:
@@ -184,6 +231,18 @@ class CopyWalker(Walker):
         if cursor.new in self._special and self._pass_sequence(cursor):
             return cursor.old != RETURNING or cursor.new != RETURNING
         return super()._step(cursor)
+
+    def _passes_inlined_transfer(self, cursor: Cursor) -> bool:
+        """The walk follows these calls and returns, so they need no register but rsp."""
+        flow = self._old[cursor.old].flow
+        if flow is ControlFlow.RETURN:
+            return (
+                bool(cursor.returns) and self._new[cursor.new].data == sequences.POP_RETURN_ADDRESS
+            )
+        end = cursor.old + self._old[cursor.old].length
+        return (
+            flow is ControlFlow.CALL and self._sequences.pushed(cursor.new, self._has_clwb) == end
+        )
 
     def _refuse_deep_flush(self, address: int) -> None:
         for start, name in self._original.deep_flushes.items():
@@ -218,14 +277,15 @@ class CopyWalker(Walker):
         pointer = self._original.pointer(cursor.old)
         if pointer is not None and self._test_target(cursor, pointer):
             return True
+        cursor.last_instruction = None
         if skip := self._sequences.skip(cursor.new):
             self._skip_rounds(cursor, skip)
             return True
         if self._store_and_flush(cursor) or self._store_through_cache(cursor):
             return True
         name, is_call = self._original.imported(cursor.old), self._old[cursor.old].flow in _CALLS
-        if is_call and (found := self._sequences.flushed_copy(cursor.new, name)):
-            return self._copy_and_flush(cursor, name, found)
+        if is_call and (routine := pasted.flushed_copy(self._new, cursor.new, name)):
+            return self._copy_and_flush(cursor, name, routine)
         name = name if self._around.may_stream else ""
         if name and is_call and (found := self._sequences.streaming_copy(cursor.new)):
             self._stream(cursor, name, found)
@@ -236,20 +296,14 @@ class CopyWalker(Walker):
         return True
 
     def _store_and_flush(self, cursor: Cursor) -> bool:
-        old, (before, after) = self._old[cursor.old], sequences.AROUND_STRING_STORE
-        whole = before + old.data + after
-        if (
-            not old.decoded.is_string_instruction
-            or self._new.image.read(cursor.new, len(whole)) != whole
-        ):
+        old = self._old[cursor.old]
+        routine = pasted.flushed_string(self._new, cursor.new, old)
+        if routine is None:
             return False
-        self._require_cpu()
-        self._borrow_r11(cursor)
         if action := self._action(old):
             action(cursor.state, cursor.old)
-        cursor.old, cursor.new = cursor.old + old.length, cursor.new + len(whole)
-        self.change_flags(cursor)
-        cursor.state.registers[R11] = Base(), 0
+        cursor.old, cursor.new, cursor.last_instruction = cursor.old + old.length, routine.end, old
+        self._flush_after_store(cursor, routine)
         return True
 
     def _store_through_cache(self, cursor: Cursor) -> bool:
@@ -262,13 +316,13 @@ class CopyWalker(Walker):
         if action := self._action(old):
             action(cursor.state, cursor.old)
         cursor.old, cursor.new = cursor.old + old.length, cursor.new + new.length
-        cursor.popped = None
+        cursor.last_instruction = None
         return True
 
-    def _copy_and_flush(self, cursor: Cursor, name: str, found: Alternative) -> bool:
+    def _copy_and_flush(self, cursor: Cursor, name: str, found: pasted.Pasted) -> bool:
         if not self._is_same_transfer(cursor.old, found.call):
             return False
-        self._require_cpu()
+        self._trust(found)
         cursor.state.ordering.settle("a call")
         self._call_trusted(cursor, name)
         cursor.new = found.end
@@ -293,7 +347,7 @@ class CopyWalker(Walker):
     def _skip_rounds(self, cursor: Cursor, skip: sequences.Skip) -> None:
         state = cursor.state
         silent = idle_round(self._old, cursor.old, skip, state)
-        if silent is None or PERSISTENT_CACHES not in state.ordering.assume:
+        if silent is None or state.borrowed or PERSISTENT_CACHES not in state.ordering.assume:
             raise Unproved(Risk.RESULT, "it skips rounds of a loop that may not be idle")
         for instruction in silent:
             self._run_old(cursor, cursor.old, instruction)
@@ -307,6 +361,7 @@ class CopyWalker(Walker):
         if not (is_right and self._is_same_transfer(cursor.old, found.call) and self._has_clwb):
             raise Unproved(Risk.RESULT, f"the routine {found.routine} does not stand for {name}")
         state.ordering.settle("a copy")
+        self._around.trusted.add(found.routine)
         destination = state.registers[_RDI]
         self._call_trusted(cursor, name)
         for number, value in _LEFT_OVER.items():
@@ -322,6 +377,7 @@ class CopyWalker(Walker):
         if not self._is_same_transfer(cursor.old, found.call):
             raise Unproved(Risk.RESULT, f"{name} is not called where nothing was streamed")
         self._require_streamed_lines(cursor, None)
+        self._around.trusted.add(found.routine)
         # Either nothing was streamed, or the routine's fence orders it.
         cursor.state.ordering.flags &= ~STREAMING
         cursor.state.ordering.settle("a call")

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import iced_x86 as iced
-from iced_x86 import FlowControl, Mnemonic, OpKind, Register
+from iced_x86 import FlowControl, Mnemonic, OpAccess, OpKind, Register
 
 from bento.binary.elf import Image
 
@@ -71,6 +71,8 @@ _CACHED_FORMS = {
     Mnemonic.VMOVNTPS: (Mnemonic.VMOVAPS,),
     Mnemonic.VMOVNTPD: (Mnemonic.VMOVAPD,),
 }
+# A CPU that lacks these runs them as bsf and bsr, which may leave their result as it was.
+_MAY_KEEP = (Mnemonic.TZCNT, Mnemonic.LZCNT)
 IMMEDIATES = frozenset(getattr(OpKind, name) for name in dir(OpKind) if "IMMEDIATE" in name)
 INFO = iced.InstructionInfoFactory()
 
@@ -142,6 +144,19 @@ class DecodedInstruction:
         return operand_of(
             segment, d.memory_base, d.memory_index, d.memory_index_scale, d.memory_displacement
         )
+
+    @cached_property
+    def register_use(self) -> tuple[int, int]:
+        """Bit masks of the general registers whose value it needs, and of those it only sets."""
+        needed = overwritten = 0
+        for use in INFO.info(self.decoded).used_registers():
+            if 0 <= (number := whole(use.register)) < 16:
+                is_set = use.access == OpAccess.WRITE and iced.RegisterExt.size(use.register) >= 4
+                if is_set and self.mnemonic not in _MAY_KEEP:
+                    overwritten |= 1 << number
+                else:
+                    needed |= 1 << number
+        return needed, overwritten & ~needed
 
     def register(self, operand: int) -> int | None:
         """The number of an operand that is a whole general register."""

@@ -54,6 +54,7 @@ class Meeting:
             else:
                 merged.slots[where] = value
         merged.escape(escaped)
+        merged.borrowed |= new.borrowed
         merged.comparison = old.comparison if old.comparison == new.comparison else None
         self._held = {base for base, _ in (*merged.registers, *merged.slots.values())}
         self._meet_orderings(merged.ordering, new.ordering)
@@ -158,6 +159,12 @@ class Meeting:
                 if other := new.fresh.get(self._bound(name, self._in_new) or self._lost):
                     fresh[name] = Fresh(flush.where & other.where, min(flush.behind, other.behind))
         merged.fresh = fresh
+        mapped = {}
+        for start, size in merged.mapped.items() if new.mapped else ():
+            for name in self._names(start, self._in_old):
+                if other_size := new.mapped.get(self._bound(name, self._in_new) or self._lost):
+                    mapped[name] = min(size, other_size)
+        merged.mapped = mapped
 
     def _either(
         self, old: dict[Value, _Fact], new: dict[Value, _Fact]
@@ -182,5 +189,13 @@ class Meeting:
 def _contents(state: PathState) -> tuple[object, ...]:
     ordering = state.ordering
     stores = None if ordering.last_stores is None else set(ordering.last_stores)
-    known = (state.registers, state.slots, state.escaped, state.comparison)
-    return *known, ordering.flags, ordering.window, ordering.owed, ordering.fresh, stores
+    known = (state.registers, state.slots, state.escaped, state.comparison, state.borrowed)
+    return (
+        *known,
+        ordering.mapped,
+        ordering.flags,
+        ordering.window,
+        ordering.owed,
+        ordering.fresh,
+        stores,
+    )

@@ -7,12 +7,19 @@ no new behaviour in Px86 if these hold, for any number of threads:
   original's flush is behind, and before every store that the original's is before.
 - Two accesses that a fence or a clflush of the original orders are ordered in the copy too.
 
+Px86 has neither faults nor time, so two more conditions join them:
+
+- The copy flushes only lines that the original has flushed or stored to, on that path.
+- The copy's flush comes before the next wait, call, or store that a signal handler could read.
+
 A flush of the original is owed until one of the copy covers it. An order that only the original has
 made so far is a lag, which the copy's next fence ends. Nothing that could tell may happen between.
 """
 
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
+from bento.judging.proof.delays import NO_DELAY, Delay
 from bento.judging.proof.results import Risk, Unproved
 from bento.judging.proof.values import (
     ANYWHERE,
@@ -61,20 +68,22 @@ _LOSSES = (
 
 # The older stores that a flush is behind, apart from those to its own line.
 BEHIND_NONE, BEHIND_FENCED, BEHIND_ALL = range(3)
-_REMEMBERED = 32
-HELD = unknown()  # the line that new code keeps in r11, to flush it later
+_REMEMBERED, _REMEMBERED_ACCESSES = 32, 8
+HELD = unknown()  # the line that new code keeps in a register, to flush it later
 
 
 class Owed(NamedTuple):
     where: int  # the residues of its address for which no flush has covered it
     behind: int
     is_due: bool  # the original has completed it
+    delay: Delay = NO_DELAY
 
     def merged(self, other: "Owed | None") -> "Owed":
         if other is None:
             return self
         behind = max(self.behind, other.behind)
-        return Owed(self.where | other.where, behind, self.is_due or other.is_due)
+        delay = self.delay.merged(other.delay)
+        return Owed(self.where | other.where, behind, self.is_due or other.is_due, delay)
 
 
 class Fresh(NamedTuple):
@@ -86,7 +95,7 @@ Store = tuple[Value, int]
 
 
 class Ordering:
-    __slots__ = ("assume", "flags", "fresh", "last_stores", "owed", "window")
+    __slots__ = ("assume", "flags", "fresh", "last_stores", "mapped", "owed", "window")
 
     def __init__(self, assume: Assumptions) -> None:
         self.assume = assume
@@ -96,6 +105,8 @@ class Ordering:
         self.owed: dict[Value, Owed] = {}
         # The copy's flushes that still cover a flush of the original.
         self.fresh: dict[Value, Fresh] = {}
+        # The size of what the original is sure to have flushed or stored to, at each address.
+        self.mapped: dict[Value, int] = {}
         # What the quiet window may hold so far; only flush_fences.py adds to it.
         self.window: frozenset[object] = frozenset()
 
@@ -103,11 +114,24 @@ class Ordering:
         other = Ordering(self.assume)
         other.flags, other.last_stores, other.window = self.flags, self.last_stores, self.window
         other.owed, other.fresh = self.owed.copy(), self.fresh.copy()
+        other.mapped = self.mapped.copy()
         return other
 
     # What both sides do.
 
+    def poll(self) -> None:
+        """Something that a loop could be waiting for."""
+        self._delay_debts(Delay.after_poll)
+
+    def branch(self) -> None:
+        self._delay_debts(Delay.after_branch)
+
+    def meet(self, meeting: Hashable) -> None:
+        self._delay_debts(lambda delay: delay.at_meeting(meeting))
+
     def load(self) -> None:
+        if self.owed:
+            self.poll()
         if self.flags & LOADS_LAG:
             self._refuse(LOADS_LAG, "a shared load")
         if self.fresh and SINGLE_THREADED not in self.assume:
@@ -117,9 +141,7 @@ class Ordering:
         """`size` is 0 where it is not known."""
         if self.flags & (DUE | STORES_LAG | STREAMING):
             self._refuse(DUE | STORES_LAG | STREAMING, "a visible store")
-        for line, owed in self.owed.items():
-            if owed.is_due and not self._is_ordered_within(line, owed, address, size):
-                raise _missing_flush(owed, "a visible store")
+        self.volatile_store(address, size)
         self.flags = self.flags & ~TIMER_LAG | _AFTER_STORE
         self.last_stores = ((address, size),) if always and size else None
         self.window = frozenset()
@@ -131,9 +153,19 @@ class Ordering:
                 if line[0] is address[0] and not touches_line(address, size, line) & residues(line)
             }
 
+    def volatile_store(self, address: Value, size: int) -> None:
+        """A signal handler may read any store, and then fence the flushes that have begun."""
+        for line, owed in self.owed.items():
+            if not self._is_ordered_within(line, owed, address, size):
+                raise _missing_flush(owed, "a visible store")
+
+    def require_flushed(self, event: str) -> None:
+        """Every flush must have begun by then, though its fence may follow."""
+        self._require(0, event)
+
     def stream(self) -> None:
         absent = DUE | STORES_LAG | STREAMS_LAG | STREAMING
-        self._require(absent, "a non-temporal store", only_due=True)
+        self._require(absent, "a non-temporal store")
         self.flags = self.flags & ~TIMER_LAG | _AFTER_STORE | STREAMED
         self.last_stores, self.window = None, frozenset()
         self.fresh.clear()
@@ -157,8 +189,15 @@ class Ordering:
         self._require(_UNSETTLED, event)
         self.flags, self.last_stores, self.window = UNKNOWN_PAST, None, frozenset()
         self.fresh.clear()
+        self.mapped.clear()
 
     # What only the original does.
+
+    def reach(self, address: Value, size: int) -> None:
+        """It has stored to these bytes or flushed them, so they are mapped."""
+        self.mapped[address] = max(size, self.mapped.pop(address, 0))
+        if len(self.mapped) > _REMEMBERED_ACCESSES:
+            del self.mapped[next(iter(self.mapped))]
 
     def original_flush(self, address: Value, is_strong: bool) -> None:
         self.flags &= ~TIMER_LAG
@@ -174,11 +213,21 @@ class Ordering:
         if where != everywhere and is_strong and HELD in self.owed:
             self.owed[HELD] = self.owed[HELD]._replace(is_due=True)
         # Whatever covers this flush covers an older one of its line, which asks for no more.
+        delay = NO_DELAY
         for line, owed in list(self.owed.items()):
-            if line != address and owed.behind <= needed and owed.is_due <= is_strong:
-                self._cover(line, owed, shared(line, address, where))
+            taken_over = owed.where & shared(line, address, where)
+            if (
+                taken_over
+                and line != address
+                and owed.behind <= needed
+                and owed.is_due <= is_strong
+            ):
+                self._cover(line, owed, taken_over)
+                distance = address[1] - line[1] if line[0] is address[0] else 0
+                delay = delay.merged(owed.delay.handed_on(distance))
         if where:
-            self.owed[address] = Owed(where, needed, is_strong).merged(self.owed.get(address))
+            debt = Owed(where, needed, is_strong, delay)
+            self.owed[address] = debt.merged(self.owed.get(address))
 
     def original_sfence(self) -> None:
         flags = self.flags & ~TIMER_LAG | EVENTFUL
@@ -199,6 +248,15 @@ class Ordering:
             self.flags |= TIMER_LAG | (LOADS_LAG if self.flags & UNBARRED else 0)
 
     # What only the copy does.
+
+    def require_mapped(self, address: Value, where: int) -> None:
+        """For a flush that happens at these residues of its address."""
+        where &= residues(address)
+        for start, size in self.mapped.items():
+            where &= ~touches_line(start, size, address)
+        if where:
+            message = "it flushes a line that the original may not flush or store to, and may fault"
+            raise Unproved(Risk.RESULT, message)
 
     def flush(self, address: Value, is_strong: bool, where: int = ANYWHERE) -> None:
         """It happens only at the residues of `address` that are in `where`."""
@@ -224,7 +282,7 @@ class Ordering:
         for line, owed in list(self.owed.items()):
             if line != HELD and behind >= owed.behind and owed.where & shared(line, address):
                 self._cover(line, owed, shared(line, address))
-                debt = Owed(ANYWHERE, BEHIND_NONE, owed.is_due)
+                debt = Owed(ANYWHERE, BEHIND_NONE, owed.is_due, owed.delay)
                 self.owed[HELD] = debt.merged(self.owed.get(HELD))
 
     def sfence(self) -> None:
@@ -243,6 +301,10 @@ class Ordering:
             self.flags &= ~(UNBARRED | LOADS_LAG)
         if holds_timers and not self.flags & (STREAMED | FLUSHED):
             self.flags &= ~TIMER_LAG
+
+    def _delay_debts(self, change: Callable[[Delay], Delay]) -> None:
+        for line, owed in self.owed.items():
+            self.owed[line] = owed._replace(delay=change(owed.delay))
 
     def _remember(self, address: Value, flush: Fresh) -> None:
         known = self.fresh.pop(address, flush)
@@ -292,10 +354,9 @@ class Ordering:
             return False
         return not owed.where & ~(shared(line, address) & shared(line, plus(address, size - 1)))
 
-    def _require(self, absent: int, event: str, *, only_due: bool = False) -> None:
+    def _require(self, absent: int, event: str) -> None:
         for owed in self.owed.values():
-            if owed.is_due or not only_due:
-                raise _missing_flush(owed, event)
+            raise _missing_flush(owed, event)
         if self.flags & absent:
             self._refuse(absent, event)
 

@@ -34,6 +34,9 @@ _OPAQUE = _family(
 )
 _NON_TEMPORAL = _family("MOVNT", "VMOVNT", "MASKMOV", "VMASKMOVDQU")
 _CLOCKS = _family("RDTSC", "RDPMC", "RDPRU")
+_POLLING = _CLOCKS | _family("PAUSE", "RDRAND", "RDSEED", "RDPID", "LSL")
+# The decoder has these write their whole operand, though they may leave out any part of it.
+_PARTIAL = _family("MASKMOV", "VMASKMOV", "VPMASKMOV", "VCOMPRESS", "VPCOMPRESS", "FXSAVE", "XSAVE")
 _BIT_TESTS = (Mnemonic.BT, Mnemonic.BTC, Mnemonic.BTR, Mnemonic.BTS)
 _ORDINARY_FLOWS = (FlowControl.NEXT, FlowControl.CONDITIONAL_BRANCH)
 _ONLY_WRITES = (OpAccess.WRITE, OpAccess.COND_WRITE)
@@ -48,21 +51,24 @@ class _Access(NamedTuple):
     reads: bool
     writes: bool
     always: bool
+    may_be_skipped: bool  # it need not even fault
 
 
 def action_of(instruction: DecodedInstruction) -> Action | None:
     """None if it changes nothing that is followed. Not for calls, returns, flushes or fences."""
-    decoded = instruction.decoded
-    if (
-        instruction.mnemonic in _OPAQUE
-        or decoded.flow_control not in _ORDINARY_FLOWS
-        or decoded.is_privileged
-    ):
+    if is_opaque(instruction):
         return _opaque(instruction)
-    if instruction.mnemonic in _FOLLOWED and not decoded.has_lock_prefix:
+    if instruction.mnemonic in _FOLLOWED and not instruction.decoded.has_lock_prefix:
         if action := _FOLLOWED[instruction.mnemonic](instruction):
             return action
     return _unfollowed(instruction)
+
+
+def is_opaque(instruction: DecodedInstruction) -> bool:
+    """Whether it may do anything, with any register, as a system call or a call may."""
+    decoded = instruction.decoded
+    is_ordinary = decoded.flow_control in _ORDINARY_FLOWS and not decoded.is_privileged
+    return instruction.mnemonic in _OPAQUE or not is_ordinary
 
 
 def _opaque(instruction: DecodedInstruction) -> Action:
@@ -96,7 +102,9 @@ def _accesses(instruction: DecodedInstruction, info: iced.InstructionInfo) -> li
                 operand = instruction.memory
             size = 0 if is_unbounded else iced.MemorySizeExt.size(use.memory_size)
             reads, always = use.access != OpAccess.WRITE, use.access in _ALWAYS_WRITES
-            accesses.append(_Access(operand, size, reads, use.access in WRITES, always))
+            is_masked = use.access == OpAccess.COND_WRITE or instruction.mnemonic in _PARTIAL
+            always &= not is_masked
+            accesses.append(_Access(operand, size, reads, use.access in WRITES, always, is_masked))
     return accesses
 
 
@@ -116,10 +124,10 @@ def _unfollowed(instruction: DecodedInstruction) -> Action | None:
     if not written and not any(access.writes for access in accesses):
         inputs = [] if instruction.mnemonic in (Mnemonic.CMP, Mnemonic.TEST) else inputs
     changes_flags = bool(decoded.rflags_modified)
-    is_clock = instruction.mnemonic in _CLOCKS
+    is_clock, is_polling = instruction.mnemonic in _CLOCKS, instruction.mnemonic in _POLLING
     is_locked = decoded.has_lock_prefix or (instruction.mnemonic == Mnemonic.XCHG and accesses)
     is_weak = instruction.mnemonic in _NON_TEMPORAL or decoded.is_string_instruction
-    if not (accesses or written or inputs or changes_flags or is_clock):
+    if not (accesses or written or inputs or changes_flags or is_polling):
         return None
     if RSP in written:
         inputs.append(RSP)
@@ -131,7 +139,7 @@ def _unfollowed(instruction: DecodedInstruction) -> Action | None:
                 state.escape(registers[number][0].frames)
         if is_locked:
             ordering.locked()
-        for operand, size, reads, writes, always in accesses:
+        for operand, size, reads, writes, always, may_be_skipped in accesses:
             address = state.address(operand, at)
             if reads and (value := state.read(address, size)):
                 state.escape(value[0].frames)
@@ -142,6 +150,10 @@ def _unfollowed(instruction: DecodedInstruction) -> Action | None:
                     ordering.stream()
             elif writes:
                 state.write(address, size, always=always)
+            if writes and size and not may_be_skipped:
+                ordering.reach(address, size)
+        if is_polling:
+            ordering.poll()
         if is_clock:
             ordering.read_clock()
         for number in written:

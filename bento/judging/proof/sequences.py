@@ -17,6 +17,7 @@ from bento.judging.proof.instructions import (
     Operand,
     whole,
 )
+from bento.judging.proof.listings import LINE_MASK, REGISTERS, end_of_listing
 from bento.judging.proof.state import PathState
 from bento.judging.proof.values import CONSTANT, LINE, Base, Value, add, plus
 
@@ -25,29 +26,19 @@ LOCKED_NO_OP = bytes.fromhex("f0830c2400")
 TIMER_BARRIER = bytes.fromhex("f083042400 0faee8")  # lock add dword [rsp], 0; lfence
 POP_RETURN_ADDRESS, PUSH_NOTHING = bytes.fromhex("488d642408"), bytes.fromhex("488d6424f8")
 _TEST_R11, _CLEAR_R11 = bytes.fromhex("4d85db"), bytes.fromhex("4531db")
-HOLD_NOTHING = bytes.fromhex("41bb00000000")  # mov r11d, 0
-_NEGATE_R11, _CLWB_R11 = bytes.fromhex("49f7db"), bytes.fromhex("66410fae33")
-_COMPARE_R11_TO_LINE, _ALIGN_R11 = bytes.fromhex("4983fb40"), bytes.fromhex("4983e3c0")
-RELEASE_LINE = _NEGATE_R11 + b"\x74\x05" + _CLWB_R11  # neg r11; jz past; clwb [r11]
 _COMPARE_SIZES = bytes.fromhex("4839ca")
-# What stands before and after a call, to write back the bytes or the string that it wrote.
-_FLUSH_RANGE = "4885d2 7417 4801c2 4889c7 4883e7c0 660fae37 4883c740 4839d7 72f3"
-_AROUND_SIZED = bytes.fromhex("5252"), bytes.fromhex("5a5a" + _FLUSH_RANGE)
-_AROUND_STRING = b"", bytes.fromhex("31d2 48ffc2 807c10ff00 75f6" + _FLUSH_RANGE)
-AROUND_STRING_STORE = (
-    bytes.fromhex("4989fb"),
-    bytes.fromhex("4939fb 7312 4983e3c0 66410fae33 4983c340 4939fb 72f2"),
-)
-_WRITERS = {
-    **dict.fromkeys(("memcpy", "memmove", "memset", "strncpy"), _AROUND_SIZED),
-    "strcpy": _AROUND_STRING,
-}
 
 
 class GuardedFlush(NamedTuple):
     end: int
     address: Value
     where: int  # the residues at which it happens
+
+
+class HeldFlush(NamedTuple):
+    end: int
+    register: int
+    following: Value | None = None  # the address whose line it holds afterwards
 
 
 class StreamedFlush(NamedTuple):
@@ -177,50 +168,77 @@ class Sequences:
                 return at + instruction.length
         return None
 
-    def hold_line(self, address: int, state: PathState) -> tuple[int, Value] | None:
-        """Flushes the line whose negated address r11 holds, unless that is zero or it is an
-        operand's line, and then holds the operand's. Gives its end, and the operand's address."""
-        (_, test), (empty_at, empty), (at, _) = self._code.run(address, 3)
-        if (test.data, empty.condition) != (_TEST_R11, ConditionCode.E):
+    def overwritten_register(self, address: int) -> tuple[int, int] | None:
+        """The register that gets a 32-bit constant, and that constant."""
+        decoded = self._code[address].decoded
+        is_move = decoded.code == iced.Code.MOV_R32_IMM32
+        return (whole(decoded.op0_register), decoded.immediate(1)) if is_move else None
+
+    def release_line(self, address: int) -> HeldFlush | None:
+        """Flushes the line whose negated address a register holds, unless that is zero."""
+        register = self._code[address].register(0)
+        if register is None or self._code[address].mnemonic != Mnemonic.NEG:
+            return None
+        listing = ["je @done", f"clwb [{REGISTERS[register]}]", "done:"]
+        end = end_of_listing(self._code, address + self._code[address].length, listing)
+        return None if end is None else HeldFlush(end, register)
+
+    def hold_line(self, address: int, state: PathState) -> HeldFlush | None:
+        """The same, unless that is an operand's line; and then it holds the operand's."""
+        (_, test), _, (at, _) = self._code.run(address, 3)
+        register = test.register(0)
+        if register is None or test.mnemonic != Mnemonic.TEST:
             return None
         trial = PathState(state.memory, state.ordering, [(Base(), 0) for _ in range(16)])
-        held = trial.registers[R11]
-        (_, compare), (same_at, same), (_, negate), (at, _) = self._code.run(
-            self._leas(at, trial), 4
-        )
-        distance = trial.registers[R11]
-        trial.registers[R11] = add((CONSTANT, 0), distance, -1)
-        run = self._code.run(self._leas(at, trial), 5)
-        (_, flush), (hold, load), (_, align), (_, again), (end, _) = run
-        shape = (compare.data, negate.data, flush.data, align.data, again.data)
-        if shape != (_COMPARE_R11_TO_LINE, _NEGATE_R11, _CLWB_R11, _ALIGN_R11, _NEGATE_R11):
-            return None
-        if (same.condition, same_at + same.distance, empty_at + empty.distance) != (
-            ConditionCode.B,
-            hold,
-            hold,
-        ):
-            return None
+        held, name = trial.registers[register], REGISTERS[register]
+        at, first_sum = self._leas(at, register, trial)
+        distance = trial.registers[register]
+        trial.registers[register] = add((CONSTANT, 0), distance, -1)
+        at, second_sum = self._leas(self._code.run(at, 4)[-1][0], register, trial)
+        hold, load = self._code.run(at, 2)[-1]
         operand = load.memory
-        if (
-            (load.mnemonic, load.register(0)) != (Mnemonic.LEA, R11)
-            or not operand
-            or R11 in operand[:2]
-        ):
+        if (load.mnemonic, load.register(0)) != (Mnemonic.LEA, register) or operand is None:
             return None
-        is_right = trial.registers[R11] == add((CONSTANT, 0), held, -1)
+        listing = [
+            *(f"test {name}, {name}", "je @hold", *first_sum, f"cmp {name}, 40h", "jb @hold"),
+            *(f"neg {name}", *second_sum, f"clwb [{name}]"),
+            *("hold:", load.text(hold), f"and {name}, {LINE_MASK}", f"neg {name}"),
+        ]
+        end = end_of_listing(self._code, address, listing)
+        is_right = trial.registers[register] == add((CONSTANT, 0), held, -1)
         is_right &= distance == add(held, trial.address(operand, hold))
-        return (end, state.address(operand, hold)) if is_right else None
+        if end is None or not is_right or register in operand[:2]:
+            return None
+        return HeldFlush(end, register, state.address(operand, hold))
 
-    def _leas(self, address: int, trial: PathState) -> int:
-        """Runs those that set r11, and returns where they end."""
+    def _leas(self, address: int, register: int, trial: PathState) -> tuple[int, list[str]]:
+        """Runs those that set a register, and returns where they end and their listing."""
+        listing = []
         for at, instruction in self._code.run(address, 3):
-            if (instruction.mnemonic, instruction.register(0)) != (Mnemonic.LEA, R11):
+            if (instruction.mnemonic, instruction.register(0)) != (Mnemonic.LEA, register):
                 break
             assert instruction.memory is not None
-            trial.registers[R11] = plus(trial.address(instruction.memory, at), 0)
+            trial.registers[register] = plus(trial.address(instruction.memory, at), 0)
             address += instruction.length
-        return address
+            listing.append(instruction.text(at))
+        return address, listing
+
+    def prefetches(self, address: int) -> int | None:
+        """The end of a run that only compares, prefetches, and skips forward within itself."""
+        (_, compare), (at, skip) = self._code.run(address, 2)
+        end, starts, targets = at + skip.distance, set[int](), set[int]()
+        if compare.mnemonic != Mnemonic.CMP or not skip.condition or skip.distance <= 0:
+            return None
+        while address < end:
+            instruction = self._code[address]
+            is_compare = instruction.mnemonic == Mnemonic.CMP and instruction.memory is None
+            if instruction.condition and instruction.distance > 0:
+                targets.add(address + instruction.distance)
+            elif not is_compare and instruction.mnemonic != Mnemonic.PREFETCHW:
+                return None
+            starts.add(address)
+            address += instruction.length
+        return end if address == end and targets <= {*starts, end} else None
 
     def streamed_flush(self, address: int, state: PathState) -> StreamedFlush | None:
         """A flush that is skipped from r10 to r11."""
@@ -291,16 +309,6 @@ class Sequences:
         if done_at + done.distance != end or (checks_size and above_at + above.distance != old):
             return None
         return Alternative(end, old, routine, checks_size)
-
-    def flushed_copy(self, address: int, callee: str) -> Alternative | None:
-        if (around := _WRITERS.get(callee.removeprefix("__").removesuffix("_chk"))) is None:
-            return None
-        (before, after), read = around, self._code.image.read
-        call = address + len(before)
-        end = call + self._code[call].length
-        if (read(address, len(before)), read(end, len(after))) != around:
-            return None
-        return Alternative(end + len(after), call, callee)
 
     def persist_unstreamed(self, address: int, is_tail_call: bool) -> Alternative | None:
         (_, test), (zero_at, zero), (at, _), (after, jump) = self._code.run(address, 4)

@@ -1,4 +1,5 @@
-"""What is known at one point, where both sides hold the same registers and memory.
+"""What is known at one point, where both sides hold the same memory, and the same registers but
+for those that the new code has borrowed.
 
 A stack slot is private until a pointer into its frame escapes: it is stored anywhere else, is left
 for unknown code, or is used in a way that is not followed. Each inlined call has its own frame.
@@ -56,7 +57,16 @@ class SymbolicMemory:
 
 
 class PathState:
-    __slots__ = ("calls", "comparison", "escaped", "memory", "ordering", "registers", "slots")
+    __slots__ = (
+        "borrowed",
+        "calls",
+        "comparison",
+        "escaped",
+        "memory",
+        "ordering",
+        "registers",
+        "slots",
+    )
 
     def __init__(self, memory: SymbolicMemory, ordering: Ordering, registers: list[Value]) -> None:
         self.memory = memory
@@ -64,6 +74,7 @@ class PathState:
         self.registers = registers
         self.slots: dict[Value, Value] = {}  # private, and 8 bytes each
         self.escaped = 0  # a bit for each frame
+        self.borrowed = 0  # a bit for each register that only the new code may have changed
         self.calls: tuple[Base, ...] = ()  # the return addresses that must not change lie at these
         self.comparison: frozenset[int] | None = None  # the conditions that hold, where known
 
@@ -77,7 +88,7 @@ class PathState:
     def copy(self) -> "PathState":
         other = PathState(self.memory, self.ordering.copy(), self.registers.copy())
         other.slots, other.escaped = self.slots.copy(), self.escaped
-        other.calls, other.comparison = self.calls, self.comparison
+        other.calls, other.comparison, other.borrowed = self.calls, self.comparison, self.borrowed
         return other
 
     def address(self, operand: Operand, at: int) -> Value:
@@ -143,7 +154,11 @@ class PathState:
             self.escape(value[0].frames)
         if is_push and address[0].is_frame:
             return
-        if not (self.memory.volatile and self.memory.kind_of(address) in self.memory.volatile):
+        if always and size:
+            self.ordering.reach(address, size)
+        if self.memory.volatile and self.memory.kind_of(address) in self.memory.volatile:
+            self.ordering.volatile_store(address, size)
+        else:
             self.ordering.store(address, size, always=always)
 
     def overwrite(self, address: Value, size: int, value: Value | None) -> bool:

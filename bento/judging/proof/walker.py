@@ -5,22 +5,32 @@ flushes and fences of its own, which ordering.py weighs against each other.
 """
 
 import heapq
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
 from iced_x86 import Mnemonic
 
-from bento.judging.proof.instructions import RSP, SPIN, Code, ControlFlow, DecodedInstruction
+from bento.judging.proof.instructions import (
+    RSP,
+    SPIN,
+    Code,
+    ControlFlow,
+    DecodedInstruction,
+    Operand,
+)
+from bento.judging.proof.listings import REGISTERS
 from bento.judging.proof.loops import OPPOSITES
 from bento.judging.proof.merging import Meeting
 from bento.judging.proof.original import Original
 from bento.judging.proof.results import PathStep, Risk, Unproved
-from bento.judging.proof.semantics import action_of
+from bento.judging.proof.semantics import action_of, is_opaque
 from bento.judging.proof.state import Action, PathState
-from bento.judging.proof.values import next_serial
+from bento.judging.proof.values import ANYWHERE, Value, next_serial
 
-_MAX_SILENT = 20_000
+# In a long run of flushes, the two sides take turns once this many are owed.
+_MANY_DEBTS = 24
 _SHOWN_STEPS = 200
 _SKIPPED = (ControlFlow.NOP, ControlFlow.JUMP)
 _EVICTING = (Mnemonic.CLFLUSH, Mnemonic.CLFLUSHOPT)
@@ -39,7 +49,13 @@ class Cursor:
     trail: _Trail = None
     tested: int | None = None  # the address that the flags compare the next transfer's target with
     target: int | None = None  # that target, once it is known
-    popped: int | None = None  # the register that the last instruction popped
+    last_instruction: DecodedInstruction | None = None  # unless that was a transfer
+
+    @property
+    def popped(self) -> int | None:
+        """The register that the last instruction popped."""
+        last = self.last_instruction
+        return last.register(0) if last and last.mnemonic == Mnemonic.POP else None
 
     def fork(self, old: int, new: int) -> "Cursor":
         return replace(self, old=old, new=new, state=self.state.copy())
@@ -64,6 +80,7 @@ class Walker:
         self._queue: list[tuple[int, int, _Key]] = []
         self._queued: set[_Key] = set()
         self._forks: list[Cursor] = []
+        self._just_flushed: set[Value] = set()  # by the original, since its last other instruction
 
     def walk(self, cursor: Cursor) -> None:
         self._forks.append(cursor)
@@ -89,7 +106,8 @@ class Walker:
                 raise Unproved(Risk.LIMIT, "its paths are too many to follow")
             if not self._step(cursor):
                 return
-            self._run_equal_instructions(cursor)
+            if not cursor.state.borrowed:
+                self._run_equal_instructions(cursor)
 
     def _run_equal_instructions(self, cursor: Cursor) -> None:
         old, new, stops, state = self._old, self._new, self._stops, cursor.state
@@ -101,7 +119,7 @@ class Walker:
                 action = actions[each] if each in actions else self._action(each)
                 if action is not None:
                     action(state, at)
-                cursor.popped = each.register(0) if each.mnemonic == Mnemonic.POP else None
+                cursor.last_instruction = each
                 at += each.length
         finally:
             cursor.old, cursor.new = at, at + shift
@@ -114,9 +132,10 @@ class Walker:
     def _reach_next_instruction(self, cursor: Cursor) -> bool:
         """Passes both sides' jumps, flushes and fences. False if the path ends in a meeting."""
         ours: list[tuple[int, DecodedInstruction, Event]] = []
-        meets = False
-        for _ in range(_MAX_SILENT):
-            at, instruction = cursor.new, self._new[cursor.new]
+        meets, passed = False, set[int]()
+        while cursor.new not in passed:
+            passed.add(at := cursor.new)
+            instruction = self._new[at]
             meets |= at in self._labels
             if instruction.flow in _SKIPPED:
                 is_jump = instruction.flow is ControlFlow.JUMP
@@ -129,7 +148,7 @@ class Walker:
             else:
                 break
         else:
-            self._spin(cursor)
+            self._spin(cursor, ours)
             return False
         exit_ = None if cursor.new in self._new.within else self._old.landing(cursor.new)
         # A sequence may change the flags, so a branch that the new code omits is decided first.
@@ -144,11 +163,13 @@ class Walker:
     def _pass_old(self, cursor: Cursor, exit_: int | None, decides_branches: bool) -> list[int]:
         """Returns the flushes and fences on the way."""
         silent, known = list[int](), cursor.state.comparison if decides_branches else None
-        for _ in range(_MAX_SILENT):
+        passed = set[int]()
+        while True:
             cursor.old = self._old.landing(cursor.old)
             instruction = self._old[cursor.old]
-            if cursor.old == exit_:
+            if cursor.old == exit_ or cursor.old in passed:
                 break
+            passed.add(cursor.old)
             if instruction.is_silent:
                 silent.append(cursor.old)
                 cursor.old += instruction.length
@@ -164,25 +185,54 @@ class Walker:
     ) -> None:
         """The original goes first, since that leaves the most for the new code to cover. A
         clflush that both have divides the two."""
-        old, done = self._old, 0
+        old, state, done = self._old, cursor.state, 0
+        flushes = {at: state.address(place, at) for at in theirs if (place := old[at].memory)}
+        self._just_flushed = set(flushes.values())
+        for at, address in flushes.items():
+            self._use_registers(state, old[at])
+            state.ordering.reach(address, 1)
+        same_operand = defaultdict[Operand, deque[int]](deque)
+        for index, (at, instruction, _) in enumerate(ours if flushes else ()):
+            if instruction.is_flush and instruction.memory:
+                same_operand[instruction.memory.at(at)].append(index)
         for at in theirs:
-            instruction, twin = old[at], None
-            if instruction.mnemonic in _EVICTING and any(
-                instruction.does_the_same(at, other, other_at) for other_at, other, _ in ours
-            ):
+            instruction = old[at]
+            later = same_operand[instruction.memory.at(at)] if instruction.memory else deque()
+            while later and later[0] < done:
+                later.popleft()
+            is_kept = bool(later) and ours[later[0]][1].mnemonic == instruction.mnemonic
+            if is_kept and instruction.mnemonic in _EVICTING:
                 self._keep_eviction(cursor)
-            for index in range(done, len(ours) if instruction.mnemonic == Mnemonic.CLFLUSH else 0):
-                if instruction.does_the_same(at, ours[index][1], ours[index][0]):
-                    twin = index
-                    break
-            if twin is None:
+            if is_kept and instruction.mnemonic == Mnemonic.CLFLUSH:
+                turn = later[0] + 1
+            else:
                 self._run_old(cursor, at, instruction)
-                continue
-            for _, _, event in ours[done : twin + 1]:
+                turn = later[0] + 1 if later and len(state.ordering.owed) > _MANY_DEBTS else done
+            for _, _, event in ours[done:turn]:
                 event()
-            done = twin + 1
+            done = turn
         for _, _, event in ours[done:]:
             event()
+
+    def _use_registers(self, state: PathState, instruction: DecodedInstruction) -> None:
+        """The original runs this instruction, and may overwrite a register that was borrowed."""
+        if state.borrowed:
+            needed, overwritten = (-1, 0) if is_opaque(instruction) else instruction.register_use
+            if in_use := state.borrowed & needed:
+                name = REGISTERS[in_use.bit_length() - 1]
+                raise Unproved(Risk.RESULT, f"the new code changes {name}, which may be in use")
+            state.borrowed &= ~overwritten
+
+    def _flush(
+        self, state: PathState, address: Value, is_strong: bool, where: int = ANYWHERE
+    ) -> None:
+        """One of the new code, which happens at the residues of its address in `where`."""
+        self._require_mapped(state, address, where)
+        state.ordering.flush(address, is_strong, where)
+
+    def _require_mapped(self, state: PathState, address: Value, where: int = ANYWHERE) -> None:
+        if address not in self._just_flushed:
+            state.ordering.require_mapped(address, where)
 
     def _run_old(self, cursor: Cursor, at: int, instruction: DecodedInstruction) -> None:
         state = cursor.state
@@ -199,7 +249,7 @@ class Walker:
         state = cursor.state
         if instruction.memory is not None:
             state.memory.note_flush(address := state.address(instruction.memory, at))
-            state.ordering.flush(address, instruction.mnemonic == Mnemonic.CLFLUSH)
+            self._flush(state, address, instruction.mnemonic == Mnemonic.CLFLUSH)
         elif instruction.mnemonic == Mnemonic.MFENCE:
             state.ordering.mfence()
         else:
@@ -207,6 +257,9 @@ class Walker:
 
     def _meet(self, cursor: Cursor) -> bool:
         key = (cursor.new, cursor.old, cursor.returns, (cursor.state.calls, cursor.popped))
+        cursor.state.ordering.meet(key)
+        if cursor.popped is None:  # the paths that meet here may have had different ones
+            cursor.last_instruction = None
         if key not in self._meetings:
             self._meetings[key] = Meeting(cursor.state), cursor
         elif not self._meetings[key][0].absorb(cursor.state):
@@ -222,16 +275,17 @@ class Walker:
         if old.flow is ControlFlow.NEXT and old.does_the_same(cursor.old, new, cursor.new):
             if action := self._action(old):
                 action(cursor.state, cursor.old)
-            cursor.popped = old.register(0) if old.mnemonic == Mnemonic.POP else None
+            cursor.last_instruction = old
             cursor.old, cursor.new = cursor.old + old.length, cursor.new + new.length
             return True
-        cursor.trail, cursor.popped = (cursor.old, cursor.new, cursor.trail), None
+        cursor.trail, cursor.last_instruction = (cursor.old, cursor.new, cursor.trail), None
         if ControlFlow.BRANCH in (old.flow, new.flow) and self._branch(cursor, old, new):
             return True
         return self._transfer(cursor, old, new)
 
     def _branch(self, cursor: Cursor, old: DecodedInstruction, new: DecodedInstruction) -> bool:
         known = cursor.state.comparison
+        cursor.state.ordering.branch()
         if known is not None and (old.condition or new.condition):
             if old.condition:
                 cursor.old += old.distance if old.condition in known else old.length
@@ -253,11 +307,15 @@ class Walker:
         cursor.old, cursor.new = cursor.old + old.length, cursor.new + ways[0]
         return True
 
-    def _spin(self, cursor: Cursor) -> None:
-        if self._old.landing(cursor.old) != SPIN:
+    def _spin(self, cursor: Cursor, ours: list[tuple[int, DecodedInstruction, Event]]) -> None:
+        """The new code jumps in a circle, with flushes and fences at most."""
+        theirs = self._pass_old(cursor, None, False)
+        if cursor.old != SPIN:
             raise Unproved(
                 Risk.RESULT, "the new code may go round in a circle, and the old does not"
             )
+        self._weigh(cursor, theirs, ours)
+        cursor.state.ordering.require_flushed("a loop that never ends")
 
     def _read_pointer(self, cursor: Cursor) -> None:
         pointer = self._original.pointer(cursor.old)

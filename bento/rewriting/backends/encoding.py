@@ -7,7 +7,7 @@ from bento.binary.facts.semantics import R10, R11, semantics_of
 from bento.binary.facts.values import LINE
 from bento.binary.flow import Flow, Instruction
 from bento.binary.flow.instructions import IMMEDIATES, Reg, decoder_at, signed
-from bento.binary.isa import CACHED_FORMS
+from bento.binary.isa import CACHED_FORMS, mask_of
 from bento.rewriting.backends.assembler import Fixed, Item, Jump, Label, Raw
 from bento.rewriting.output import Origin
 from bento.rewriting.rules import ops
@@ -16,7 +16,7 @@ from bento.rewriting.rules.ops import Op
 BELOW, ABOVE_OR_EQUAL, EQUAL, NOT_EQUAL, ABOVE = (
     bytes([n]) for n in (0x72, 0x73, 0x74, 0x75, 0x77)
 )
-_GREATER_OR_EQUAL = b"\x7d"
+_BELOW_OR_EQUAL, _GREATER_OR_EQUAL = b"\x76", b"\x7d"
 RETURN, CALL = b"\xc3", b"\xe8\0\0\0\0"
 _SFENCE, _MFENCE = b"\x0f\xae\xf8", b"\x0f\xae\xf0"
 _LOCKED_NO_OP = b"\xf0\x83\x0c\x24\x00"  # lock or dword [rsp], 0
@@ -25,20 +25,24 @@ _TIMER_BARRIER = bytes.fromhex("f083042400 0faee8")
 _COMPARE_SIZES = b"\x48\x39\xca"  # cmp rdx, rcx
 _LOAD_VECTOR_SIZE = Raw(b"\x0f\xb6\x05\0\0\0\0", Fixed("vectors"))  # movzx eax, byte [...]
 _TEST_R11, _CLEAR_R11 = b"\x4d\x85\xdb", b"\x45\x31\xdb"
-_HOLD_NOTHING = b"\x41\xbb\0\0\0\0"  # mov r11d, 0
-_NEGATE_R11, _CLWB_R11 = b"\x49\xf7\xdb", b"\x66\x41\x0f\xae\x33"
-_COMPARE_R11_TO_LINE, _ALIGN_R11 = b"\x49\x83\xfb\x40", b"\x49\x83\xe3\xc0"
 # Writes back rdx bytes at rax, with rdi for the line:
 # test rdx, rdx; jz past; add rdx, rax; mov rdi, rax; and rdi, -64
 # again: clwb [rdi]; add rdi, 64; cmp rdi, rdx; jb again
 _FLUSH_RANGE = bytes.fromhex("4885d2 7417 4801c2 4889c7 4883e7c0 660fae37 4883c740 4839d7 72f3")
+_EVICT_RANGE = bytes.fromhex("4885d2 7416 4801c2 4889c7 4883e7c0 0fae3f 4883c740 4839d7 72f4")
 _RANGE_OF_ARGUMENTS = bytes.fromhex("4889f8 4889f2")  # mov rax, rdi; mov rdx, rsi
 # xor edx, edx; again: inc rdx; cmp byte [rax+rdx-1], 0; jne again
 _MEASURE_STRING = bytes.fromhex("31d2 48ffc2 807c10ff00 75f6")
-_NOTE_START = bytes.fromhex("4989fb")  # mov r11, rdi
-# cmp r11, rdi; jae past; and r11, -64; again: clwb [r11]; add r11, 64; cmp r11, rdi; jb again
-_FLUSH_FROM_START = bytes.fromhex("4939fb 7312 4983e3c0 66410fae33 4983c340 4939fb 72f2")
 _PUSH_RDX, _POP_RDX = b"\x52", b"\x5a"
+_RED_ZONE = 128
+_READ_OPMASK = {64: Code.VEX_KMOVQ_R64_KR, 32: Code.VEX_KMOVD_R32_KR, 16: Code.VEX_KMOVW_R32_KR}
+# By the number of a vector's elements, and their size.
+_READ_SIGNS = {
+    (4, 4): Code.VEX_VMOVMSKPS_R32_XMM,
+    (8, 4): Code.VEX_VMOVMSKPS_R32_YMM,
+    (2, 8): Code.VEX_VMOVMSKPD_R32_XMM,
+    (4, 8): Code.VEX_VMOVMSKPD_R32_YMM,
+}
 
 
 def relocated(instruction: Instruction) -> Item:
@@ -59,7 +63,7 @@ def branch(instruction: Instruction, target: Label | int) -> list[Item]:
 
 
 def move_stack(change: int) -> Raw:
-    return Raw(b"\x48\x8d\x64\x24" + change.to_bytes(1, "little", signed=True))
+    return Raw(_lea(Register.RSP, MemoryOperand(Register.RSP, displ=change, displ_size=1)))
 
 
 def with_operand(instruction: Instruction, code: int, register: int, offset: int = 0) -> Raw:
@@ -104,14 +108,19 @@ def encode(op: Op, instruction: Instruction | None) -> list[Item]:
             return _clwb_unless_covered(op)
         case ops.SkipToLastRound():
             return _skip_to_last_round(op)
-        case ops.HoldNothing():
-            return [Raw(_HOLD_NOTHING)]
+        case ops.Overwrite():
+            return [_with_constant(Code.MOV_R32_IMM32, _narrow(op.register), op.value)]
         case ops.ReleaseLine():
-            return [Raw(_NEGATE_R11), Jump(done := Label(), EQUAL), Raw(_CLWB_R11), done]
+            held = _wide(op.register)
+            return [Raw(_negate(held)), Jump(done := Label(), EQUAL), _flush_at(held), done]
         case ops.Clwb() if op.of is not None:
-            return [with_operand(op.of, Code.CLWB_M8, -1, op.offset)]
+            return [with_operand(op.of, _flush_code(op.evicts), -1, op.offset)]
+        case ops.FlushMasked():
+            return _with_scratch(op, op.of.end, _flush_masked(op))
         case ops.Prefetch():
             return [_prefetch(op)]
+        case ops.PrefetchRange():
+            return _prefetch_range(op)
         case ops.FlushRange():
             return [Raw(_RANGE_OF_ARGUMENTS + _FLUSH_RANGE)]
         case ops.CallThrough():
@@ -119,17 +128,17 @@ def encode(op: Op, instruction: Instruction | None) -> list[Item]:
     assert instruction is not None
     match op:
         case ops.FlushedString():
-            return [Raw(_NOTE_START + instruction.data + _FLUSH_FROM_START)]
+            return _with_scratch(op, instruction.address, _flushed_string(op, instruction))
         case ops.FlushedCopy():
             return _flushed_copy(op, instruction)
         case ops.Clwb():
-            return [with_operand(instruction, Code.CLWB_M8, -1)]
+            return [with_operand(instruction, _flush_code(op.evicts), -1)]
         case ops.CachedStore():
             cached = instruction.decoded.copy()
             cached.code = CACHED_FORMS[cached.code]  # type: ignore[assignment]
             return [_relocatable(_encoded(cached), instruction.rip_target)]
         case ops.HoldLine():
-            return _hold_line(instruction)
+            return _hold_line(instruction, op.register)
         case ops.StreamingCopy():
             return _streaming_copy(op, instruction)
         case ops.ClwbUnlessStreamed():
@@ -150,6 +159,20 @@ def _prefetch(op: ops.Prefetch) -> Raw:
     return Raw(_encoded(iced.Instruction.create_mem(Code.PREFETCHW_M8, place)))
 
 
+def _prefetch_range(op: ops.PrefetchRange) -> list[Item]:
+    def compare(size: int) -> Raw:
+        code = Code.CMP_RM64_IMM8 if size < 128 else Code.CMP_RM64_IMM32
+        return _with_constant(code, _wide(op.size), size)
+
+    last, done = Label(), Label()
+    items: list[Item] = [compare(op.limit), Jump(done, ABOVE)]
+    for start in range(0, op.limit, LINE):
+        items += [compare(start), Jump(last, _BELOW_OR_EQUAL)] if start else []
+        items.append(_prefetch(ops.Prefetch(base=op.base, offset=op.offset + start)))
+    end = ops.Prefetch(base=op.base, index=op.size, offset=op.offset - 1)
+    return [*items, last, _prefetch(end), done]
+
+
 def _clwb_unless_covered(op: ops.ClwbUnlessCovered) -> list[Item]:
     base, index, scale, distance = semantics_of(op.of.data).accesses[0].place
     register, skip = _wide(op.register), Label()
@@ -160,9 +183,8 @@ def _clwb_unless_covered(op: ops.ClwbUnlessCovered) -> list[Item]:
         restore = _lea(register, MemoryOperand(register, displ=undo, displ_size=1))
     else:
         # register = -(-register + other * factor - undo)
-        negate = _encoded(iced.Instruction.create_reg(Code.NEG_RM64, register))
         place = MemoryOperand(register, _wide(other), factor, displ=-undo, displ_size=1)
-        restore = negate + _lea(register, place) + negate
+        restore = _negate(register) + _lea(register, place) + _negate(register)
     low_byte: Reg = Register.AL + op.register + 4 * (op.register >= 4)
     line = MemoryOperand(register, displ=op.offset - op.probe, displ_size=1)
     test = iced.Instruction.create_reg_i32(Code.TEST_RM8_IMM8, low_byte, LINE - op.step)
@@ -176,20 +198,68 @@ def _clwb_unless_covered(op: ops.ClwbUnlessCovered) -> list[Item]:
     ]
 
 
-def _hold_line(flush: Instruction) -> list[Item]:
-    """r11 holds the line's address negated, so that `lea` alone can subtract it."""
+def _hold_line(flush: Instruction, register: int) -> list[Item]:
+    """The register holds the line's address negated, so that `lea` alone can subtract it."""
     base, index, scale, distance = semantics_of(flush.data).accesses[0].place
-    r11, hold, add = _wide(R11), Label(), b""
+    held, hold, add = _wide(register), Label(), b""
     if index >= 0:
-        add = _lea(r11, MemoryOperand(r11, _wide(index), scale))
-    first, second = (_wide(base), r11) if base >= 0 else (r11, Register.NONE)
-    add += _lea(r11, MemoryOperand(first, second, displ=distance, displ_size=1))
+        add = _lea(held, MemoryOperand(held, _wide(index), scale))
+    first, second = (_wide(base), held) if base >= 0 else (held, Register.NONE)
+    add += _lea(held, MemoryOperand(first, second, displ=distance, displ_size=1))
     return [
-        *(Raw(_TEST_R11), Jump(hold, EQUAL)),
-        *(Raw(add + _COMPARE_R11_TO_LINE), Jump(hold, BELOW)),
-        Raw(_NEGATE_R11 + add + _CLWB_R11),
-        *(hold, with_operand(flush, Code.LEA_R64_M, R11), Raw(_ALIGN_R11 + _NEGATE_R11)),
+        *(_with_registers(Code.TEST_RM64_R64, held, held), Jump(hold, EQUAL)),
+        *(Raw(add), _with_constant(Code.CMP_RM64_IMM8, held, LINE), Jump(hold, BELOW)),
+        *(Raw(_negate(held) + add), _flush_at(held)),
+        *(hold, with_operand(flush, Code.LEA_R64_M, register)),
+        *(_with_constant(Code.AND_RM64_IMM8, held, -LINE), Raw(_negate(held))),
     ]
+
+
+def _flushed_string(op: ops.FlushedString, store: Instruction) -> list[Item]:
+    line, again, done = _wide(op.register), Label(), Label()
+    compare = _with_registers(Code.CMP_RM64_R64, line, Register.RDI)
+    return [
+        *(_with_registers(Code.MOV_RM64_R64, line, Register.RDI), Raw(store.data)),
+        *(compare, Jump(done, ABOVE_OR_EQUAL), _with_constant(Code.AND_RM64_IMM8, line, -LINE)),
+        *(again, _flush_at(line, op.evicts), _with_constant(Code.ADD_RM64_IMM8, line, LINE)),
+        *(compare, Jump(again, BELOW), done),
+    ]
+
+
+def _flush_masked(op: ops.FlushMasked) -> list[Item]:
+    mask, scratch, done = mask_of(op.of.decoded), _wide(op.register), Label()
+    assert mask is not None
+    base, index, scale, distance = semantics_of(op.of.data).accesses[0].place
+    is_opmask = iced.RegisterExt.is_k(mask.register)
+    read = _READ_OPMASK[max(mask.elements, 16)] if is_opmask else _READ_SIGNS[mask[1:]]
+    bits = scratch if mask.elements == 64 else _narrow(op.register)
+    items: list[Item] = [_with_registers(read, bits, mask.register)]
+    if is_opmask and mask.elements < 16:
+        items.append(_with_constant(Code.AND_RM32_IMM32, bits, (1 << mask.elements) - 1))
+    find = Code.BSR_R64_RM64 if op.is_last else Code.BSF_R64_RM64
+    distance += (mask.element_size - 1) * op.is_last
+    element = MemoryOperand(_wide(base), scratch, mask.element_size, displ=distance, displ_size=1)
+    items += [
+        _with_registers(find, scratch, scratch),
+        Jump(done, EQUAL),
+        Raw(_lea(scratch, element)),
+    ]
+    if index >= 0:
+        items.append(Raw(_lea(scratch, MemoryOperand(scratch, _wide(index), scale))))
+    return [*items, _flush_at(scratch, op.evicts), done]
+
+
+def _with_scratch(op: ops.ScratchWriteBack, address: int, code: list[Item]) -> list[Item]:
+    """`address` is the original instruction that runs here, or next."""
+    if not op.saves_register:
+        return code
+    level, below, saved = (Origin(address, n, "replaced") for n in (0, _RED_ZONE, _RED_ZONE + 8))
+    push, pop = (
+        Raw(_encoded(iced.Instruction.create_reg(each, _wide(op.register))))
+        for each in (Code.PUSH_R64, Code.POP_R64)
+    )
+    down, up = move_stack(-_RED_ZONE), move_stack(_RED_ZONE)
+    return [down, below, push, saved, *code, pop, below, up, level]
 
 
 def _skip_to_last_round(op: ops.SkipToLastRound) -> list[Item]:
@@ -232,11 +302,12 @@ def _streaming_copy(op: ops.StreamingCopy, call: Instruction) -> list[Item]:
 
 def _flushed_copy(op: ops.FlushedCopy, call: Instruction) -> list[Item]:
     """The size waits where the callee's frame would be. It is pushed twice, to keep rsp aligned."""
+    flush = _EVICT_RANGE if op.evicts else _FLUSH_RANGE
     if op.is_string:
-        return [relocated(call), Raw(_MEASURE_STRING + _FLUSH_RANGE)]
+        return [relocated(call), Raw(_MEASURE_STRING + flush)]
     level, one, two = (Origin(call.address, stack, "replaced") for stack in (0, 8, 16))
     save: list[Item] = [Raw(_PUSH_RDX), one, Raw(_PUSH_RDX), two]
-    return [*save, relocated(call), Raw(_POP_RDX), one, Raw(_POP_RDX), level, Raw(_FLUSH_RANGE)]
+    return [*save, relocated(call), Raw(_POP_RDX), one, Raw(_POP_RDX), level, Raw(flush)]
 
 
 def _clwb_unless_streamed(op: ops.ClwbUnlessStreamed, flush: Instruction) -> list[Item]:
@@ -267,6 +338,30 @@ def _relocatable(data: bytes, rip_target: int | None) -> Raw:
 
 def _wide(number: int) -> Reg:
     return Register.RAX + number
+
+
+def _narrow(number: int) -> Reg:
+    return Register.EAX + number
+
+
+def _flush_code(evicts: bool) -> Reg:
+    return Code.CLFLUSH_M8 if evicts else Code.CLWB_M8
+
+
+def _flush_at(register: Reg, evicts: bool = False) -> Raw:
+    return Raw(_encoded(iced.Instruction.create_mem(_flush_code(evicts), MemoryOperand(register))))
+
+
+def _negate(register: Reg) -> bytes:
+    return _encoded(iced.Instruction.create_reg(Code.NEG_RM64, register))
+
+
+def _with_registers(code: Reg, first: Reg, second: Reg) -> Raw:
+    return Raw(_encoded(iced.Instruction.create_reg_reg(code, first, second)))
+
+
+def _with_constant(code: Reg, register: Reg, constant: int) -> Raw:
+    return Raw(_encoded(iced.Instruction.create_reg_i32(code, register, constant)))
 
 
 def _lea(register: Reg, place: MemoryOperand) -> bytes:

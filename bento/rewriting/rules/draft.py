@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from bento.binary.facts.analyser import FunctionFacts
 from bento.binary.facts.graph import Edge, Node
+from bento.binary.facts.registers import FreeRegisters
 from bento.binary.facts.semantics import Effect
 from bento.binary.facts.values import Unknown, Value
 from bento.binary.facts.windows import (
@@ -53,7 +54,14 @@ class Remark(NamedTuple):
     reason: str
 
 
-Step = Replace | Insert | Remark
+class Peel(NamedTuple):
+    """Gives the ways into a loop their own copy of its first nodes, which no rule has edited."""
+
+    nodes: list[Node]
+    ways_in: list[Edge]
+
+
+Step = Replace | Insert | Remark | Peel
 
 
 @dataclass(frozen=True)
@@ -70,7 +78,8 @@ class Draft:
     def __init__(
         self, analysis: FunctionFacts, settings: Settings, skip_reason: Callable[[Node], str | None]
     ) -> None:
-        self.graph, self.values, self.liveness = analysis
+        self.facts = analysis
+        self.graph, self.values, self.liveness = analysis.graph, analysis.values, analysis.liveness
         self.settings = settings
         self.ops: dict[Node, Op | None] = {}
         self.roles: dict[Node, str] = {}
@@ -86,10 +95,18 @@ class Draft:
         # The clflushes that gain a trailing fence.
         self.unfenced: set[Node] = set()
         self._movable_fences: set[Node] | None = None
+        self._free_registers: FreeRegisters | None = None
         if settings.one_thread:
             self._let_dram_stores_pass()
 
     def apply(self, step: Step) -> None:
+        if isinstance(step, Peel):
+            for node, copy in zip(step.nodes, self.graph.peel(*step), strict=True):
+                self.values.share(node, copy)
+            self._free_registers = None
+            return
+        if not isinstance(step, Remark) and step.op and set(step.op.reads) - set(step.op.clobbers):
+            self._free_registers = None
         if isinstance(step, Insert):
             node = self.graph.split(step.edge, step.op.effect)
             self.ops[node], self.roles[node] = step.op, step.role
@@ -100,6 +117,19 @@ class Draft:
             if step.moved:
                 self.moved.add(step.node)
         self.reasons.setdefault(step.node, []).append(step.reason)
+
+    def free_registers(self) -> FreeRegisters:
+        """It counts the ops too, which may read a register that the original is done with."""
+        if self._free_registers is None:
+            reads = {node: op.reads for node, op in self.ops.items() if op}
+            self._free_registers = FreeRegisters(self.graph, lambda node: reads.get(node, ()))
+        return self._free_registers
+
+    def has_room_for(self, op: Op, before: Node) -> bool:
+        """Whether all that an op clobbers is free just before a node."""
+        if op.clobbers_flags and not self.liveness.are_flags_dead_before(before):
+            return False
+        return all(number in self.free_registers().before(before) for number in op.clobbers)
 
     def library_calls(self, names: Container[str]) -> list[Node]:
         return [n for n in self.calls if n.contract in names and n not in self.skipped]

@@ -1,62 +1,60 @@
 """The part of `coalesce` for flushes whose distance is not known.
 
-Within a quiet window, a flush only notes its line in r11. The next one writes that line back
-unless it names the same line, and the window's end writes back the last. So a flush is only ever
-put off, within its window, or left to a later one of its line. It needs r11 and the flags free.
+Within a quiet window, a flush only notes its line in a free register. The next one writes that line
+back unless it names the same line, and the window's end writes back the last. So a flush is only
+ever put off within its window, and never across a wait, a call or a store. Where no register is
+free, or the flags are not, each flush stays where it was.
 """
 
 from collections.abc import Iterator
 
-from iced_x86 import Mnemonic, Register
-
 from bento.binary.facts.graph import Edge, Node
 from bento.binary.facts.loops import simple_loop
+from bento.binary.facts.registers import named_registers
 from bento.binary.facts.semantics import NO_REGISTER, Effect, semantics_of
 from bento.binary.facts.values import LINE, distance
+from bento.binary.facts.waits import lets_flush_pass, without_waits
 from bento.binary.facts.windows import BACKWARD, FORWARD, Window, spread, window
-from bento.binary.flow.instructions import IMMEDIATES, INFO, full_register
 from bento.rewriting.rules.draft import Draft, Insert, Remark, Replace, Step
-from bento.rewriting.rules.ops import HoldLine, HoldNothing, ReleaseLine
+from bento.rewriting.rules.ops import HoldLine, Overwrite, ReleaseLine
 
 # Longer runs are unrolled loops over whole lines.
 _MAX_MEMBERS = 8
+_NOTHING_FREE = "no register or flag is free, so its line cannot be compared with the next flush's"
 
 
 def hold(draft: Draft) -> Iterator[Step]:
     for members, holding in _groups(draft):
-        entries = [
-            Edge(before, node)
-            for node in _in_order(holding | members)
-            for before in node.predecessors
-            if before not in holding
-        ]
-        exits = [
-            Edge(node, after)
-            for node in _in_order(holding | members)
-            for after in node.successors
-            if node not in holding or after not in holding | members
-        ]
-        places = [*members, *(edge.target for edge in exits)]
-        if len(members) > _MAX_MEMBERS:
-            continue
-        if not all(map(draft.liveness.are_flags_dead_before, places)) or not all(
-            draft.liveness.is_r11_dead_before(edge.target) for edge in entries
-        ):
-            for node in _in_order(members):
-                yield Remark(node, "r11 or the flags are in use, so lines cannot be compared")
-            continue
-        for node in _in_order(members):
-            reason = "a run-time comparison merges it with flushes of the same line"
-            yield Replace(node, HoldLine(), reason)
-        for edge in exits:
-            yield Insert(edge, ReleaseLine())
-        for source, target in entries:
-            # The way out of one window may be the way into the next.
-            while target not in source.successors:
-                (source,) = (
-                    n for n in source.successors if target in n.successors and n in draft.ops
-                )
-            yield Insert(Edge(source, target), HoldNothing())
+        if len(members) <= _MAX_MEMBERS:
+            yield from _hold(draft, members, holding)
+
+
+def _hold(draft: Draft, members: set[Node], holding: set[Node]) -> Iterator[Step]:
+    nodes = _in_order(holding | members)
+    entries = [Edge(n, node) for node in nodes for n in node.predecessors if n not in holding]
+    exits = [
+        Edge(node, after)
+        for node in nodes
+        for after in node.successors
+        if node not in holding or (after not in holding and after not in members)
+    ]
+    named = {number for node in nodes for number in named_registers(node)}
+    free = draft.free_registers().before(*(edge.target for edge in entries))
+    register = next((number for number in free if number not in named), None)
+    places = [*members, *(edge.target for edge in exits)]
+    if register is None or not all(draft.has_room_for(HoldLine(register), n) for n in places):
+        yield from (Remark(node, _NOTHING_FREE) for node in _in_order(members))
+        return
+    for node in _in_order(members):
+        reason = "a run-time comparison merges it with flushes of the same line"
+        yield Replace(node, HoldLine(register), reason)
+    for edge in exits:
+        yield Insert(edge, ReleaseLine(register))
+    for source, target in entries:
+        # The way out of one window may be the way into the next.
+        while target not in source.successors:
+            (source,) = (n for n in source.successors if target in n.successors and n in draft.ops)
+        yield Insert(Edge(source, target), Overwrite(register))
 
 
 def _in_order(nodes: set[Node]) -> list[Node]:
@@ -64,23 +62,22 @@ def _in_order(nodes: set[Node]) -> list[Node]:
 
 
 def _can_hold_across(node: Node) -> bool:
-    if node.effect not in (Effect.QUIET, Effect.LOAD) or node.is_call or node.targets:
+    if node.effect is Effect.FLUSH or node.targets or not lets_flush_pass(node):
         return False
-    return not _uses_r11(node) and len(set(node.successors)) == len(node.successors)
-
-
-def _uses_r11(node: Node) -> bool:
-    uses = INFO.info(node.instruction.decoded).used_registers() if node.instruction else []
-    return any(full_register(use.register) == Register.R11 for use in uses)
+    return len(set(node.successors)) == len(node.successors)
 
 
 def _groups(draft: Draft) -> list[tuple[set[Node], set[Node]]]:
     """Flushes that may repeat each other's line, and the nodes after which a line is held."""
-    candidates = {node for node in draft.flushes() if draft.is_plain_clwb(node) and _is_plain(node)}
+    plain = {node for node in draft.flushes() if draft.is_plain_clwb(node) and _is_plain(node)}
+    if not plain:
+        return []
+    is_brief = without_waits(draft.graph, lambda node: node in plain or _can_hold_across(node))
+    candidates = set(filter(is_brief, plain))
     members: set[Node] = set()
     holding: set[Node] = set()
     for flush in _in_order(candidates):
-        ahead = window(flush, FORWARD, _can_hold_across)
+        ahead = window(flush, FORWARD, lambda node: node not in plain and is_brief(node))
         partners = [n for n in ahead.ends if n in candidates and _may_share(draft, flush, n, ahead)]
         if partners:
             inside = set(ahead.inside)
@@ -104,7 +101,7 @@ def _groups(draft: Draft) -> list[tuple[set[Node], set[Node]]]:
 def _is_plain(flush: Node) -> bool:
     assert flush.instruction is not None
     base = semantics_of(flush.instruction.data).accesses[0].place.base
-    return base >= NO_REGISTER and not _uses_r11(flush)
+    return base >= NO_REGISTER
 
 
 def _may_share(draft: Draft, first: Node, second: Node, between: Window) -> bool:
@@ -122,7 +119,5 @@ def _may_share(draft: Draft, first: Node, second: Node, between: Window) -> bool
 
 def _counts_in_small_steps(node: Node) -> bool:
     """The stride of a counter in memory, or of 32 bits, is not followed."""
-    decoded = node.instruction.decoded if node.instruction else None
-    if decoded is None or decoded.mnemonic != Mnemonic.ADD or decoded.op0_register == Register.RSP:
-        return False
-    return decoded.op1_kind in IMMEDIATES and decoded.immediate(1) < LINE
+    step = semantics_of(node.instruction.data).constant_step if node.instruction else None
+    return step is not None and abs(step) < LINE

@@ -3,7 +3,7 @@
 It needs `--assume single-threaded --assume line-order`. If the stores to one line reach memory in
 order, which no vendor promises, then none of the later stores can be durable without the earlier
 ones, and nothing else is visible until the later flush. An sfence takes the flush's place in case a
-non-temporal store is pending, and goes too where none can be.
+non-temporal store is pending, and goes too where none can be. No wait or call may lie between.
 """
 
 from collections.abc import Iterator
@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from bento.binary.facts.graph import Node
 from bento.binary.facts.semantics import Effect
 from bento.binary.facts.values import same_line
-from bento.binary.facts.windows import FORWARD, NAMED_FENCES, window
+from bento.binary.facts.waits import lets_flush_pass, without_waits
+from bento.binary.facts.windows import FORWARD, NAMED_FENCES, Test, window
 from bento.binary.flow import SiteKind
 from bento.rewriting.rules.draft import Draft, Replace, Step, kind_of
 from bento.rewriting.rules.ops import Sfence
@@ -22,14 +23,19 @@ from bento.support.assumptions import (
 
 def drop_across_stores(draft: Draft) -> Iterator[Step]:
     if draft.settings.one_thread and LINE_ORDER in draft.settings.assumptions:
+        is_brief = without_waits(draft.graph, _may_lie_between)
         for node in draft.flushes():
-            if _is_covered(node):
+            if _is_covered(node, is_brief):
                 yield Replace(
                     node, Sfence(), "stores to its line persist in order, up to the next flush"
                 )
 
 
-def _is_covered(flush: Node) -> bool:
+def _may_lie_between(node: Node) -> bool:
+    return lets_flush_pass(node) or node.effect in (Effect.STORE, *NAMED_FENCES)
+
+
+def _is_covered(flush: Node, is_brief: Test) -> bool:
     def stays_in_line(node: Node, between: set[int]) -> bool:
         if flush.address is None or node.address is None:
             return False
@@ -37,9 +43,9 @@ def _is_covered(flush: Node) -> bool:
         return all(same_line(flush.address, edge, between) for edge in edges)
 
     def passes(node: Node) -> bool:
-        if node.effect is Effect.STORE:
-            return stays_in_line(node, set())
-        return node.effect in (Effect.QUIET, Effect.LOAD, *NAMED_FENCES)
+        if node.effect is Effect.FLUSH or not is_brief(node):
+            return False
+        return node.effect is not Effect.STORE or stays_in_line(node, set())
 
     found = window(flush, FORWARD, passes)
     between = {node.number for node in (*found.inside, *found.ends)}

@@ -14,11 +14,10 @@ original call and streams nothing.
 
 from collections.abc import Iterator
 
-from iced_x86 import Register
-
 from bento.binary.facts.calls import COPY_CALLS, PMEM_FLUSHES
 from bento.binary.facts.graph import Node
 from bento.binary.facts.provenance import are_related, may_lie_behind
+from bento.binary.facts.registers import named_registers
 from bento.binary.facts.semantics import (
     NO_REGISTER,
     R8,
@@ -45,7 +44,6 @@ from bento.binary.facts.windows import (
     spread,
     window,
 )
-from bento.binary.flow.instructions import INFO, full_register
 from bento.rewriting.rules.draft import TRAILING, Draft, Insert, Remark, Replace, Step
 from bento.rewriting.rules.ops import (
     ClwbUnlessStreamed,
@@ -79,7 +77,7 @@ def _stream(draft: Draft, copy: Node) -> Iterator[Step]:
     size = arguments[RDX]
     between = {n for n in spread(flushes + persists, BACKWARD, _crosses) if n in ahead.inside}
     between.update(flushes)
-    used = {number for node in between for number in _registers(node)}
+    used = {number for node in between for number in named_registers(node)}
     guards = {node: _guard(draft, node, used) for node in flushes}
     ways_in = {n for node in (*between, *persists) for n in node.predecessors} - between
     if _is_read_back(draft, copy):
@@ -122,18 +120,10 @@ def _is_read_back(draft: Draft, copy: Node) -> bool:
     return False
 
 
-def _registers(node: Node) -> Iterator[int]:
-    if node.is_call:
-        yield from range(16)
-    elif node.instruction is not None:
-        for use in INFO.info(node.instruction.decoded).used_registers():
-            yield full_register(use.register) - Register.RAX
-
-
 def _guard(draft: Draft, flush: Node, used: set[int]) -> Op | None:
     assert flush.instruction is not None and flush.effect is Effect.FLUSH
     base, index, _, displacement = semantics_of(flush.instruction.data).accesses[0].place
-    if base in (THREAD, UNKNOWN_BASE) or not draft.liveness.are_flags_dead_before(flush):
+    if base in (THREAD, UNKNOWN_BASE) or not draft.has_room_for(ClwbUnlessStreamed(None), flush):
         return None
     if base >= 0 and (index, displacement) == (NO_REGISTER, 0):
         return ClwbUnlessStreamed(None)

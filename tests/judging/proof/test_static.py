@@ -10,7 +10,6 @@ import bento
 from bento.binary.elf import abi, load_image
 from tests import tools
 from tests.judging.proof.pairs import CLWB, FULL, MFENCE, NOP, SFENCE, patched_function, tamper
-from tests.rewriting.rewriter.building import assembly_file, function
 
 BODY = """mov [rsi], rdx; mov eax, 7; clflush [rdi]; mov [rsi+64], rdx; mfence; mov rcx, [rsi+128]
 test rcx, rcx; jz 1f; clflush [rdi+64]; add eax, 2; 1: ret"""
@@ -133,11 +132,9 @@ def test_damage_is_never_proved_by_accident_and_never_crashes(pair, tmp_path):
 
 
 def test_a_held_line_must_be_decoded_before_its_flush(tmp_path):
-    text = function("commit", "clflush [rdi]; clflush [rsi]; sfence; xor eax, eax; ret")
-    text += ".globl main\n" + function("main", "xor eax, eax; ret")
-    program = tools.compile_program(tmp_path / "main", assembly_file(tmp_path / "main.s", text))
-    tamper(output := bento.patch(program).output, "49f7db7405", "9090909090", -1)
-    assert bento.verify(program, output, static=True).unproved
+    pair = patched_function(tmp_path, "clflush [rdi]; clflush [rsi]; sfence; xor r11d, r11d; ret")
+    tamper(pair[1], "49f7db7405", "9090909090", -1)
+    assert bento.verify(*pair, static=True).unproved
 
 
 @pytest.mark.parametrize(("kind", "field"), [(abi.PT_PHDR, 16), (abi.PT_INTERP, 8)])

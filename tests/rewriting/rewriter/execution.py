@@ -60,6 +60,7 @@ class Execution:
 
     result: tuple
     events: list[Event]
+    timeline: list[Event]  # the events, with each `prefetch` among them
 
     @property
     def counts(self):
@@ -81,8 +82,10 @@ def execute(program, inputs=(0,), env=None, launcher=()):
         position = start + count * _STEP.size
         steps = list(_STEP.iter_unpack(data[start:position]))
         registers = [steps[-1][_SLOT[getattr(Register, name)]] for name in _RESULTS]
-        events = _Observer(shared, fs_base).events(steps[:-1])
-        executions[name.rstrip(b"\0").decode(), value] = Execution((digest, *registers), events)
+        timeline = _Observer(shared, fs_base).events(steps[:-1])
+        events = [event for event in timeline if event.kind != "prefetch"]
+        execution = Execution((digest, *registers), events, timeline)
+        executions[name.rstrip(b"\0").decode(), value] = execution
     return executions
 
 
@@ -136,6 +139,13 @@ class _Observer:
             address = self._address(step, effects.accesses[0])
             yield Event(effects.name, _stable(address) & -LINE, LINE)
             return
+        if instruction.mnemonic == Mnemonic.PREFETCHW:
+            address = instruction.memory_displacement
+            if not instruction.is_ip_rel_memory_operand:
+                address += _value(step, instruction.memory_base)
+                address += _value(step, instruction.memory_index) * instruction.memory_index_scale
+            address %= 2**64
+            yield Event("prefetch", _stable(address) & -LINE, LINE)
         if effects.name:
             yield Event(effects.name)
         if effects.locked:

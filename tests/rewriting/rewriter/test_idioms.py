@@ -54,6 +54,7 @@ def hop(arriving, leaving):
     return f"mov r9d, 2; 2: xor rdi, 64; {arriving}; dec r9d; jz 1f; {leaving}; jmp 2b; 1:"
 
 
+FREE = "xor r10d, r10d"
 ALIGN = "and rdi, -64"
 FILL = "mov [rdi], rsi; mov [rdi+8], rsi; mov [rdi+16], rsi"
 THREE = "clflush [rdi]; clflush [rdi+8]; clflush [rdi+16]"
@@ -125,7 +126,8 @@ COALESCING = {
     "same_address": Idiom("clflush [rdi]; clflush [rdi]; sfence", 1, 2),
     "aligned_line": Idiom(f"{ALIGN}; sfence; {FILL}; {THREE}; sfence", 1, 2),
     "line_found_at_run_time": Idiom(f"{THREE}; sfence", 1, 2),
-    "pointers_compared_at_run_time": Idiom("clflush [rdi]; clflush [rdx]; sfence", 1, 2),
+    "pointers_compared_at_run_time": Idiom(f"clflush [rdi]; clflush [rdx]; sfence; {FREE}", 1, 2),
+    "miss_no_register_to_compare_in": Idiom("clflush [rdi]; clflush [rdx]; sfence", 2, 2),
     "fence_after_each_flush": Idiom(
         f"{ALIGN}; clflush [rdi]; sfence; clflush [rdi+8]; sfence", 1, 2
     ),
@@ -142,7 +144,7 @@ COALESCING = {
         hop("clwb [rdi]; sfence", "mov [rdi], rsi; clwb [rdi]"), 3, 2
     ),
     "miss_load_before_the_later_flush": Idiom(
-        "clflush [rdi]; mov r8, [rcx]; test sil, 1; jnz 1f; clflush [rdi]; 1: sfence", 1, 2
+        f"clflush [rdi]; mov r8, [rcx]; test sil, 1; jnz 1f; clflush [rdi]; 1: sfence; {FREE}", 1, 2
     ),
     "miss_store_between": Idiom(
         f"{ALIGN}; sfence; mov [rdi], rsi; clflush [rdi]; mov [rdi+8], rsi; clflush [rdi]", 2, 3

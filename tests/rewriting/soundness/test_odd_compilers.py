@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import bento
-from bento.binary.facts.liveness import Liveness
+from bento.binary.facts.registers import FreeRegisters
 from tests import tools
 
 PROGRAMS = Path(__file__).parent / "programs"
@@ -64,7 +64,7 @@ def test_r11_survives_a_call_that_gcc_can_see_through(tmp_path, monkeypatch, mod
     source = PROGRAMS / "kept_registers.c"
     program = tools.compile_program(tmp_path / "main", "-O2", source, *mode.split())
     if guard == "the proof":
-        monkeypatch.setattr(Liveness, "is_r11_dead_before", lambda *_: True)
+        monkeypatch.setattr(FreeRegisters, "before", lambda *_: [11])
     result = patched_like(program)
     assert result.is_changed
     assert guard == "the proof" or not any("stronger form" in w for w in result.warnings)
