@@ -3,6 +3,8 @@
 import re
 from functools import lru_cache
 
+from bento.support.rust_symbols import demangle_rust
+
 LONGEST_NAME = 100
 
 _RUST_HASH = re.compile(r"::h[0-9a-f]{16}\b")
@@ -19,7 +21,9 @@ _TOKEN = re.compile(
 
 
 def rust_spelling(name: str) -> str:
-    """Rust's symbols pass for C++, whose demanglers leave their escapes and hash."""
+    """Rust's older symbols pass for C++, whose demanglers leave their escapes and hash."""
+    if name.startswith("_R"):
+        return demangle_rust(name)
     path, hashes = _RUST_HASH.subn("", name)
     return _RUST_ESCAPE.sub(_unescaped, path) if hashes or "$LT$" in name else name
 

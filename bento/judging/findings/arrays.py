@@ -42,12 +42,14 @@ def has_flag(batch: Batch, flag: int) -> Mask:
 
 
 def lines_spanned(offset: NDArray[np.uint64], size: NDArray[np.uint32]) -> Ints:
-    count: Ints = ((offset % LINE).astype(np.int64) + size + LINE - 1) // LINE
+    count: Ints = ((offset & LINE - 1).astype(np.int64) + size + LINE - 1) // LINE
     return count
 
 
 def spread(counts: Ints) -> tuple[Ints, Ints]:
     """Repeat each row that many times. Give each new row's source, and its place among those."""
+    if (counts == 1).all():
+        return np.arange(len(counts)), np.zeros(len(counts), np.int64)
     source = np.repeat(np.arange(len(counts)), counts)
     return source, np.arange(len(source)) - (np.cumsum(counts) - counts)[source]
 
@@ -65,8 +67,9 @@ def run_ends(*columns: NDArray[Any]) -> Mask:
     return np.roll(run_starts(*columns), -1)
 
 
-def select(rows: Rows, which: Any) -> Rows:
+def select(rows: Rows, which: Ints | Mask) -> Rows:
     """Index every column of a dataclass of columns."""
+    which = np.flatnonzero(which) if which.dtype == np.bool_ else which
     return replace(rows, **{f.name: getattr(rows, f.name)[which] for f in fields(rows)})
 
 

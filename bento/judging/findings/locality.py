@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bento.judging.findings.arrays import Ints, joined, no_rows, run_ends, run_starts, select
+from bento.support.sorting import stable_order
 
 REPEATS, REPEAT_WINDOW = 8, 512
 BLOCK_LINES, BLOCK_WINDOW = 4, 64
@@ -25,7 +26,7 @@ class RepeatedLines:
     def add(self, lines: Ints, slots: Ints) -> None:
         known = len(self._recent)
         every = np.concatenate([self._recent, lines])
-        order = np.argsort(every, kind="stable")
+        order = stable_order(every)
         ordered, later, earlier = every[order], order[REPEATS:], order[:-REPEATS]
         again = (ordered[REPEATS:] == ordered[:-REPEATS]) & (later - earlier <= REPEAT_WINDOW)
         found = later[again & (later >= known)] - known
@@ -58,7 +59,7 @@ class PartialBlocks:
         self._now += len(lines)
         new = _Visits(lines // BLOCK_LINES, 1 << (lines & BLOCK_LINES - 1), times, slots)
         rows = joined([self._open, new])
-        rows = select(rows, np.argsort(rows.block, kind="stable"))
+        rows = select(rows, stable_order(rows.block))
         starts = run_starts(rows.block)
         starts[1:] |= np.diff(rows.time) > BLOCK_WINDOW
         first = np.flatnonzero(starts)

@@ -23,6 +23,7 @@ from bento.judging.findings.locality import PartialBlocks, RepeatedLines
 from bento.judging.findings.patches import Patches
 from bento.judging.findings.unpersisted import StoreRows, UnpersistedStores
 from bento.running.events import FENCES, FLUSHES, LINE, Batch, Detail, Flag, Kind, Trace
+from bento.support.sorting import stable_order
 
 SLOTS_PER_SITE = Kind.STORE + 1
 TIMELINE_SERIES = ("flushes", "redundant flushes", "fences", "redundant fences")
@@ -73,7 +74,7 @@ class Tally:
         self._writes_back_early = False
         self._is_in_patch = np.array([self.patches.covers(site) for site in trace.sites])
         has_stores = trace.header.detail >= Detail.STORES
-        self._history = LineHistory() if has_stores else None
+        self._history = LineHistory(len(trace.sites), len(trace.threads)) if has_stores else None
         stores = UnpersistedStores(self.patches.persistent_caches) if has_stores else None
         for batch in trace.batches():
             self._add(batch)
@@ -160,7 +161,7 @@ class Tally:
 
     def _previous(self, threads: Ints, *columns: Ints) -> Ints:
         """For each flush or fence, the columns' values at its thread's previous one."""
-        order = np.argsort(threads, kind="stable")
+        order = stable_order(threads)
         threads, values = threads[order], np.stack([column[order] for column in columns])
         first, last = run_starts(threads), run_ends(threads)
         shifted = np.roll(values, 1, axis=1)

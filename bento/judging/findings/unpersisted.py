@@ -30,10 +30,11 @@ from bento.judging.model import (
     durable_steps,
     routes_of,
 )
-from bento.judging.model.bulk import earliest_after, next_of_thread
+from bento.judging.model.bulk import earliest_after, is_among
 from bento.running.events import FLUSHES, LINE, Batch, Flag, Kind
+from bento.support.sorting import stable_order
 
-_ROWS_PER_PASS = 1 << 18
+_ROWS_PER_PASS = 1 << 16
 _NEARBY_EVENTS = 1024
 _FIRST_BYTES = np.array([(1 << size) - 1 for size in range(LINE + 1)], np.uint64).view(np.int64)
 _WORD_BYTES = _FIRST_BYTES[WORD::WORD] & ~_FIRST_BYTES[:-1:WORD]
@@ -53,7 +54,7 @@ class StoreRows:
 
     def by_line(self) -> tuple[Ints, NDArray[np.uint64]]:
         """The distinct lines, and the bytes that are written in each."""
-        order = np.argsort(self.line, kind="stable")
+        order = stable_order(self.line)
         starts = np.flatnonzero(run_starts(self.line[order]))
         written = np.bitwise_or.reduceat(self.written[order], starts)
         return self.line[order][starts], written.view(np.uint64)
@@ -85,6 +86,7 @@ class UnpersistedStores:
         self._now = 0
         self._stores = [no_rows(StoreRows)]
         self._barriers = [no_rows(_Barriers)]
+        self._recent = no_rows(StoreRows)
         self._new_rows = 0
 
     def add(self, batch: Batch) -> None:
@@ -107,10 +109,16 @@ class UnpersistedStores:
         durable = durable_steps(writes, barriers.columns, "px86", self._persistent_caches)
         left = select(stores, durable == NEVER)
         left = select(left, _latest(left.line, left.site, left.written, left.route, left.thread))
-        self._stores = [_with_short_flushes(left, stores, barriers)]
-        weak = select(barriers, np.isin(barriers.kind, PERSISTS_AT_FENCE))
-        fenced = next_of_thread(barriers.columns, FENCING, weak.thread, weak.step) != NEVER
-        unfenced = select(weak, ~fenced)
+        if len(left.step):
+            nearby = joined([self._recent, stores])
+            left = _with_short_flushes(left, select(nearby, stable_order(nearby.step)), barriers)
+        self._stores, since = [left], self._now - 2 * _NEARBY_EVENTS
+        self._recent = select(stores, stores.step >= since)
+        fences = np.flatnonzero(is_among(barriers.kind, FENCING))
+        last_fence = np.full(barriers.thread.max(initial=0) + 1, -1)
+        np.maximum.at(last_fence, barriers.thread[fences], barriers.step[fences])
+        is_late = barriers.step >= last_fence[barriers.thread]
+        unfenced = select(barriers, is_late & is_among(barriers.kind, PERSISTS_AT_FENCE))
         self._barriers = [select(unfenced, _latest(unfenced.line, unfenced.thread))]
         self._new_rows = 0
 
@@ -119,7 +127,7 @@ def _store_rows(batch: Batch, now: int) -> StoreRows:
     stores = np.flatnonzero(batch.kind == Kind.STORE.value)
     source, within = spread(lines_spanned(batch.offset[stores], batch.size[stores]))
     at = stores[source]
-    start = (batch.offset[at] % LINE).astype(np.int64) - within * LINE
+    start = (batch.offset[at] & LINE - 1).astype(np.int64) - within * LINE
     end = np.minimum(start + batch.size[at], LINE)
     return StoreRows(
         now + at,
@@ -135,7 +143,7 @@ def _store_rows(batch: Batch, now: int) -> StoreRows:
 def _barrier_rows(batch: Batch, now: int) -> _Barriers:
     locks = (batch.kind == Kind.STORE.value) & has_flag(batch, Flag.LOCKED)
     kinds = np.where(locks, Kind.LOCKED.value, batch.kind).astype(np.int64)
-    at = np.flatnonzero(np.isin(kinds, FENCING + PERSISTS_AT_ONCE + PERSISTS_AT_FENCE))
+    at = np.flatnonzero(is_among(kinds, FENCING + PERSISTS_AT_ONCE + PERSISTS_AT_FENCE))
     synced = lines_spanned(batch.offset[at], batch.size[at])
     return _Barriers(
         now + at,
@@ -168,7 +176,7 @@ def _latest(*keys: Ints) -> Ints:
 
 def _with_short_flushes(left: StoreRows, stores: StoreRows, barriers: _Barriers) -> StoreRows:
     """Data runs on from the line before, which the same thread flushed soon after the store."""
-    flushes = select(barriers, np.isin(barriers.kind, FLUSHES))
+    flushes = select(barriers, is_among(barriers.kind, FLUSHES))
     if not len(flushes.step):
         return left
     before, numbers = left.line - 1, np.arange(len(flushes.step))

@@ -17,6 +17,7 @@ from bento.judging.model.durability import (
     route_of,
 )
 from bento.running.events import LINE
+from bento.support.sorting import stable_order
 
 NEVER = int(np.iinfo(np.int64).max)
 WORDS_PER_LINE = LINE // WORD
@@ -83,10 +84,17 @@ def next_of_thread(
     barriers: BarrierColumns, kinds: tuple[int, ...], thread: Column, step: Column
 ) -> Steps:
     """The step of each thread's first barrier of these kinds after a step, or NEVER."""
-    own = np.isin(barriers.kind, kinds)
-    return earliest_after(
-        barriers.thread[own], barriers.step[own], barriers.step[own], thread, step
-    )
+    own = np.flatnonzero(is_among(barriers.kind, kinds))
+    steps = barriers.step[own]
+    return earliest_after(barriers.thread[own], steps, steps, thread, step)
+
+
+def is_among(column: Column, kinds: tuple[int, ...]) -> NDArray[np.bool_]:
+    """np.isin, which is slow for so few values."""
+    found = np.zeros(len(column), np.bool_)
+    for kind in kinds:
+        found |= column == int(kind)
+    return found
 
 
 def earliest_after(
@@ -99,27 +107,29 @@ def earliest_after(
     found = np.full(len(wanted), NEVER, np.int64)
     if not len(groups) or not len(wanted):
         return found
-    order = np.argsort(groups, kind="stable")
+    order = stable_order(groups)
     names, ranks = _dense(groups[order])
     least = _suffix_minimum(ranks, values[order])
     span = max(int(steps.max()), int(after.max())) + 1
     keys = ranks * span + steps[order]
     for start in range(0, len(wanted), _ROWS_PER_PASS):
-        part = slice(start, start + _ROWS_PER_PASS)
-        rank = np.minimum(names.searchsorted(wanted[part]), len(names) - 1)
+        # Searching is far faster in ascending order.
+        part = start + stable_order(wanted[start : start + _ROWS_PER_PASS])
+        ascending = wanted[part]
+        rank = np.minimum(names.searchsorted(ascending), len(names) - 1)
         row = keys.searchsorted(rank * span + after[part], "right")
         inside = np.minimum(row, len(keys) - 1)
-        hit = (names[rank] == wanted[part]) & (row == inside) & (ranks[inside] == rank)
-        found[part][hit] = least[inside[hit]]
+        hit = (names[rank] == ascending) & (row == inside) & (ranks[inside] == rank)
+        found[part] = np.where(hit, least[inside], NEVER)
     return found
 
 
 def _written_back(writes: WriteColumns, barriers: BarrierColumns) -> Steps:
     """A range is cut into aligned blocks of 1, 2, 4... lines, so that a large one costs little."""
-    rows = np.flatnonzero(np.isin(barriers.kind, PERSISTS_AT_ONCE + PERSISTS_AT_FENCE))
+    rows = np.flatnonzero(is_among(barriers.kind, PERSISTS_AT_ONCE + PERSISTS_AT_FENCE))
     steps = barriers.step[rows].astype(np.int64)
     done = steps.copy()
-    weak = np.isin(barriers.kind[rows], PERSISTS_AT_FENCE)
+    weak = is_among(barriers.kind[rows], PERSISTS_AT_FENCE)
     done[weak] = next_of_thread(barriers, FENCING, barriers.thread[rows[weak]], steps[weak])
     first = barriers.line[rows].astype(np.int64)
     end = first + barriers.lines[rows]
@@ -151,7 +161,7 @@ def _include_predecessors(
     in_order = rows[np.isin(writes.route[rows], ordered_routes)]
     for chosen, group in ((rows, writes.word), (in_order, lines), (rows, writes.word)):
         if len(chosen):
-            chosen = chosen[np.argsort(group[chosen], kind="stable")]
+            chosen = chosen[stable_order(group[chosen])]
             durable[chosen] = _suffix_minimum(_dense(group[chosen])[1], durable[chosen])
 
 

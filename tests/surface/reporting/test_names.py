@@ -53,6 +53,26 @@ def test_rust_names_lose_their_escapes_and_hash():
     assert rust_spelling("printf(char const*, ...)") == "printf(char const*, ...)"
 
 
+@pytest.mark.parametrize(
+    ("symbol", "name"),
+    [
+        ("_RNCNvCskK7mfDs1mzF_1m4main0B3_", "m::main::{closure#0}"),
+        (
+            "_RNvXCskK7mfDs1mzF_1mINtB2_3LogyENtNtNtCsgEmfK2I1SDS_4core3ops4drop4Drop4dropB2_",
+            "<m::Log<u64> as core::ops::drop::Drop>::drop",
+        ),
+        (
+            "_RINvC1m1fTRShQAbj2_EFUKCPeEzE",
+            'm::f::<(&[u8], &mut [bool; 2]), unsafe extern "C" fn(*const str) -> !>',
+        ),
+        ("_RNvC1mu8gdel_5qa", "m::g\N{LATIN SMALL LETTER O WITH DIAERESIS}del"),
+        *((broken, broken) for broken in ("_Reset", "_RB_", "_RNvC1m9cut", "_R")),
+    ],
+)
+def test_newer_rust_symbols(symbol, name):
+    assert rust_spelling(symbol) == name
+
+
 def test_stored_rust_names_still_match(tmp_path):
     other = RUST.replace("h0", "h9")
     functions = dict.fromkeys((RUST, other), site_counts("clwb", 2))
