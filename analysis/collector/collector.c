@@ -13,7 +13,7 @@
 #include "kernel.h"
 #include "recorder.h"
 
-enum { POLL_MILLISECONDS = 2, POLLS_BETWEEN_SWEEPS = 10, HIGHEST_KEPT_BASE = 1000 };
+enum { POLL_MILLISECONDS = 2, POLLS_BETWEEN_SWEEPS = 10, USUAL_DESCRIPTORS = 1024 };
 
 static struct arena *arena;
 static struct thread *owners[MAX_RINGS];
@@ -21,8 +21,19 @@ static int kept[KEPT_DESCRIPTORS];
 /* Each byte on the socket `marks` asks for a mark, and is sent back after it. */
 static volatile sig_atomic_t may_want_mark;
 
+static void *map_arena(uint64_t offset, size_t size) {
+    void *part = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, kept[KEPT_ARENA], offset);
+    if (part == MAP_FAILED)
+        fail(FAILED_SYSTEM, errno);
+    return part;
+}
+
 static struct ring_memory *memory_of(const struct ring *ring) {
-    return (void *)((char *)arena + ring_memory_offset(ring - arena->rings));
+    static struct ring_memory *mapped[MAX_RINGS];
+    size_t index = ring - arena->rings;
+    if (!mapped[index])
+        mapped[index] = map_arena(ring_memory_offset(index), sizeof **mapped);
+    return mapped[index];
 }
 
 static struct thread *owner_of(const struct ring *ring) {
@@ -45,15 +56,17 @@ static uint32_t site_number(uint32_t place) {
     return numbers[place];
 }
 
-static const struct record *oldest(const struct ring *ring, uint64_t tail) {
-    return (const void *)&memory_of(ring)->records[tail % RING_BYTES];
+static const struct record *oldest(const struct ring *ring) {
+    return (const void *)&memory_of(ring)->records[ring->tail % RING_BYTES];
 }
 
 /* Takes the ring's records up to `head`, as far as they are no later than `limit`. */
 static void take(struct ring *ring, uint64_t head, uint64_t limit) {
     struct thread *thread = owner_of(ring);
+    const uint8_t *records = memory_of(ring)->records;
     uint64_t tail = ring->tail;
-    for (const struct record *next; tail != head && (next = oldest(ring, tail))->time <= limit;
+    for (const struct record *next;
+         tail != head && (next = (const void *)&records[tail % RING_BYTES])->time <= limit;
          tail += next->words * 8)
         take_record(thread, next, site_number(next->site));
     __atomic_store_n(&ring->tail, tail, __ATOMIC_RELEASE);
@@ -75,7 +88,7 @@ static void drain(uint64_t now) {
         size_t first = 0;
         uint64_t earliest = UINT64_MAX, limit = now;
         for (size_t i = 0; i < count; i++) {
-            uint64_t time = oldest(cursors[i].ring, cursors[i].ring->tail)->time;
+            uint64_t time = oldest(cursors[i].ring)->time;
             uint64_t later = time < earliest ? earliest : time;
             limit = later < limit ? later : limit;
             if (time < earliest)
@@ -194,13 +207,36 @@ static void free_ended_rings(bool looks_for_the_dead) {
     }
 }
 
-/* Runs in the command's process. Returns an error number. */
-static int start_under_probe(char *program, char **arguments, char **environment) {
-    struct rlimit files;
-    getrlimit(RLIMIT_NOFILE, &files);
-    int base = (files.rlim_cur < HIGHEST_KEPT_BASE + 8 ? files.rlim_cur - 8 : HIGHEST_KEPT_BASE);
+/* Above the program's limit if that is the usual one, so that it can open as many as alone. */
+static int keep_descriptors(void) {
+    struct rlimit own, raised;
+    getrlimit(RLIMIT_NOFILE, &own);
+    rlim_t base = own.rlim_cur < USUAL_DESCRIPTORS ? own.rlim_cur : USUAL_DESCRIPTORS;
+    if (base + KEPT_DESCRIPTORS > own.rlim_max)
+        base = own.rlim_max - KEPT_DESCRIPTORS;
+    raised = (struct rlimit){own.rlim_max, own.rlim_max};
+    setrlimit(RLIMIT_NOFILE, &raised);
     for (int i = 0; i < KEPT_DESCRIPTORS; i++)
         dup2(kept[i], base + i);
+    setrlimit(RLIMIT_NOFILE, &own);
+    return base;
+}
+
+/* Where the hard limit cannot rise, the program gets what is left. */
+static void make_room_for_probe(void) {
+    struct rlimit own;
+    getrlimit(RLIMIT_AS, &own);
+    struct rlimit wanted = {with_probe(own.rlim_cur), with_probe(own.rlim_max)};
+    if (setrlimit(RLIMIT_AS, &wanted)) {
+        own.rlim_cur = wanted.rlim_cur < own.rlim_max ? wanted.rlim_cur : own.rlim_max;
+        setrlimit(RLIMIT_AS, &own);
+    }
+}
+
+/* Runs in the command's process. Returns an error number. */
+static int start_under_probe(char *program, char **arguments, char **environment) {
+    int base = keep_descriptors();
+    make_room_for_probe();
     arena->surroundings.client_output = base + KEPT_CLIENT_OUTPUT;
     long result =
         exec_under_probe((struct exec){AT_FDCWD, 0, program, arguments, environment, base, 0});
@@ -208,12 +244,12 @@ static int start_under_probe(char *program, char **arguments, char **environment
 }
 
 static void open_arena(void) {
-    size_t size = ring_memory_offset(MAX_RINGS);
     kept[KEPT_ARENA] = memfd_create("bento", MFD_CLOEXEC);
-    if (ftruncate(kept[KEPT_ARENA], size) ||
-        (arena = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, kept[KEPT_ARENA], 0)) ==
-            MAP_FAILED)
+    sighandler_t inherited = signal(SIGXFSZ, SIG_IGN);
+    if (ftruncate(kept[KEPT_ARENA], ring_memory_offset(MAX_RINGS)))
         fail(FAILED_SYSTEM, errno);
+    signal(SIGXFSZ, inherited);
+    arena = map_arena(0, sizeof *arena);
     arena->records_stores = settings.detail >= DETAIL_STORES;
     arena->records_order = settings.detail >= DETAIL_ORDER;
     arena->all_is_pm = settings.all_is_pm && arena->records_stores;

@@ -17,7 +17,7 @@ static struct table blocks, blocks_by_page;
 
 void start_cache(void) {
     int writable = PROT_READ | PROT_WRITE;
-    /* The first large mapping lies next to the probe, whose code it has to reach. */
+    /* The first large mappings lie next to the probe, whose code it has to reach. */
     hot.start = hot.next = reserve(2 * AREA_BYTES, writable | PROT_EXEC, 0);
     cold.start = cold.next = hot.start + AREA_BYTES;
     hot.marks = reserve(MAX_MARKS * sizeof(struct mark), writable, 0);

@@ -26,17 +26,17 @@
     mov %rax, %gs:AT_STATUS_FLAGS
     pushf
     pop %rax
-    and $DIRECTION_FLAG, %eax
-    mov %eax, %gs:AT_DIRECTION
+    and $DIRECTION_FLAG | ALIGNMENT_FLAG, %eax
+    mov %eax, %gs:AT_RARE_FLAGS
     jz 1f
-    cld
+    call clear_rare_flags
 1:  mov %gs:AT_SELF, %rdi
 .endm
 
 /* With a signal pending, the trap flag leads on to the start of the next instruction. */
 .macro restore_caller_registers
     mov %gs:AT_PENDING, %eax
-    or %gs:AT_DIRECTION, %eax
+    or %gs:AT_RARE_FLAGS, %eax
     jz 1f
     call restore_rare_flags
 1:  mov %gs:AT_STATUS_FLAGS, %rax
@@ -85,11 +85,18 @@ function crossing_start
     recorder_call before_store
     recorder_call after_store
 
+clear_rare_flags:
+    pushf
+    andl $~(DIRECTION_FLAG | ALIGNMENT_FLAG), (%rsp)
+    popf
+    ret
+
 restore_rare_flags:
-    cmpl $0, %gs:AT_DIRECTION
-    je 1f
-    std
-1:  cmpl $0, %gs:AT_PENDING
+    mov %gs:AT_RARE_FLAGS, %eax
+    pushf
+    or %eax, (%rsp)
+    popf
+    cmpl $0, %gs:AT_PENDING
     je 1f
     pushf
     orl $TRAP_FLAG, (%rsp)
@@ -170,6 +177,11 @@ function exit_thread
     mov $__NR_exit, %eax
     movl $1, (%rsi)
     syscall
+
+/* The kernel leaves alignment checks on for a handler. */
+function enter_for_signal
+    call clear_rare_flags
+    jmp on_signal
 
 function restore_context
     mov %rdi, %rsp

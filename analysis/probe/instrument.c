@@ -1,7 +1,7 @@
 /* The calls to the recorder that surround flushes, fences and stores. */
 #include "cache.h"
 
-enum { CONTEXT_BYTE = 0xc6, LOAD_BYTE = 0x8a, SIB_WITHOUT_INDEX = 4 << 3 };
+enum { CONTEXT_BYTE = 0xc6, LOAD_BYTE = 0x8a, SIB_WITHOUT_INDEX = 4 << 3, CH = 5 };
 
 /* The event that an instruction is, if it is a flush or a fence; else -1. */
 static int site_kind(const struct decoded *is) {
@@ -136,14 +136,17 @@ static void emit_store_address(const struct decoded *is, struct point *point) {
 
 /* Leaves rcx zero if the store is far from PM, and no other store is being watched for. */
 static void emit_filter(void) {
-    EMIT(&hot, PREFIX_GS, LOAD);
-    emit_context_operand(&hot, RCX, IN_CONTEXT(address) + GRANULE_SHIFT / 8);
-    EMIT(&hot, 0x0f, 0xc9, 0xb1, 0, 0x0f, 0xc9); /* bswap ecx; mov cl, 0; bswap ecx */
-    EMIT(&hot, 0x0f, 0xb6, 0x89);                /* movzx ecx, byte [rcx+granules] */
+    /* Three bytes of the address, by aligned loads, since the program may check alignment. */
+    size_t granule = IN_CONTEXT(address) + GRANULE_SHIFT / 8;
+    EMIT(&hot, 0xb8 | RCX, 0, 0, 0, 0, PREFIX_GS, LOAD_BYTE);
+    emit_context_operand(&hot, CH, granule + 2);
+    EMIT(&hot, 0x0f, 0xc9, PREFIX_GS, 0x66, LOAD); /* bswap ecx; mov cx */
+    emit_context_operand(&hot, RCX, granule);
+    EMIT(&hot, 0x0f, 0xb6, 0x89); /* movzx ecx, byte [rcx+granules] */
     emit_32(&hot, (uint64_t)pm_granules);
     if (arena->records_order) {
         EMIT(&hot, PREFIX_GS, LOAD_BYTE);
-        emit_context_operand(&hot, 5, IN_CONTEXT(is_watching)); /* ch */
+        emit_context_operand(&hot, CH, IN_CONTEXT(is_watching));
     }
 }
 

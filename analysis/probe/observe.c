@@ -127,7 +127,7 @@ static int64_t signed_at(const void *numbers, size_t size, size_t index) {
 
 static void set_bounds(struct context *context, const struct point *point, uint64_t rounds) {
     uint64_t size = point->shape.size;
-    bool is_backward = point->shape.traits & IS_REPEATED && context->direction;
+    bool is_backward = point->shape.traits & IS_REPEATED && context->rare_flags & DIRECTION_FLAG;
     context->store_start = is_backward ? context->address + size - size * rounds : context->address;
     context->store_end = context->store_start + size * rounds;
 }
@@ -219,7 +219,8 @@ void after_store(struct context *context, struct point *point) {
 void abandon_store(struct context *context, uint64_t rdi) {
     const struct point *point = context->storing;
     if (point && point->shape.traits & IS_REPEATED && rdi != context->address) {
-        uint64_t bytes = context->direction ? context->address - rdi : rdi - context->address;
+        uint64_t bytes =
+            context->rare_flags & DIRECTION_FLAG ? context->address - rdi : rdi - context->address;
         set_bounds(context, point, bytes / point->shape.size);
         finish_store(context, point);
     }

@@ -8,12 +8,13 @@
 #define AT_STACK 144
 #define AT_SELF 152
 #define AT_PENDING 160
-#define AT_DIRECTION 164
+#define AT_RARE_FLAGS 164
 
 /* No system call returns this: a signal has to be delivered first, and the call made again. */
 #define INTERRUPTED (-513)
 
 #define TRAP_FLAG 0x100
 #define DIRECTION_FLAG 0x400
+#define ALIGNMENT_FLAG 0x40000
 
 #endif

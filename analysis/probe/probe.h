@@ -24,6 +24,9 @@ enum { RAX, RCX, RDX, RBX, RSP, RBP, RSI, RDI, R8, R9, R10, R11, NO_REGISTER = 1
 enum { SIGNALS = 65, CACHED_REGIONS = 4, MAX_SPANS = 4096 + 16, KEPT_BYTES = 1 << 18 };
 enum { SIGNAL_STACK_BYTES = 1 << 17, LARGEST_STACK = 1 << 30 };
 
+#define NO_ADDRESS_SPACE                                                                           \
+    "the probe needs 1.6 GB of address space beside the program's: raise ulimit -v"
+
 /* A file as it was mapped once, in one or more regions. */
 struct file {
     struct identity identity;
@@ -65,7 +68,7 @@ struct context {
     uint64_t resume, stack;
     struct context *self;
     volatile int32_t pending; /* a signal that waits for the next whole instruction */
-    uint32_t direction;       /* the direction flag */
+    uint32_t rare_flags;      /* direction and alignment check, which the probe runs without */
 
     uint64_t address; /* that the instruction flushes or stores to */
     uint64_t fs_base;
@@ -115,11 +118,11 @@ _Static_assert(offsetof(struct context, flags) == AT_STATUS_FLAGS &&
                    offsetof(struct context, stack) == AT_STACK &&
                    offsetof(struct context, self) == AT_SELF &&
                    offsetof(struct context, pending) == AT_PENDING &&
-                   offsetof(struct context, direction) == AT_DIRECTION,
+                   offsetof(struct context, rare_flags) == AT_RARE_FLAGS,
                "offsets.h is out of date");
 
 /* entry.S */
-void enter_for_exit(void), enter_for_lookup(void);
+void enter_for_exit(void), enter_for_lookup(void), enter_for_signal(void);
 void call_on_flush(void), call_on_fence(void), call_before_store(void), call_after_store(void);
 _Noreturn void resume_program(void);
 _Noreturn void resume_on_own_stack(void);

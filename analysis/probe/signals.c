@@ -36,13 +36,11 @@ static stack_t own_stack(const struct context *context) {
     return (stack_t){.ss_sp = (void *)context->stack, .ss_size = SIGNAL_STACK_BYTES};
 }
 
-static void on_signal(int number, siginfo_t *info, struct kernel_context *interrupted);
-
 /* The probe needs SIGTRAP for itself, whatever the program does with it. */
 static long install(int number, const struct action *wanted) {
     struct action real = *wanted;
     if (is_handler(wanted->handler) || number == SIGTRAP) {
-        real.handler = (uint64_t)on_signal;
+        real.handler = (uint64_t)enter_for_signal;
         real.flags = (real.flags & ~(uint64_t)SA_RESETHAND) | SA_SIGINFO | SA_ONSTACK | RESTORER;
         real.restorer = (uint64_t)return_from_signal;
         real.mask = -1;
@@ -210,7 +208,7 @@ static void deliver_fault(struct context *context, const siginfo_t *info,
     deliver(context, info, now, mark ? mark->pc : (uint64_t)registers[REG_RIP]);
 }
 
-static void on_signal(int number, siginfo_t *info, struct kernel_context *now) {
+void on_signal(int number, siginfo_t *info, struct kernel_context *now) {
     struct context *context;
     __asm__("mov %%gs:%c1, %0" : "=r"(context) : "i"(AT_SELF));
     greg_t *registers = now->machine.gregs;

@@ -125,11 +125,12 @@ _Noreturn void start_probe(uint64_t *stack) {
     kept_base = take_number(&text);
     uint32_t ring = take_number(&text);
     int file = take_number(&text);
-    start_cache();
     arena = (void *)KERNEL(SYS_mmap, 0, sizeof *arena, PROT_READ | PROT_WRITE, MAP_SHARED,
                            kept_base + KEPT_ARENA);
     if (is_error((long)arena))
         KERNEL(SYS_exit_group, 2);
+    KERNEL(SYS_madvise, arena, sizeof *arena, MADV_DONTDUMP);
+    start_cache();
     surroundings = &arena->surroundings;
     start_regions();
     struct context *context = first_context(ring);

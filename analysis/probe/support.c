@@ -1,7 +1,7 @@
 /* What a C library would give: memory, a lock, a table, text, and careful access to the program. */
 #include "probe.h"
 
-enum { HEAP_STEP = 1 << 20, SPINS_BEFORE_YIELD = 100 };
+enum { HEAP_STEP = 1 << 20, LARGEST_DUMPED = 1 << 22, SPINS_BEFORE_YIELD = 100 };
 
 void *memcpy(void *restrict to, const void *restrict from, size_t size) {
     void *next = to;
@@ -67,8 +67,10 @@ void *reserve(size_t size, int protection, int flags) {
     flags |= MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
     long start = KERNEL(SYS_mmap, 0, size, protection, flags, -1);
     if (is_error(start))
-        refuse(protection & PROT_EXEC ? "the probe cannot map 512 MiB for the code that it writes"
-                                      : "the probe has run out of address space");
+        refuse(start == -ENOMEM ? NO_ADDRESS_SPACE
+                                : "the probe may not map the code that it writes");
+    if (size > LARGEST_DUMPED)
+        KERNEL(SYS_madvise, start, size, MADV_DONTDUMP);
     return (void *)start;
 }
 

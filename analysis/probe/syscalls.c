@@ -6,8 +6,6 @@
 #include "exec.h"
 #include "probe.h"
 
-#define AMPLE_ADDRESS_SPACE (1ul << 40)
-
 enum { SYSCALL_LENGTH = 2, WORDS_ON_STACK = 1 << 14 };
 
 char program_path[MAX_PATH];
@@ -108,13 +106,21 @@ static long close_all_but_kept(struct call call) {
     return result || last < past ? result : KERNEL(SYS_close_range, past, last, call.arguments[2]);
 }
 
-/* The probe's own mappings would count against a limit on the address space. */
-static long set_limit(const struct call *call) {
-    const uint64_t *arguments = call->arguments + (call->number == SYS_prlimit64);
-    long result = call_for_program(call);
-    if (!result && arguments[0] == RLIMIT_AS && arguments[1] &&
-        ((const struct rlimit *)arguments[1])->rlim_cur < AMPLE_ADDRESS_SPACE)
-        refuse("the program limits its address space, which the probe shares");
+/* The probe's own mappings count against a limit on the address space, so the real limit is higher
+ * by that much than the one that the program sets and sees. */
+static long use_limit(struct call call) {
+    int given_at = place_of(call.number, ROLE_DATA);
+    uint64_t old = call.number == SYS_setrlimit ? 0 : call.arguments[given_at < 0 ? 1 : 3];
+    struct rlimit wanted;
+    if ((int)argument(&call, ROLE_REQUEST) != RLIMIT_AS)
+        return call_for_program(&call);
+    if (argument(&call, ROLE_DATA) && copy_in(&wanted, call.arguments[given_at], sizeof wanted)) {
+        wanted = (struct rlimit){with_probe(wanted.rlim_cur), with_probe(wanted.rlim_max)};
+        call.arguments[given_at] = (uint64_t)&wanted;
+    }
+    long result = call_for_program(&call);
+    for (uint64_t *limit = (void *)old; old && !result && limit < (uint64_t *)old + 2; limit++)
+        *limit -= *limit == RLIM_INFINITY ? 0 : least(*limit, PROBE_ADDRESS_SPACE);
     return result;
 }
 
@@ -157,9 +163,10 @@ static long dispatch(struct context *context, const struct call *call, uint64_t 
         return leave_handler(context);
     case SYS_sigaltstack:
         return set_alternate_stack(context, call);
+    case SYS_getrlimit:
     case SYS_setrlimit:
     case SYS_prlimit64:
-        return set_limit(call);
+        return use_limit(*call);
     case SYS_arch_prctl:
         if (arguments[0] == ARCH_SET_GS)
             refuse("the program uses the gs register");
@@ -210,7 +217,7 @@ uint64_t run_system_call(struct context *context, struct point *point, uint64_t 
                                         : dispatch(context, call, next_pc);
     if (result == INTERRUPTED)
         return next_pc - SYSCALL_LENGTH;
-    if (result == -ENOSPC || result == -EDQUOT)
+    if (found_no_space(call, result))
         log_loss(context, LOST_SPACE);
     r[RAX] = result;
     return next_pc;

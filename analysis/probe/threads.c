@@ -33,7 +33,7 @@ static void attach_ring(struct context *context, uint32_t index) {
                          MAP_SHARED | (context->memory ? MAP_FIXED : 0), kept_base + KEPT_ARENA,
                          ring_memory_offset(index));
     if (is_error(memory))
-        refuse("the probe has run out of address space");
+        refuse(NO_ADDRESS_SPACE);
     context->memory = (void *)memory;
     context->ring = &arena->rings[index];
     context->room = 0;
@@ -111,7 +111,7 @@ static struct context *context_for_child(struct context *parent, uint64_t flags,
     memcpy(child->registers, parent->registers, sizeof child->registers);
     memcpy(child->own_actions, parent->actions, sizeof child->own_actions);
     child->flags = parent->flags;
-    child->direction = parent->direction;
+    child->rare_flags = parent->rare_flags;
     child->signal_mask = parent->signal_mask;
     child->stack_top = parent->stack_top;
     if (flags & CLONE_VFORK)

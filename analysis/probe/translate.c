@@ -175,7 +175,9 @@ static void emit_comparison(struct block *block, const struct decoded *all, size
     uint64_t end = next_pc(&all[count - 1]);
     for (uint64_t at = block->pc, size; at < end; at += size) {
         uint64_t expected = 0, left = end - at;
-        size = left >= 8 ? 8 : left >= 4 ? 4 : left >= 2 ? 2 : 1;
+        /* Aligned, since the program may check alignment. */
+        for (size = 8; size > left || at % size;)
+            size /= 2;
         for (uint64_t byte = 0; byte < size; byte++) {
             while (at + byte >= next_pc(all))
                 all++;

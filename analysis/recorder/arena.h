@@ -70,6 +70,14 @@ struct arena {
     _Alignas(PAGE_BYTES) uint32_t sites[SITE_WORDS];
 };
 
+/* What the probe maps in a process, with a few dozen threads. */
+#define PROBE_ADDRESS_SPACE (1600ull << 20)
+
+/* The limit on the address space that leaves the program as much as `limit`. */
+static inline uint64_t with_probe(uint64_t limit) {
+    return limit + PROBE_ADDRESS_SPACE < limit ? UINT64_MAX : limit + PROBE_ADDRESS_SPACE;
+}
+
 static inline uint64_t ring_memory_offset(uint32_t ring) {
     return sizeof(struct arena) + ring * sizeof(struct ring_memory);
 }

@@ -16,7 +16,7 @@
 
 volatile sig_atomic_t stop_requested;
 struct settings settings = {.marks = -1};
-static int channel;
+static int channel, children = -1;
 
 static void request_stop(int number) {
     (void)number;
@@ -41,6 +41,8 @@ void supervisor_start(int argc, char **argv) {
     catch_signal(SIGTERM, request_stop);
     prctl(PR_SET_PDEATHSIG, SIGTERM);
     prctl(PR_SET_CHILD_SUBREAPER, 1);
+    /* Now, since nothing can be opened once a private view's supervisor has been killed. */
+    children = open("/proc/thread-self/children", O_RDONLY | O_CLOEXEC);
     struct answer given = ask(ASK_SETTINGS, NULL, 0);
     memcpy(&settings, given.words, given.count * sizeof *given.words);
 }
@@ -69,20 +71,32 @@ bool is_running(pid_t tid) {
     return status && *status != 'Z' && *status != 'X';
 }
 
+static void kill_children(void) {
+    char list[4096], *end;
+    ssize_t size = pread(children, list, sizeof list - 1, 0);
+    list[size > 0 ? size : 0] = 0;
+    for (char *next = list; (end = strchr(next, ' ')); next = end + 1)
+        kill(atoi(next), SIGKILL);
+    /* Not every kernel has that list. */
+    DIR *processes = size < 0 ? opendir("/proc") : NULL;
+    for (struct dirent *entry; processes && (entry = readdir(processes));) {
+        pid_t pid = atoi(entry->d_name);
+        if (pid > 0 && parent_of(pid) == getpid())
+            kill(pid, SIGKILL);
+    }
+    if (processes)
+        closedir(processes);
+}
+
 /* Orphans become this process's children, so killing children until none is left kills all. */
 void kill_descendants(void) {
-    for (pid_t reaped = 0; reaped == 0; usleep(1000)) {
-        DIR *processes = opendir("/proc");
-        if (!processes)
-            return;
-        for (struct dirent *entry; (entry = readdir(processes));) {
-            pid_t pid = atoi(entry->d_name);
-            if (pid > 0 && parent_of(pid) == getpid())
-                kill(pid, SIGKILL);
-        }
-        closedir(processes);
+    for (;; usleep(1000)) {
+        pid_t reaped;
+        kill_children();
         while ((reaped = waitpid(-1, NULL, __WALL | WNOHANG)) > 0)
             continue;
+        if (reaped < 0)
+            return;
     }
 }
 
@@ -176,6 +190,11 @@ pid_t launch_command(void (*attach)(pid_t child), int (*start)(char *, char **, 
     signal(SIGINT, SIG_IGN);
     signal(SIGQUIT, SIG_IGN);
     signal(SIGHUP, SIG_IGN);
+    /* What kills bento's whole group must leave this process, to end those that have left it. */
+    setpgid(0, 0);
+    sigset_t none;
+    sigemptyset(&none);
+    sigprocmask(SIG_SETMASK, &none, NULL);
     catch_signal(SIGALRM, do_nothing);
     if (attach)
         attach(child);

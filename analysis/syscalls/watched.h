@@ -93,6 +93,12 @@ static inline uint64_t clone_flags(struct watched *watched) {
     return call->number == SYS_vfork ? CLONE_VM | CLONE_VFORK : flags;
 }
 
+/* Calls that concern no file give ENOSPC for other things, such as protection keys. */
+static inline bool found_no_space(const struct call *call, long result) {
+    return (result == -ENOSPC || result == -EDQUOT) &&
+           (has_argument(call, ROLE_FD) || has_argument(call, ROLE_PATH));
+}
+
 static inline struct identity identity_in(const struct stat *status) {
     return (struct identity){status->st_dev, status->st_ino};
 }

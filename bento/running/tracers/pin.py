@@ -4,7 +4,6 @@ import os
 import subprocess
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from bento.running.events import FLUSHES, LINE, Event, Flag, Kind, Thread
 from bento.running.launch import run
@@ -12,6 +11,7 @@ from bento.running.tracers.maps import parse_region
 from bento.running.tracers.session import MAX_CALLERS, Session
 from bento.support.errors import BentoError
 from bento.support.files import shipped
+from bento.support.scratch import scratch_folder
 
 
 def pin_root() -> Path:
@@ -42,11 +42,12 @@ class PinSession(Session):
     """The tool writes a line of text for each event, which is read when the command has ended."""
 
     def trace(self) -> None:
-        with TemporaryDirectory(prefix="bento-") as folder:
+        with scratch_folder() as folder:
             program, arguments, _ = self.run.resolve()
-            tool, log = build_tool(Path(folder)), Path(folder, "log")
+            tool, log = build_tool(folder), folder / "log"
             command = [
                 f"{pin_root()}/pin",
+                "-follow_execv",
                 "-t",
                 str(tool),
                 "-log",
@@ -56,7 +57,7 @@ class PinSession(Session):
                 *arguments[1:],
             ]
             self.finish(run(replace(self.run, command=command, executable=None)))
-            for part in sorted(Path(folder).glob("log.*")):
+            for part in sorted(folder.glob("log.*")):
                 self.read_log(part)
 
     def read_log(self, path: Path) -> None:

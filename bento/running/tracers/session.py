@@ -241,7 +241,8 @@ class Session(ABC):
             raise BentoError(f"cannot run {self.run.command[0]}: {cause}")
         if failure == 1:
             raise BentoError(f"ptrace is forbidden here ({cause}): {_PTRACE_ADVICE}")
-        raise BentoError(f"the {self.run.engine} engine failed: {cause}")
+        limits = {errno.ENOMEM: "; raise ulimit -v", errno.EFBIG: "; raise ulimit -f"}
+        raise BentoError(f"the {self.run.engine} engine failed: {cause}{limits.get(number, '')}")
 
     def _end(self, wait_status: int, was_stopped: int) -> None:
         status = -signal.SIGKILL if was_stopped else os.waitstatus_to_exitcode(wait_status)

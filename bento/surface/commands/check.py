@@ -1,7 +1,6 @@
 """`bento check`: the CI step that fails when flushes, fences or unpersisted stores grow."""
 
 import os
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -11,6 +10,7 @@ from bento.judging.findings.analysis import Analysis
 from bento.judging.findings.counts import every_metric
 from bento.judging.findings.losses import losing_sites_by_function
 from bento.judging.findings.missing_flushes import no_flush_advice, no_flush_seen
+from bento.judging.findings.patches import Patches
 from bento.judging.findings.sites import counts_by_function
 from bento.judging.gate.baseline import (
     Baseline,
@@ -29,9 +29,10 @@ from bento.judging.gate.settings import (
 )
 from bento.running.events import Detail, Trace
 from bento.running.launch import Server
-from bento.running.tracers import Run, UnrecordableStoresError, record
+from bento.running.tracers import FailedWithoutAsyncError, Run, UnrecordableStoresError, record
 from bento.support.errors import BentoError
 from bento.support.files import StrPath, write_atomically
+from bento.support.scratch import scratch_folder
 from bento.support.text import counted
 from bento.support.userfiles import refuse_to_overwrite
 from bento.surface.reporting import gate as outputs
@@ -128,6 +129,9 @@ def check(
     run = Run(words, engine=settings.engine, pm=settings.pm, stdout=stdout, server=server)
     try:
         analysis, lost = _analyse(run, wants_stores)
+    except _NeedsAsyncError as error:
+        warnings.append(f"durability was not checked: {error}. It was run again, without stores")
+        analysis, lost = _analyse(run, with_stores=False)
     except UnrecordableStoresError as error:
         if not update:
             raise BentoError(f"{error}; --no-durability checks the counts alone") from None
@@ -151,10 +155,21 @@ def check(
     return result
 
 
+class _NeedsAsyncError(Exception):
+    """The command failed after it had been denied io_uring or kernel AIO."""
+
+
 def _analyse(run: Run, with_stores: bool) -> tuple[Analysis, dict[str, int] | None]:
-    with tempfile.TemporaryDirectory(prefix="bento-check-") as folder:
+    with scratch_folder() as folder:
         detail = Detail.STORES if with_stores else Detail.FLUSHES
-        analysis = Analysis(record(replace(run, detail=detail), Path(folder, "run.trace")))
+        try:
+            trace = record(replace(run, detail=detail), folder / "run.trace")
+        except FailedWithoutAsyncError as error:
+            raise _NeedsAsyncError(error) from None
+        denial = next((gap.message for gap in trace.gaps if gap.kind == "async"), None)
+        if denial and trace.outcome and trace.outcome.status:
+            raise _NeedsAsyncError(f"the command {trace.outcome}; {denial}")
+        analysis = Analysis(trace)
     return analysis, analysis.unpersisted_bytes
 
 
@@ -164,7 +179,8 @@ def _check_against(
     # Without stores, more flushes look redundant.
     is_alike = (before.unpersisted is None) == (now.unpersisted is None)
     skipped = () if is_alike else ("redundant_flushes",)
-    yield from check_growth(before.functions, now.functions, settings, skipped)
+    has_fewer = Patches(trace).has_removed_flushes
+    yield from check_growth(before.functions, now.functions, settings, skipped, has_fewer)
     if before.unpersisted is not None and now.unpersisted is not None:
         threads = trace.threads
         has_threads = len({thread.pid for thread in threads}) < len(threads)

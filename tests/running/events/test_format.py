@@ -210,8 +210,7 @@ def write_syncs_example(path):
     return path
 
 
-@pytest.mark.parametrize("stored", [True, False], ids=["the stored sample", "a new file"])
-def test_files_have_numbers(tmp_path, stored):
-    path = SAMPLE.with_name("version-3.trace") if stored else write_syncs_example(tmp_path / "t")
-    trace, events = read_all(path)
-    assert (trace.mappings[1:], events, trace.damage) == (NUMBERED_FILES, SYNC_EVENTS, None)
+def test_files_have_numbers(tmp_path):
+    for path in (SAMPLE.with_name("version-3.trace"), write_syncs_example(tmp_path / "t")):
+        trace, events = read_all(path)
+        assert (trace.mappings[1:], events, trace.damage) == (NUMBERED_FILES, SYNC_EVENTS, None)
