@@ -38,7 +38,7 @@ def test_it_prints_what_it_prints_alone(alone, tmp_path, scene, detail):
     assert (tmp_path / "output").read_text() == run(alone, scene, "pool", cwd=plain).stdout != ""
 
 
-@pytest.mark.parametrize("scene", ["aligns", "limits"])
+@pytest.mark.parametrize("scene", ["aligns", "ticks_fast", "datagrams", "limits"])
 def test_it_can_be_crash_tested(alone, tmp_path, scene):
     script = f'[ "$({alone} {scene} pool)" = "$EXPECTED" ]'
     (plain := tmp_path / "plain").mkdir()
@@ -90,6 +90,10 @@ def test_many_pools(alone, tmp_path, limit):
     limited(limit, *words, cwd=tmp_path)
     summary = json.loads((tmp_path / "json").read_text())
     assert (len(summary["pools"]), summary["gaps"]) == (301, [])
+
+
+def test_many_pools_are_crash_tested(alone, tmp_path):
+    limited("-Sn 1024", *CRASHTEST, alone, "maps_pools", "pool", cwd=tmp_path)
 
 
 def test_a_limit_on_the_address_space(alone, tmp_path):

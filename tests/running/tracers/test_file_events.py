@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from bento.running.events import WITH_TWO_PATHS, Detail, Flag, Kind
+from bento.running.launch import View
 from bento.running.tracers import Run, record
 from tests.running.tracers.tracing import PROGRAMS, functions, gaps
 from tests.tools import compile_program
@@ -90,6 +91,14 @@ def found_in(folder):
 def test_the_events_rebuild_the_folder(play, engine, tmp_path, scene):
     trace = play(scene, tmp_path / "run", engine, pm=["none"])
     assert rebuilt(trace) == found_in(tmp_path / "run") != {}
+
+
+@pytest.mark.parametrize("scene", ["writes", "names"])
+def test_a_private_view_gives_the_same_files(play, engine, tmp_path, scene):
+    with View() as view:
+        private = play(scene, tmp_path / "run", engine, pm=["none"], view=view)
+    assert not found_in(tmp_path / "run")
+    assert rebuilt(private) == rebuilt(play(scene, tmp_path / "run", engine, pm=["none"]))
 
 
 @pytest.mark.parametrize("scene", ["writes", "names", "syncs"])
