@@ -182,7 +182,7 @@ def demangle(name: str) -> str:
     library = _cxx_runtime() if name.startswith("_Z") else None
     text = library and library.__cxa_demangle(name.encode(), None, None, None)
     if not library or not text:
-        return name
+        return rust_spelling(name)
     try:
         return rust_spelling(ctypes.string_at(text).decode(errors="backslashreplace"))
     finally:

@@ -28,6 +28,13 @@ def numbers_at(image: Image, addresses: Words, size: int) -> Words:
     return numbers
 
 
+def distinct(*parts: Words) -> Words:
+    """Sorted. numpy's `unique` hashes, which takes several times as long."""
+    numbers = np.sort(np.concatenate([np.empty(0, np.int64), *parts]))
+    unique: Words = numbers[np.diff(numbers, prepend=numbers[:1] - 1) != 0]
+    return unique
+
+
 def are_code(image: Image, addresses: Words) -> NDArray[np.bool_]:
     edges = np.array(image.code, np.int64).ravel()
     return (edges.searchsorted(addresses, "right") & 1).astype(bool)
@@ -70,8 +77,8 @@ class AddressIndex:
 
     def __init__(self, parts: Iterable[Words]) -> None:
         table = np.concatenate([np.empty((2, 0), np.int64), *parts], axis=1)
-        self.targets, self.places = np.ascontiguousarray(table[:, table[0].argsort(kind="stable")])
+        self.targets, self.places = table.take(table[0].argsort(), axis=1)
 
     def between(self, start: int, end: int) -> list[tuple[int, int]]:
         found = slice(self.targets.searchsorted(start), self.targets.searchsorted(end))
-        return list(zip(self.targets[found].tolist(), self.places[found].tolist(), strict=True))
+        return sorted(zip(self.targets[found].tolist(), self.places[found].tolist(), strict=True))

@@ -18,6 +18,7 @@ from bento.binary.elf.words import (
     absolute_addresses,
     are_code,
     chunks,
+    distinct,
     numbers_at,
     offset_table_address,
 )
@@ -129,16 +130,16 @@ class Entrances:
     @cached_property
     def _in_tables(self) -> Words:
         """Every taken address is read as a table of offsets, until one leaves the code."""
-        found = [np.empty(0, np.int64)]
+        found, taken = [], distinct(self._taken.targets)
         for size in (4, _POINTER):
-            tables = np.unique(self._taken.targets)
+            tables = taken
             for index in range(_FIRST_ENTRIES):
                 targets = tables + numbers_at(self._image, tables + index * size, size)
                 goes_on = are_code(self._image, targets)
                 found.append(targets[goes_on])
                 tables = tables[goes_on]
             found += (part for table in tables.tolist() for part in self._targets(table, size))
-        return np.unique(np.concatenate(found))
+        return distinct(*found)
 
     def _targets(self, table: int, size: int) -> Iterator[Words]:
         place = table + _FIRST_ENTRIES * size

@@ -4,14 +4,15 @@ The kernel restarts a restartable sequence, and a fault handler looks up a fix-u
 address of the interrupted instruction. A copy of that instruction is in neither table.
 """
 
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Container, Iterator
 from functools import cached_property
 
 import numpy as np
 from iced_x86 import Mnemonic, OpKind
-from numpy.typing import NDArray
 
 from bento.binary.elf import Span, abi
+from bento.binary.elf.words import AddressIndex, absolute_addresses
 from bento.binary.flow.function import Function
 from bento.binary.flow.instructions import IMMEDIATES, Flow, decode_one
 from bento.binary.flow.layout import MAX_FUNCTION_SIZE, Layout
@@ -20,6 +21,11 @@ from bento.binary.flow.layout import MAX_FUNCTION_SIZE, Layout
 _UNWIND_SECTIONS = (".eh_frame", ".eh_frame_hdr", ".gcc_except_table", ".sframe")
 _OFFSET, _LONGEST = 4, 15
 _LABEL_USERS = (Mnemonic.MOV, Mnemonic.CMP, Mnemonic.PUSH, Mnemonic.SUB)
+# Their opcodes: alone, or before a ModRM byte with its index and displacement.
+_BEFORE_IMMEDIATE = re.compile(
+    rb"([\x2d\x3d\x68\xb8-\xbf]|[\x81\xc7]([\0-\x3f\xc0-\xff]|[\0-\x7f].|[\x40-\x7f]..|[\0-\xbf].{4,5}))\Z",
+    re.DOTALL,
+)
 _CHUNK = 1 << 20
 
 
@@ -32,7 +38,7 @@ class Pinning:
     def reason(self, function: Function) -> str | None:
         if self._layout.fixed_bytes(function.start, function.end):
             return "the dynamic linker or a debugger's probe writes to its code"
-        named = self.immediates(function.body + 1, function.end)
+        named = self.immediates(function.body + 1, function.end, function.instructions)
         for address in sorted(self._inner(function, {*function.taken, *named})):
             # Such a call is made by the original, and `lea` of itself only finds the GOT.
             if not (address in function.return_addresses or _names_itself(function, address)):
@@ -52,15 +58,15 @@ class Pinning:
     def _inner(self, function: Function, addresses: set[int]) -> set[int]:
         return (addresses & function.instructions.keys()) - {function.start, function.body}
 
-    def immediates(self, start: int, end: int) -> Iterator[int]:
+    def immediates(self, start: int, end: int, among: Container[int]) -> Iterator[int]:
         """The addresses in a range that instructions hold as numbers, in a file that is fixed."""
-        targets, places = self._immediates
-        found = slice(targets.searchsorted(start), targets.searchsorted(end))
-        for target, place in zip(targets[found].tolist(), places[found].tolist(), strict=True):
-            if self._is_immediate(target, place):
+        for target, place in self._immediates.between(start, end):
+            if target in among and self._is_immediate(target, place):
                 yield target
 
     def _is_immediate(self, value: int, place: int) -> bool:
+        if not _BEFORE_IMMEDIATE.search(self._layout.image.read(place - 8, 8)):
+            return False
         bounds = self._layout.bounds_at(place)
         if bounds is None or bounds.end - bounds.start > MAX_FUNCTION_SIZE:
             return False
@@ -75,17 +81,11 @@ class Pinning:
         )
 
     @cached_property
-    def _immediates(self) -> NDArray[np.int64]:
+    def _immediates(self) -> AddressIndex:
         image = self._layout.image
-        low, high = image.code[0].start, image.code[-1].end
-        found = []
-        for start, end in [] if image.is_position_independent else image.code:
-            for first in range(start, end - _OFFSET, _CHUNK):
-                data = image.read(first, min(_CHUNK + _OFFSET - 1, end - first))
-                words = np.ndarray(len(data) - _OFFSET + 1, "<u4", data, strides=(1,))
-                places = np.flatnonzero((words >= low) & (words < min(high, 1 << 31)))
-                found.append(np.stack([words[places], first + places]))
-        return _by_target(found)
+        low = Span(image.code[0].start, min(image.code[-1].end, 1 << 31))
+        is_possible = not image.is_position_independent and low.start < low.end
+        return AddressIndex(absolute_addresses(image, image.code if is_possible else [], low))
 
     def _absolute(self, function: Function) -> Iterator[tuple[int, int]]:
         found = self._layout.references.from_data(function.start + 1, function.end)
@@ -101,14 +101,12 @@ class Pinning:
 
     def _relative(self, function: Function) -> Iterator[tuple[int, int]]:
         """Entries as in Linux's own fix-up table: a faulting access, then where to go on."""
-        targets, places = self._relative_pairs
-        found = slice(targets.searchsorted(function.start), targets.searchsorted(function.end))
-        for target, place in zip(targets[found].tolist(), places[found].tolist(), strict=True):
+        for target, place in self._relative_pairs.between(function.start, function.end):
             if _can_fault(function, target):
                 yield target, place
 
     @cached_property
-    def _relative_pairs(self) -> NDArray[np.int64]:
+    def _relative_pairs(self) -> AddressIndex:
         image = self._layout.image
         low, high = image.code[0].start, image.code[-1].end
         found = []
@@ -121,7 +119,7 @@ class Pinning:
                 is_code = (targets >= low) & (targets < high)
                 pairs = np.flatnonzero(is_code[:-1] & is_code[1:])
                 found.append(np.stack([targets[pairs], places[pairs]]))
-        return _by_target(found)
+        return AddressIndex(found)
 
     def _data_spans(self) -> Iterator[Span]:
         for section in self._layout.image.sections:
@@ -129,11 +127,6 @@ class Pinning:
             if is_data and section.type == abi.SHT_PROGBITS:
                 if section.name not in _UNWIND_SECTIONS and ".bento" not in section.name:
                     yield Span(section.address, section.address + section.size)
-
-
-def _by_target(parts: list[NDArray[np.int64]]) -> NDArray[np.int64]:
-    table = np.concatenate([np.empty((2, 0), np.int64), *parts], axis=1)
-    return np.ascontiguousarray(table[:, np.argsort(table[0], kind="stable")])
 
 
 def _names_itself(function: Function, address: int) -> bool:

@@ -82,7 +82,7 @@ class Program:
         return (
             bool(layout.references.from_data(start, start + 1))
             or any(r.kind == LEA and layout.is_real(r) is not False for r in references)
-            or any(self._pinning.immediates(start, start + 1))
+            or any(self._pinning.immediates(start, start + 1, [start]))
         )
 
     def callers(self, callee: Function) -> list[Function]:

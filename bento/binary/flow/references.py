@@ -5,17 +5,15 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bento.binary.elf import Image, abi
 from bento.binary.elf.symbols import relocations
-from bento.binary.elf.words import relocated_pointers
+from bento.binary.elf.words import AddressIndex, Words, relocated_pointers
 
 CALL, JUMP, LEA = range(3)
 _CHUNK = 1 << 18
 _ZONE = 1 << 31
 _LOW_HALF = (1 << 32) - 1
-_Words = NDArray[np.int64]
 
 
 class Reference(NamedTuple):
@@ -32,9 +30,8 @@ class References:
         self._low = image.code[0].start if image.code else 0
         self._high = image.code[-1].end if image.code else 0
 
-    def from_code(self, start: int, end: int) -> list[Reference]:
+    def from_code(self, start: int, end: int) -> Iterator[Reference]:
         """Every 32-bit call, jump or `lea` that could name an address in the range."""
-        found = []
         for base, keys in self._code_index.items():
             low, high = max(start - base, 0), min(end - base, _ZONE)
             if low < high:
@@ -42,19 +39,19 @@ class References:
                     keys.searchsorted(low << 32) : keys.searchsorted(high << 32)
                 ].tolist():
                     target, displacement = base + (key >> 32), (key & _LOW_HALF) - _ZONE
-                    found.append(self._reference(target, target - displacement - 4))
-        return found
+                    yield self._reference(target, target - displacement - 4)
 
     def from_data(self, start: int, end: int) -> list[tuple[int, int]]:
         """Every stored pointer into the range, as (target, where it is stored)."""
-        targets, places = self._data_index
-        found = slice(targets.searchsorted(start), targets.searchsorted(end))
-        return list(zip(targets[found].tolist(), places[found].tolist(), strict=True))
+        return self._data_index.between(start, end)
 
     def pointer_at(self, place: int) -> int | None:
         """The address of code that is stored there, if any."""
-        targets, places = self._data_index
-        return next(iter(targets[places == place].tolist()), None)
+        return next((target for _, target in self._by_place.between(place, place + 1)), None)
+
+    @cached_property
+    def _by_place(self) -> AddressIndex:
+        return AddressIndex([np.stack([self._data_index.places, self._data_index.targets])])
 
     def _reference(self, target: int, field: int) -> Reference:
         (opcode,) = self._image.read(field - 1, 1) or b"\0"
@@ -67,10 +64,10 @@ class References:
         )
 
     @cached_property
-    def _code_index(self) -> dict[int, _Words]:
+    def _code_index(self) -> dict[int, Words]:
         """For each 2 GiB of targets, sorted words that pack a target with its displacement."""
         bases = {edge // _ZONE * _ZONE for span in self._image.code for edge in span}
-        parts: dict[int, list[_Words]] = {base: [np.empty(0, np.int64)] for base in sorted(bases)}
+        parts: dict[int, list[Words]] = {base: [np.empty(0, np.int64)] for base in sorted(bases)}
         for span in self._image.code:
             for start in range(span.start, span.end, _CHUNK):
                 targets, displacements = self._search_code(start, min(_CHUNK, span.end - start))
@@ -83,7 +80,7 @@ class References:
             packed.sort()
         return index
 
-    def _search_code(self, start: int, size: int) -> tuple[_Words, _Words]:
+    def _search_code(self, start: int, size: int) -> tuple[Words, Words]:
         data = self._image.read(start, size + 7).ljust(size + 7, b"\0")
         octets = np.frombuffer(data, np.uint8)
         first, second, third = (octets[n : size + n] for n in range(3))
@@ -95,7 +92,7 @@ class References:
         return fields + (start + 4) + displacements, displacements
 
     @cached_property
-    def _data_index(self) -> _Words:
+    def _data_index(self) -> AddressIndex:
         image, entries = self._image, relocations(self._image)
         # A symbol's own address is an export, and is known as that.
         is_own = (entries["symbol"] == 0) | (entries["addend"] != 0)
@@ -106,11 +103,9 @@ class References:
             for load in image.loads:
                 if is_fixed or load.flags & abi.PF_W:
                     found += self._search_words(load)
-        table = np.concatenate(found, axis=1)
-        table = table[:, (table[0] >= self._low) & (table[0] < self._high)]
-        return np.ascontiguousarray(table[:, np.argsort(table[0], kind="stable")])
+        return AddressIndex(p[:, (p[0] >= self._low) & (p[0] < self._high)] for p in found)
 
-    def _search_words(self, load: abi.Segment) -> Iterator[_Words]:
+    def _search_words(self, load: abi.Segment) -> Iterator[Words]:
         skip = -load.address % 8
         count = max(load.file_size - skip, 0) // 8
         for first in range(0, count, _CHUNK):

@@ -12,6 +12,7 @@ from bento.binary.elf.words import (
     absolute_addresses,
     are_code,
     chunks,
+    distinct,
     numbers_at,
     offset_table_address,
     relocated_pointers,
@@ -20,7 +21,7 @@ from bento.binary.elf.words import (
 _STRETCH, _FARTHEST = 1 << 26, 1 << 32
 _SHORT_REACH = 130
 _SHORT_BRANCHES = frozenset([*range(0x70, 0x80), *range(0xE0, 0xE4), 0xEB])
-_ENTRIES_AT_ONCE = 1 << 20
+_ENTRIES_AT_ONCE, _LONGEST_TABLE = 1 << 20, 1 << 19
 
 
 class Addresses:
@@ -69,9 +70,21 @@ class Addresses:
     @cached_property
     def table_targets(self) -> Words:
         """Where code would go that read any address which it takes as a table of offsets."""
-        bases = np.unique(np.concatenate([found[0] for found in self._operands()]))
-        targets = [block for size in (4, 8) for block in self._read_tables(bases, size)]
-        return np.unique(np.concatenate([np.empty(0, np.int64), *targets]))
+        bases = self._bases
+        return distinct(*(block for size in (4, 8) for block in self._read_tables(bases, size)))
+
+    def cases(self, table: int) -> Iterator[Words]:
+        """The entries of a switch's table, up to the next address that code takes: read as
+        offsets of either size, and as addresses."""
+        end = self._bases[self._bases.searchsorted(table, "right") :][:1].tolist() or [1 << 62]
+        data = self._image.read(table, min(end[0] - table, _LONGEST_TABLE))
+        for size, base in ((4, table), (8, table), (8, 0)):
+            targets = np.frombuffer(data, f"<i{size}", len(data) // size).astype(np.int64) + base
+            yield targets[np.logical_and.accumulate(are_code(self._image, targets))]
+
+    @cached_property
+    def _bases(self) -> Words:
+        return distinct(*(found[0] for found in self._operands()))
 
     def _read_tables(self, bases: Words, size: int) -> Iterator[Words]:
         """Each is read until an entry leaves the code. None has a length that can be trusted."""
@@ -83,7 +96,7 @@ class Addresses:
             # Past the file's end there are only zeros, which would never leave.
             is_entry = are_code(self._image, targets) & self._are_loaded(places)
             is_entry = np.logical_and.accumulate(is_entry, axis=1)
-            yield np.unique(targets[is_entry])
+            yield distinct(targets[is_entry])
             bases, done = bases[is_entry[:, -1]], done + count
 
     def _are_loaded(self, places: Words) -> Words:

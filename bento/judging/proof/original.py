@@ -40,6 +40,7 @@ class Original:
         self.uses_return_address = cache(self._find_use_of_return_address)
         self.sweep = cache(lambda within: sweep(image, within))
         self.targets = cache(lambda within: frozenset(self.sweep(within).values()))
+        self.cases = cache(self._find_cases)
         self._is_all_code = cache(self._decodes_cleanly)
         self._starts_in = cache(self._find_starts)
         self.addresses = Addresses(image)
@@ -182,6 +183,13 @@ class Original:
                 break
             depth, address = depth - decoded.stack_pointer_increment, address + instruction.length
         return False
+
+    def _find_cases(self, function: range) -> set[int]:
+        """Where its switches may go: the entries of each table that it names."""
+        named = {address for at in self.sweep(function) for address in self._operands(at)}
+        tables = (a for a in named if self.image.is_read_only(a) and not self.image.is_code(a))
+        found = {to for a in tables for part in self.addresses.cases(a) for to in part.tolist()}
+        return {to for to in found if (home := self.bounds(to)) and to in self.sweep(home)}
 
     def _operands(self, address: int) -> list[int]:
         instruction = self.code[address]

@@ -19,6 +19,7 @@ from bento.rewriting.plan.plans import Detour, Version
 from bento.rewriting.rules.draft import Draft
 
 DETOUR_SIZE = 5
+Drafts = Callable[[tuple[Detour, ...]], Mapping[Version, Draft]]
 _ENDS_FLOW = (Flow.JUMP, Flow.RETURN, Flow.COMPUTED_JUMP)
 
 
@@ -33,36 +34,32 @@ class Detours:
         self._fits_anywhere = fits_anywhere
 
     def groups(
-        self,
-        ways_back: Iterable[int],
-        goals: set[int],
-        drafts: Callable[[tuple[Detour, ...]], Mapping[Version, Draft]] | None = None,
+        self, ways_back: Iterable[int], goals: set[int], drafts: Drafts | None = None
     ) -> list[list[Detour]]:
         """The detours for calls, and those for other ways in. Each group gets its own copy, so that
         what is known of a call is not lost among the others. `drafts` shows what a group gains."""
         if self._function.pinned:
             return []
         first, others = self._for_calls(goals, drafts), set(ways_back)
-        later = self._on_the_way(others, goals, first)
+        later = self.on_the_way(others, goals, first)
         if not self._fits_anywhere:
             unguarded = self._leading_to(goals, {detour.address for detour in first + later})
             starts = sorted(unguarded & {self._function.start, *others})
             later += filter(None, map(self._diversion, starts))
         return [detours for detours in (first, later) if detours]
 
-    def _for_calls(
-        self,
-        goals: set[int],
-        drafts: Callable[[tuple[Detour, ...]], Mapping[Version, Draft]] | None,
-    ) -> list[Detour]:
-        """Less is known behind the entry, so detours further on may gain less."""
-        inner, start = self._on_the_way([self._function.start], goals, []), self.at_start()
-        if start is None or not inner or not self._cut_off(inner, goals):
-            return [start] if start else inner
-        is_whole = len(start.displaced[0].data) >= DETOUR_SIZE or self._fits_anywhere
-        if is_whole or not drafts or _edits(drafts((start,))) != _edits(drafts(tuple(inner))):
+    def _for_calls(self, goals: set[int], drafts: Drafts | None) -> list[Detour]:
+        """Less is known behind the entry, so detours further on are taken if they gain as much."""
+        inner, start = self.on_the_way([self._function.start], goals, []), self._fitting_start()
+        if start is None:
+            return inner
+        # Where nothing changes, no jump is written, and the whole file need not be searched.
+        if self._is_in_one(start) or (drafts and not any(d.ops for d in drafts((start,)).values())):
             return [start]
-        return inner
+        if inner and self._cut_off(inner, goals):
+            if drafts and _edits(drafts((start,))) == _edits(drafts(tuple(inner))):
+                return inner
+        return [start] if self._is_only_way_in(start) else inner
 
     def _cut_off(self, detours: list[Detour], goals: set[int]) -> bool:
         """Whether each path from the start meets a detour before any goal or fence."""
@@ -79,6 +76,11 @@ class Detours:
 
     def at_start(self, *, is_replaced: bool = False) -> Detour | None:
         """No copy of a function that `is_replaced` ever goes back to the original."""
+        detour = self._fitting_start(is_replaced)
+        is_usable = detour and (self._is_in_one(detour) or self._is_only_way_in(detour))
+        return detour if is_usable else None
+
+    def _fitting_start(self, is_replaced: bool = False) -> Detour | None:
         function = self._function
         if function.pinned or function.body not in function.instructions:
             return None
@@ -88,15 +90,14 @@ class Detours:
             return detour
         if self._fits_anywhere or function.opaque or function.body in self._refused:
             return None
-        displaced = self._first_instructions()
-        is_usable = (
-            displaced
-            and self._is_only_way_in(displaced)
-            and self._analyser.liveness.are_flags_dead_at(function.body, function.start)
-        )
+        displaced, liveness = self._first_instructions(), self._analyser.liveness
+        is_usable = displaced and liveness.are_flags_dead_at(function.body, function.start)
         return Detour(function.body, displaced) if is_usable else None
 
-    def _on_the_way(
+    def _is_in_one(self, detour: Detour) -> bool:
+        return self._fits_anywhere or len(detour.displaced[0].data) >= DETOUR_SIZE
+
+    def on_the_way(
         self, starts: Iterable[int], goals: set[int], taken: list[Detour]
     ) -> list[Detour]:
         """The first detour on each path from `starts` that can still reach one of `goals`."""
@@ -183,9 +184,9 @@ class Detours:
                 return tuple(found) if self._is_padding(address, end) else ()
         return tuple(found)
 
-    def _is_only_way_in(self, displaced: tuple[Instruction, ...]) -> bool:
-        entrances, first = self._analyser.program.entrances, displaced[0].address
-        covered = range(first + 1, first + DETOUR_SIZE)
+    def _is_only_way_in(self, detour: Detour) -> bool:
+        entrances, displaced = self._analyser.program.entrances, detour.displaced
+        covered = range(detour.address + 1, detour.address + DETOUR_SIZE)
         starts = {instruction.end for instruction in displaced}.intersection(covered)
         # Behind the last instruction there may be padding, in which anything could start.
         starts.update(range(displaced[-1].end, covered.stop))
