@@ -55,7 +55,8 @@ class Remedies:
 
 
 def _planned_sites(binary: Binary) -> list[SiteReport]:
-    request = Request.parse("safe", (), (), (), "intel", False)
+    # A patched file picks its code by the CPU that it runs on.
+    request = Request.parse("safe", (), (), (), "host", False)
     with collector_paused():
         program = Program(binary.image)
         if reason := request.refusal(program):

@@ -1,5 +1,6 @@
 /* contracts NAME: one promise of libc's, which holds with or without a window on ./log*. */
 #define _GNU_SOURCE
+#include <aio.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <locale.h>
@@ -156,7 +157,7 @@ static void cancellation_points(void) {
 
 static sem_t stored;
 
-static void store_on_timer(union sigval value) {
+static void store_and_post(union sigval value) {
     pool[value.sival_int * PAGE] = 1;
     sem_post(&stored);
 }
@@ -167,12 +168,45 @@ static void store_from_a_timers_thread(void) {
     for (int page = 1; page <= 2; page++) {
         timer_t timer;
         struct sigevent event = {.sigev_notify = SIGEV_THREAD,
-                                 .sigev_notify_function = store_on_timer,
+                                 .sigev_notify_function = store_and_post,
                                  .sigev_value.sival_int = 9 * page};
         CHECK(timer_create(CLOCK_MONOTONIC, &event, &timer) == 0);
         timer_settime(timer, 0, &(struct itimerspec){.it_value.tv_nsec = 1}, NULL);
         CHECK(sem_wait(&stored) == 0 && pool[9 * page * PAGE] == 1);
     }
+}
+
+static void store_when_a_read_completes(void) {
+    char byte;
+    map_pool();
+    sem_init(&stored, 0, 0);
+    struct aiocb request = {.aio_fildes = log_file, .aio_buf = &byte, .aio_nbytes = 1};
+    request.aio_sigevent =
+        (struct sigevent){.sigev_notify = SIGEV_THREAD, .sigev_notify_function = store_and_post};
+    CHECK(aio_read(&request) == 0 && sem_wait(&stored) == 0 && pool[0] == 1);
+}
+
+static void *append_until_called(void *unused) {
+    while (!calls)
+        append();
+    append();
+    return unused;
+}
+
+static void *give_notice(void *unused) {
+    usleep(20000);
+    kill(getpid(), SIGPWR);
+    return append_until_called(unused);
+}
+
+/* The signal mostly finds the main thread inside a wrapper. */
+static void writers_outlive_a_handled_notice(void) {
+    pthread_t other;
+    signal(SIGPWR, count_call);
+    append();
+    pthread_create(&other, NULL, give_notice, NULL);
+    append_until_called(NULL);
+    CHECK(pthread_join(other, NULL) == 0 && calls == 1);
 }
 
 static void store_on_signal(int number) { pool[0] = number; }
@@ -201,6 +235,8 @@ int main(int count, char **words) {
     CASE(syncs_after_a_jump);
     CASE(cancellation_points);
     CASE(store_from_a_timers_thread);
+    CASE(store_when_a_read_completes);
+    CASE(writers_outlive_a_handled_notice);
     CASE(store_in_sigsuspend);
     return 2;
 }
