@@ -52,13 +52,23 @@ _TWO_THREADS = [
 
 
 def forms_of(skeleton, count, rng):
+    """Half are one edit away from another, since the proof accepts few unrelated pairs."""
     accesses, found = [word for word in skeleton.split("; ") if word], {}
     while len(found) < count:
-        form = list(accesses)
-        for _ in range(rng.randint(0, _MOST_ADDED)):
-            form.insert(rng.randint(0, len(form)), rng.choice(_ORDERING))
-        found["; ".join(form)] = None
-    return list(found)
+        is_edit = found and rng.random() < 0.5
+        form = list(rng.choice(list(found)) if is_edit else accesses)
+        added = [n for n, word in enumerate(form) if word in _ORDERING]
+        if is_edit and added and rng.random() < 0.7:
+            word = form.pop(at := rng.choice(added))
+            weaker = {"FL": [f"WB {word[3:]}", "SF"], "MF": ["SF", LOCKED_NO_OP]}.get(word[:2], [])
+            at, words = rng.choice([(at, weaker), (rng.randint(0, len(form)), [word])])
+            form[at:at] = words
+        else:
+            for _ in range(1 if is_edit else rng.randint(0, _MOST_ADDED)):
+                form.insert(rng.randint(0, len(form)), rng.choice(_ORDERING))
+        if len(form) <= len(accesses) + _MOST_ADDED + 1:
+            found[tuple(form)] = None
+    return ["; ".join(form) for form in found]
 
 
 def as_assumed(thread, assume):

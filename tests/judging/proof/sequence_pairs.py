@@ -41,7 +41,7 @@ def _encoded(statement):
         return bytes([0x48, 0x8B, 0x87 | _REGISTERS[register] << 3]) + place
     if operation in ("store", "copy"):
         return _STORE + place + number
-    in_rax = b"\xb8" + number if operation in ("nt", "xchg") else b""
+    in_rax = b"\x8d\x04\x25" + number if operation in ("nt", "xchg") else b""
     return in_rax + bytes.fromhex(_WITH_PLACE[operation]) + place
 
 
