@@ -140,7 +140,8 @@ class Repairer:
             "budget": self.sampling.budget,
             "edits": changes,
         }
-        for reason in apply_edits(program, repairs.edits(program), path, record).values():
+        failed = apply_edits(program, repairs.edits(program), path, record, for_any_cpu=True)
+        for reason in failed.values():
             raise UnmendableError(f"its code cannot be changed: {reason}")
 
 

@@ -1,10 +1,12 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
 
 import bento
 from bento.binary.elf import load_image, read_record
+from bento.support.host import read_host
 from tests import tools
 
 ORDERING = ["unflushed-text", "late-value", "unfenced-square", "unflushed-commit"]
@@ -73,3 +75,33 @@ def test_a_go_program_is_refused_as_by_patch(program, script, command):
     words = command, "go", "-o", "out", "--script", script, "--", "pool", "late-value"
     assert "Go program" in tools.bento(*words, status=2).stderr
     assert not Path("out").exists()
+
+
+@pytest.fixture
+def masked(program):
+    if "avx2" not in read_host().flags:
+        pytest.skip("needs AVX2")
+    path = program("masked", "-mavx2")
+    Path("pool").write_bytes(bytes(4096))
+    result = bento.repair(path, "out", ["pool", "120"], checker=[path, "{}", "check"])
+    assert result.passed and result.edits
+    return path
+
+
+def test_the_flush_of_a_masked_store_stays_within_what_it_stores(masked):
+    tools.run("./out", "pool", "4080")
+
+
+def test_a_cpu_without_clwb_gets_the_repair_too(masked):
+    bento.patch("out", "fast")
+
+    def flushes_run(build):
+        """Each flush instruction that the emulator had to translate."""
+        tools.run(
+            "qemu-x86_64", "-cpu", "Haswell", "-d", "in_asm", "-D", "log", build, "pool", "120"
+        )
+        return re.findall(r"\b(clflush|clwb)", Path("log").read_text())
+
+    original, repaired, patched = map(flushes_run, [masked, "./out", "./fast"])
+    assert set(original + repaired + patched) == {"clflush"}
+    assert len(repaired) == len(patched) == len(original) + 2
