@@ -75,6 +75,8 @@ def select(rows: Rows, which: Ints | Mask) -> Rows:
 
 def joined(parts: list[Rows]) -> Rows:
     names = [f.name for f in fields(parts[0])]
+    if len(filled := [part for part in parts if len(getattr(part, names[0]))]) == 1:
+        return filled[0]
     return replace(parts[0], **{n: np.concatenate([getattr(p, n) for p in parts]) for n in names})
 
 

@@ -14,7 +14,7 @@ from bento.judging.findings.numbering import Numbering
 from bento.running.events import Batch, Kind
 from bento.support.sorting import stable_order
 
-_PAGE_LINES = 64
+_PAGE_LINES = 256
 
 
 class LineHistory:

@@ -159,16 +159,16 @@ class Tally:
         self.repeats[own_slots[twice]] = previous_slots[twice]
         return redundant
 
-    def _previous(self, threads: Ints, *columns: Ints) -> Ints:
+    def _previous(self, threads: Ints, *columns: Ints) -> list[Ints]:
         """For each flush or fence, the columns' values at its thread's previous one."""
         order = stable_order(threads)
-        threads, values = threads[order], np.stack([column[order] for column in columns])
-        first, last = run_starts(threads), run_ends(threads)
-        shifted = np.roll(values, 1, axis=1)
-        shifted[:, first] = self._latest[:, threads[first]]
-        self._latest[:, threads[last]] = values[:, last]
-        previous = np.empty_like(shifted)
-        previous[:, order] = shifted
+        ascending, earlier = threads[order], np.empty_like(order)
+        earlier[order] = np.roll(order, 1)
+        first, last = order[run_starts(ascending)], order[run_ends(ascending)]
+        previous = [column[earlier] for column in columns]
+        for column, shifted, latest in zip(columns, previous, self._latest, strict=True):
+            shifted[first] = latest[threads[first]]
+            latest[threads[last]] = column[last]
         return previous
 
     def _add_heat(self, batch: Batch, flushes: Ints, redundant: Mask) -> None:

@@ -34,7 +34,7 @@ from bento.judging.model.bulk import earliest_after, is_among
 from bento.running.events import FLUSHES, LINE, Batch, Flag, Kind
 from bento.support.sorting import stable_order
 
-_ROWS_PER_PASS = 1 << 16
+_ROWS_PER_PASS = 1 << 15
 _NEARBY_EVENTS = 1024
 _FIRST_BYTES = np.array([(1 << size) - 1 for size in range(LINE + 1)], np.uint64).view(np.int64)
 _WORD_BYTES = _FIRST_BYTES[WORD::WORD] & ~_FIRST_BYTES[:-1:WORD]
