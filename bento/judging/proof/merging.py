@@ -161,7 +161,7 @@ class Meeting:
         merged.fresh = fresh
         mapped = {}
         for start, size in merged.mapped.items() if new.mapped else ():
-            for name in self._names(start, self._in_old):
+            for name in self._line_names(start, self._in_old):
                 if other_size := new.mapped.get(self._bound(name, self._in_new) or self._lost):
                     mapped[name] = min(size, other_size)
         merged.mapped = mapped
