@@ -108,6 +108,7 @@ _MOVES = {
     Mnemonic.PUSH: Move.PUSH,
     Mnemonic.POP: Move.POP,
 }
+_STEPS = {Mnemonic.INC: Move.ADD, Mnemonic.DEC: Move.SUBTRACT}
 _ONLY_WRITES = (OpAccess.WRITE, OpAccess.COND_WRITE)
 _PLAIN_FLOWS = (
     FlowControl.NEXT,
@@ -258,6 +259,8 @@ def _move(decoded: iced.Instruction) -> tuple[Move, tuple[Operand, Operand]]:
             is_high_byte = Register.AH <= source <= Register.BH
             if decoded.mnemonic in (Mnemonic.MOV, Mnemonic.MOVZX) and not is_high_byte:
                 return Move.NARROW, (whole, _number(full_register(source)))
+    if decoded.mnemonic in _STEPS and (counter := _operand(decoded, 0)) is not None:
+        return _STEPS[decoded.mnemonic], (counter, Constant(1))
     move = _MOVES.get(decoded.mnemonic)
     if move is not None:
         first, second = _operand(decoded, 0), _operand(decoded, 1)

@@ -124,14 +124,14 @@ class Meeting:
             yield value
 
     def _line_names(self, line: Value, bindings: _Bindings) -> Iterator[Value]:
-        """An index that is still a constant has left no trace in the address, so each is tried."""
+        """An index that is still a constant, or a sum that cancels the base, has left no trace in
+        the address. So each is tried."""
         names = list(self._names(line, bindings))
         yield from names
-        for owned, (bound, shift) in bindings.items():
-            if bound is CONSTANT:
-                yield from (
-                    add(name, (owned, -shift), scale) for name in names for scale in _SCALES
-                )
+        for owned, part in bindings.items():
+            if part[0].summands is not None and part[0].serial < self._born:
+                zero = add((owned, 0), part, -1)
+                yield from (add(name, zero, scale) for name in names for scale in _SCALES)
 
     def _meet_orderings(self, merged: Ordering, new: Ordering) -> None:
         merged.flags |= new.flags

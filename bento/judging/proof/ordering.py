@@ -68,7 +68,7 @@ _LOSSES = (
 
 # The older stores that a flush is behind, apart from those to its own line.
 BEHIND_NONE, BEHIND_FENCED, BEHIND_ALL = range(3)
-_REMEMBERED, _REMEMBERED_ACCESSES = 32, 8
+_REMEMBERED, _REMEMBERED_ACCESSES = 32, 24
 HELD = unknown()  # the line that new code keeps in a register, to flush it later
 
 

@@ -104,6 +104,12 @@ def _guard_in_loop(draft: Draft, flush: Node) -> Iterator[Step]:
     assert address is not None
     if loop is None or not all(map(lets_flush_pass, loop.nodes)):
         return
+    # In an unrolled loop, the flushes hand their lines on to the last, and only that one moves.
+    others = [n for n in loop.nodes if n is not flush and n.effect is Effect.FLUSH]
+    if len(others) > FEW_FLUSHES or any(
+        n.address and draft.is_plain_clwb(n) and _are_near(address, n.address, ()) for n in others
+    ):
+        return
     stride = loop.stride(address, draft.values)
     if not stride or abs(stride) > _MAX_GAP:
         return
