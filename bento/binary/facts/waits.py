@@ -8,13 +8,18 @@ from collections.abc import Iterator
 
 from bento.binary.facts.graph import Graph, Node
 from bento.binary.facts.loops import simple_loop
-from bento.binary.facts.semantics import semantics_of
+from bento.binary.facts.semantics import Effect, semantics_of
 from bento.binary.facts.windows import QUIET_EFFECTS, Test
 
 
 def lets_flush_pass(node: Node) -> bool:
     """A quiet callee may wait, and a store to DRAM is quiet only for another thread."""
     return node.effect in QUIET_EFFECTS and not (node.is_call or node.is_dram_store)
+
+
+def is_inert(node: Node) -> bool:
+    """It neither loads nor reads a clock, so an earlier flush still stands for one after it."""
+    return node.effect in (Effect.QUIET, Effect.FLUSH) and not _polls(node)
 
 
 def without_waits(graph: Graph, passes: Test) -> Test:
@@ -27,10 +32,12 @@ def _only_counts(tail: Node, head: Node) -> bool:
     loop = simple_loop(head)
     if loop is None or (loop.nodes[0], loop.nodes[-1]) != (head, tail):
         return False
-    return not any(
-        node.loads_shared or (node.instruction and semantics_of(node.instruction.data).is_polling)
-        for node in loop.nodes
-    )
+    return not any(map(_polls, loop.nodes))
+
+
+def _polls(node: Node) -> bool:
+    instruction = node.instruction
+    return node.loads_shared or bool(instruction and semantics_of(instruction.data).is_polling)
 
 
 def _back_edges(graph: Graph, passes: Test) -> Iterator[tuple[Node, Node]]:

@@ -21,7 +21,7 @@ FENCES = (*NAMED_FENCES, Effect.LOCKED)
 FULL_FENCES = (Effect.MFENCE, Effect.LOCKED)
 # A walk from one site stops here and proves nothing, which keeps the work linear in the sites.
 _WALK_LIMIT = 1000
-# How many other flushes a walk that starts from every flush may cross.
+# How many other flushes a walk that starts from every flush may meet.
 FEW_FLUSHES = 16
 
 
@@ -61,10 +61,10 @@ def window(start: Node, forward: bool, passes: Test, max_flushes: int = _WALK_LI
         for node in onward(waiting.pop()):
             if node not in seen:
                 seen.add(node)
+                flushes += node.effect is flush
                 if passes(node):
                     inside.append(node)
                     waiting.append(node)
-                    flushes += node.effect is flush
                 else:
                     ends.append(node)
         if len(inside) > _WALK_LIMIT or flushes > max_flushes:

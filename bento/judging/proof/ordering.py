@@ -120,8 +120,10 @@ class Ordering:
     # What both sides do.
 
     def poll(self) -> None:
-        """Something that a loop could be waiting for."""
-        self._delay_debts(Delay.after_poll)
+        """Something that a loop could be waiting for. No flush stands for one on its other side."""
+        if self.owed:
+            self._delay_debts(Delay.after_poll)
+        self.fresh.clear()
 
     def branch(self) -> None:
         self._delay_debts(Delay.after_branch)
@@ -130,12 +132,9 @@ class Ordering:
         self._delay_debts(lambda delay: delay.at_meeting(meeting))
 
     def load(self) -> None:
-        if self.owed:
-            self.poll()
+        self.poll()
         if self.flags & LOADS_LAG:
             self._refuse(LOADS_LAG, "a shared load")
-        if self.fresh and SINGLE_THREADED not in self.assume:
-            self.fresh.clear()
 
     def store(self, address: Value, size: int, *, always: bool) -> None:
         """`size` is 0 where it is not known."""

@@ -70,6 +70,9 @@ class Scratch:
             is_thunk = first.data in _DISCARDS or first.mnemonic == Mnemonic.POP
             deeper = (*returns, end) if flow is ControlFlow.CALL and not is_thunk else returns
             yield address + instruction.distance, deeper, function
+        elif flow is ControlFlow.INDIRECT_JUMP and not instruction.is_relative:
+            for case in self._original.cases(self._original.bounds(address) or range(0)):
+                yield case, returns, function
         elif flow is ControlFlow.RETURN and returns:
             yield returns[-1], returns[:-1], function
         elif flow is ControlFlow.RETURN:

@@ -3,30 +3,28 @@
 The earlier of two goes if the later follows on every path: it writes back all that the earlier
 would have, before the same fence. No wait, call or visible store may lie between, since the power
 may fail during a wait, and a signal handler may act on a store. The later goes only if no load,
-store or fence lies between.
+store, fence or read of the clock lies between.
 
-Where two flushes are a known, short distance apart, but the line is not proved, one of the
-addresses is tested at run time. A loop that flushes every few bytes is treated alike: each round
+Where two flushes are a known, short distance apart, but the line is not proved, the earlier one's
+address is tested at run time. A loop that flushes every few bytes is treated alike: each round
 leaves its line to the next unless that starts a new one, and the last round always writes back.
 Other flushes that may share a line are compared in a free register: see held_lines.py.
 """
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from functools import cached_property
 
 from bento.binary.facts.graph import Node
 from bento.binary.facts.loops import SimpleLoop, simple_loop
 from bento.binary.facts.semantics import CALLEE_SAVED, RBP, RSP, Effect, Memory, semantics_of
 from bento.binary.facts.values import LINE, Value, distance, line_of, same_line
-from bento.binary.facts.waits import lets_flush_pass, without_waits
-from bento.binary.facts.windows import BACKWARD, FEW_FLUSHES, FORWARD, Test, among, window
+from bento.binary.facts.waits import is_inert, lets_flush_pass, without_waits
+from bento.binary.facts.windows import BACKWARD, FEW_FLUSHES, FORWARD, Test, window
 from bento.rewriting.rules.draft import Draft, Insert, Peel, Remark, Replace, Step
 from bento.rewriting.rules.ops import Clwb, ClwbUnlessCovered
 
 _MAX_GAP = LINE // 2
-_NO_FLAGS = "the flags are live, so its line cannot be tested against another flush's"
-_leaves_lines_clean = among(Effect.QUIET, Effect.FLUSH)
+_NO_FLAGS = "the flags are live, so its line cannot be tested against the next flush's"
 
 
 def drop_proved(draft: Draft) -> Iterator[Step]:
@@ -37,59 +35,36 @@ def drop_proved(draft: Draft) -> Iterator[Step]:
     for node in repeated:
         if _twins(node, FORWARD, is_brief, draft.is_weak_flush, same_line):
             yield Replace(node, None, "a later flush of the same line covers it")
-        elif _twins(node, BACKWARD, _leaves_lines_clean, draft.is_weak_flush, same_line):
+        elif _twins(node, BACKWARD, is_inert, draft.is_weak_flush, same_line):
             yield Replace(node, None, "the same line was flushed just before")
 
 
 def guard_unproved(draft: Draft) -> Iterator[Step]:
     flushes = [node for node in draft.flushes() if node.address and draft.is_plain_clwb(node)]
     near = Counter((n.address.terms, n.address.offset // LINE) for n in flushes if n.address)
-    neighbours = _Neighbours(draft)
+    is_brief = without_waits(draft.graph, lets_flush_pass) if len(flushes) > 1 else lets_flush_pass
     for node in flushes:
         assert node.address is not None
         terms, line = node.address.terms, node.address.offset // LINE
         if steps := list(_guard_in_loop(draft, node)):
             yield from steps
         elif sum(near[terms, line + step] for step in (-1, 0, 1)) > 1:
-            yield from neighbours.guard(node)
+            yield from _guard_against_neighbour(draft, node, is_brief)
 
 
-class _Neighbours:
-    """A flush leaves its line to the next, or else skips the line of the one before. The second
-    also works across a wait on the clock, since nothing is put off."""
-
-    def __init__(self, draft: Draft) -> None:
-        self._draft = draft
-        self._looking_back: set[Node] = set()
-
-    @cached_property
-    def _is_brief(self) -> Test:
-        return without_waits(self._draft.graph, lets_flush_pass)
-
-    def guard(self, flush: Node) -> Iterator[Step]:
-        draft, address = self._draft, flush.address
-        assert address is not None
-        if address.alignment == LINE:
-            return
-        reason = "a run-time test leaves its line to the next flush"
-        # A later flush that is guarded already could hand the line back, round and round.
-        twins = _twins(flush, FORWARD, self._is_brief, draft.is_plain_clwb, _are_near)
-        if looks_back := not twins:
-            reason = "a run-time test skips it if the flush before has written its line back"
-            twins = _twins(flush, BACKWARD, _leaves_lines_clean, self._is_done, _are_near)
-        gaps = {twin.address.offset - address.offset for twin in twins if twin.address}
-        if not gaps or min(gaps) < 0 < max(gaps):
-            return
-        guard = _guard(draft, flush, max(gaps, key=abs), 0)
-        if guard is not None and draft.has_room_for(guard, flush):
-            self._looking_back |= {flush} if looks_back else set()
-            yield Replace(flush, guard, reason)
-        elif guard is not None:
-            yield Remark(flush, _NO_FLAGS)
-
-    def _is_done(self, flush: Node) -> bool:
-        """Whether its line has been written back once it has run."""
-        return flush in self._looking_back or self._draft.is_plain_clwb(flush)
+def _guard_against_neighbour(draft: Draft, flush: Node, is_brief: Test) -> Iterator[Step]:
+    address = flush.address
+    assert address is not None
+    # A flush that is guarded already could hand the line back, round and round.
+    twins = _twins(flush, FORWARD, is_brief, draft.is_plain_clwb, _are_near)
+    gaps = {twin.address.offset - address.offset for twin in twins if twin.address}
+    if not gaps or min(gaps) < 0 < max(gaps) or address.alignment == LINE:
+        return
+    guard = _guard(draft, flush, max(gaps, key=abs), 0)
+    if guard is not None and draft.has_room_for(guard, flush):
+        yield Replace(flush, guard, "a run-time test leaves its line to the next flush")
+    elif guard is not None:
+        yield Remark(flush, _NO_FLAGS)
 
 
 def _are_near(first: Value, second: Value, between: Collection[int]) -> bool:

@@ -14,7 +14,7 @@ from bento.binary.facts.registers import named_registers
 from bento.binary.facts.semantics import NO_REGISTER, Effect, semantics_of
 from bento.binary.facts.values import LINE, distance
 from bento.binary.facts.waits import lets_flush_pass, without_waits
-from bento.binary.facts.windows import BACKWARD, FORWARD, Window, spread, window
+from bento.binary.facts.windows import BACKWARD, FEW_FLUSHES, FORWARD, Window, spread, window
 from bento.rewriting.rules.draft import Draft, Insert, Remark, Replace, Step
 from bento.rewriting.rules.ops import HoldLine, Overwrite, ReleaseLine
 
@@ -77,7 +77,7 @@ def _groups(draft: Draft) -> list[tuple[set[Node], set[Node]]]:
     members: set[Node] = set()
     holding: set[Node] = set()
     for flush in _in_order(candidates):
-        ahead = window(flush, FORWARD, lambda node: node not in plain and is_brief(node))
+        ahead = window(flush, FORWARD, lambda n: n not in plain and is_brief(n), FEW_FLUSHES)
         partners = [n for n in ahead.ends if n in candidates and _may_share(draft, flush, n, ahead)]
         if partners:
             inside = set(ahead.inside)

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from bento.binary.facts.graph import Edge, Node
 from bento.binary.facts.semantics import Effect, semantics_of
 from bento.binary.facts.values import LINE, distance, same_line
+from bento.binary.facts.waits import is_inert
 from bento.binary.facts.windows import FORWARD, NAMED_FENCES, among, is_quiet, spread, window
 from bento.binary.flow import SiteKind
 from bento.rewriting.rules.draft import TRAILING, Draft, Insert, Replace, Step, kind_of
@@ -70,6 +71,6 @@ def _last_store(flush: Node) -> tuple[Node, list[Node]] | None:
 
 def _is_unrelated(node: Node, flush: Node) -> bool:
     if node.effect is not Effect.STORE or node.loads_shared:
-        return node.effect is Effect.QUIET
+        return is_inert(node)
     gap = distance(flush.address, node.address) if flush.address and node.address else None
     return gap is not None and (gap >= LINE or gap + node.size <= 1 - LINE)

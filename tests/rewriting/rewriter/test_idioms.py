@@ -131,6 +131,17 @@ COALESCING = {
     "fence_after_each_flush": Idiom(
         f"{ALIGN}; clflush [rdi]; sfence; clflush [rdi+8]; sfence", 1, 2
     ),
+    "small_steps": Idiom(
+        "lea r8, [rdi+512]; 1: clflush [rdi]; add rdi, 8; cmp rdi, r8; jb 1b; sfence", 8, 2
+    ),
+    "small_steps_tested_first": Idiom(
+        "lea r8, [rdi+512]; jmp 2f; 1: clflush [rdi]; add rdi, 32; 2: cmp rdi, r8; jb 1b; sfence",
+        8,
+        2,
+    ),
+    "small_steps_downward": Idiom(
+        "mov r8d, 511; 1: test r8, r8; js 2f; clflush [rdi+r8]; dec r8; jmp 1b; 2: sfence", 8, 2
+    ),
     "miss_other_line": Idiom("clflush [rdi]; clflush [rcx]; sfence", 2, 2),
     "miss_next_line": Idiom(f"{ALIGN}; clflush [rdi+63]; clflush [rdi+64]; sfence", 2, 2),
     "miss_false_alignment": Idiom(
@@ -156,7 +167,6 @@ COALESCING = {
 CALLS = {
     "three_calls_on_one_line": Idiom(framed(f"{calls('flush', 0, 8, 16)}; sfence"), 1, 2),
     "three_calls_then_mfence": Idiom(framed(f"{calls('flush', 0, 8, 16)}; mfence"), 1, 2, full=1),
-    "three_calls_with_a_spin": Idiom(framed(f"{calls('flush_spin', 0, 8, 16)}; sfence"), 1, 2),
     "three_unoptimized_calls": Idiom(
         framed(f"{calls('flush_unoptimized', 0, 8, 16)}; sfence"), 1, 2
     ),
@@ -164,6 +174,7 @@ CALLS = {
     "fences_in_a_helper": Idiom(framed("call store_fence; clflush [rbx]; call store_fence"), 1, 2),
     "quiet_helper": Idiom(framed("clflush [rbx]; call compute; clflush [rbx+64]"), 2, 2),
     "miss_calls_on_three_lines": Idiom(framed(f"{calls('flush', 0, 64, 128)}; sfence"), 3, 2),
+    "miss_helper_waits": Idiom(framed(f"{calls('flush_spin', 0, 8, 16)}; sfence"), 3, 2),
     "miss_helper_stores": Idiom(framed(f"clflush [rbx]; {calls('store_only', 64)}; sfence"), 1, 3),
     "miss_unknown_callee": Idiom(framed("clflush [rbx]; call [rip+pointer]; sfence"), 1, 3),
 }

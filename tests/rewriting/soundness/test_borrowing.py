@@ -2,6 +2,9 @@
 
 import pytest
 
+import bento
+from bento.binary.facts.registers import FreeRegisters
+from tests.judging.proof.pairs import patched_function
 from tests.rewriting.rewriter import building
 from tests.rewriting.rewriter.building import case, function
 from tests.rewriting.soundness import checking
@@ -68,3 +71,55 @@ def test_the_same_words_of_a_poisoned_stack_are_written(tmp_path, command, assum
     assume = building.ASSUMPTIONS[assumption]
     result = checking.check_by_running(program, run(program).stdout, assume=assume)
     assert checking.flush_actions(result, "fenced_loop") == {"rewritten"}
+
+
+def test_a_cold_part_keeps_what_its_callers_callers_hold(tmp_path):
+    result = checking.check_by_running(checking.build(tmp_path, "cold_switch.c", "gcc -O2"))
+    assert checking.flush_actions(result, "apply") == {"rewritten"}
+
+
+@pytest.mark.parametrize(
+    ("compiler", "convention"),
+    [
+        ("gcc", "ms_abi"),
+        *(("clang", name) for name in ("preserve_most", "preserve_all", "regcall")),
+    ],
+)
+def test_no_calling_convention_is_assumed(tmp_path, compiler, convention):
+    command = f"{compiler} -O2 -DCONVENTION={convention}"
+    result = checking.check_by_running(checking.build(tmp_path, "conventions.c", command))
+    assert not building.unconverted(result)
+    assert not [warning for warning in result.warnings if "not proved" in warning]
+
+
+# What follows two flushes whose lines can only be compared in a register, and whether r9 is free.
+AFTERWARDS = {
+    "overwritten": ("mov r9d, 1", True),
+    "loaded": ("mov r9, [rdi]", True),
+    "overwritten on both paths": ("jrcxz 1f; xor r9d, r9d; ret; 1: pop r9; push r9", True),
+    "overwritten in a helper": ("clflush [rdi+64]; call sets_r9", True),
+    "a return": ("nop", False),
+    "overwritten on one path": ("jrcxz 1f; xor r9d, r9d; 1:", False),
+    "overwritten in part": ("mov r9w, 1", False),
+    "overwritten on a condition": ("test esi, esi; cmovz r9, rdi", False),
+    "kept by a search that finds nothing": ("bsf r9, rsi", False),
+    "read first": ("mov [rdi], r9; xor r9d, r9d", False),
+    "flushed first": ("mov [rdi], rsi; clflush [r9]; sfence; xor r9d, r9d", False),
+    "a call first": ("call [rdx]; xor r9d, r9d", False),
+    "a system call first": ("syscall; xor r9d, r9d", False),
+    "a jump away": ("jmp rdx", False),
+}
+
+
+@pytest.mark.parametrize("name", AFTERWARDS)
+def test_a_register_is_free_only_if_it_is_overwritten_first(tmp_path, monkeypatch, name):
+    code, is_free = AFTERWARDS[name]
+    body = f"clflush [rdi]; clflush [rsi]; sfence; mov [rdi], esi; {code}; ret"
+    helper = function("sets_r9", "mov r9d, 1; ret")
+    program, _ = patched_function(tmp_path, body, helper)
+    result = bento.patch(program, cpu="intel")
+    assert ("run-time comparison" in result.sites[0].reason) == is_free
+    assert not [warning for warning in result.warnings if "not proved" in warning]
+    monkeypatch.setattr(FreeRegisters, "before", lambda *_: [9])
+    refusals = [w for w in bento.patch(program, cpu="intel").warnings if "changes r9" in w]
+    assert bool(refusals) != is_free
