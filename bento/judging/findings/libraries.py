@@ -17,7 +17,8 @@ _PMDK_SOURCE_FILE = re.compile(r"(?:^|/)(?:libpmem\w*|common|core)/")
 # These stand in for source files where a library is linked in without debug information.
 _FUNCTION = re.compile(
     r"(?:[^(<]* )?(?:std|__gnu_cxx|pmem::obj|pmem::detail)::.*"
-    r"|<?(?:std|core|alloc)::.*::h[0-9a-f]{16}"
+    # Rust's names end with no parameters, and its users may add traits to the library's types.
+    r"|(?!<.* as (?!std::|core::|alloc::))<?(?:std|core|alloc)::.*(?:::\w+|[>}])"
     r"|(?:__|_IO_|pthread_)\w+|p?readv?(?:64)?|recv(?:from|msg)?|fread|v?sn?printf"
 )
 _PMDK_FUNCTION = re.compile(r"pmem2?_\w+|(pmem(?:obj|blk|log|pool))_\w+")

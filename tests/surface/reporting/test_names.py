@@ -7,6 +7,7 @@ import pytest
 
 import bento
 from bento.judging.findings.counts import site_counts
+from bento.judging.findings.libraries import is_library_function
 from bento.judging.findings.suppression import Suppression
 from bento.judging.gate.baseline import Baseline, read_baseline, write_baseline
 from bento.support.names import LONGEST_NAME, rust_spelling, short_name
@@ -71,6 +72,20 @@ def test_rust_names_lose_their_escapes_and_hash():
 )
 def test_newer_rust_symbols(symbol, name):
     assert rust_spelling(symbol) == name
+
+
+@pytest.mark.parametrize(
+    ("name", "is_library"),
+    [
+        ("core::ptr::write_volatile", True),
+        ("core::ptr::drop_in_place::<app::Log>", True),
+        ("<alloc::vec::Vec<T> as core::ops::Drop>::drop", True),
+        ("<alloc::vec::Vec<T> as app::Persist>::persist", False),
+        ("core::Tree::put(core::Key) const", False),
+    ],
+)
+def test_rusts_library_is_known_without_hashes(name, is_library):
+    assert is_library_function(name) == is_library
 
 
 def test_stored_rust_names_still_match(tmp_path):
