@@ -11,6 +11,7 @@ from typing import NamedTuple
 from bento.binary.elf.image import Image
 from bento.binary.elf.notes import read_record
 from bento.support.files import StrPath
+from bento.support.names import rust_spelling
 
 _TIMEOUT_SECONDS = 120
 
@@ -50,7 +51,7 @@ def source_frames(path: StrPath, addresses: Iterable[int]) -> dict[int, list[Sou
         ).stdout.splitlines()
         found = {
             address: [
-                SourceFrame(frame["FunctionName"], frame["FileName"], frame["Line"])
+                SourceFrame(rust_spelling(frame["FunctionName"]), frame["FileName"], frame["Line"])
                 for frame in json.loads(answer.decode(errors="replace")).get("Symbol", [])
                 if frame["Line"]
             ]

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from bento.binary.elf import demangle
 from bento.binary.elf.symbols import imported_names
-from bento.binary.facts.invalidation import shows_persistence
 from bento.binary.flow import Program
 from bento.rewriting.plan.guards import why_unwritable
 from bento.rewriting.plan.planner import Planner
@@ -23,6 +22,7 @@ from bento.support.assumptions import (
     parse_assumptions,
 )
 from bento.support.files import StrPath
+from bento.support.names import short_name
 from bento.support.text import counted
 
 _THREAD_STARTERS = ("pthread_create", "thrd_create", "clone", "__clone", "clone3")
@@ -70,8 +70,8 @@ class Request(NamedTuple):
                 return reason
         if self.settings.one_thread and not self.force and (name := _thread_starter(program)):
             return (
-                f"it can start threads with {demangle(name)}, so --assume {SINGLE_THREADED} "
-                "is refused; add --force if it never does"
+                f"it can start threads with {short_name(demangle(name))}, so --assume "
+                f"{SINGLE_THREADED} is refused; add --force if it never does"
             )
         return None
 
@@ -81,8 +81,9 @@ class Request(NamedTuple):
             unused = [glob for glob in globs if glob not in self.selection.matched]
             warnings += [f"{flag} {glob} matches no site" for glob in unused]
         for function, why in planner.fallbacks.items():
-            warnings.append(f"{demangle(function.name)} got a stronger form: {why}")
-        if planner.converts_flushes and not self.selection.only and not shows_persistence(program):
+            warnings.append(f"{short_name(demangle(function.name))} got a stronger form: {why}")
+        is_a_guess = planner.converts_flushes and not self.selection.only
+        if is_a_guess and not planner.invalidation.shows_persistence:
             warnings.append(
                 "nothing shows that this file persists data; if its flushes are there to "
                 "invalidate or time the cache, the output will not do that"

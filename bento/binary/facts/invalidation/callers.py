@@ -1,0 +1,241 @@
+"""The calls that may reach a function, in its own file and in those that are loaded with it."""
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import cache, cached_property
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from bento.binary.facts.calls import Calls
+from bento.binary.facts.invalidation.accesses import Accesses, Call, Summary, library_summary
+from bento.binary.facts.invalidation.addresses import LOADED, Address
+from bento.binary.facts.semantics import RDI
+from bento.binary.flow import Flow, Function, Instruction, Program, SiteKind
+from bento.binary.flow.references import LEA
+
+# The largest callee that is looked into, by how many more calls may be followed below it.
+_SUMMARISED_BYTES = (0, 200, 400, 1200)
+_MAX_SETTERS = 4
+_SMALL_PROGRAM = 1 << 20
+# The opcode of `jmp [rip+slot]`, with or without a `bnd` prefix and an `endbr64`.
+_BEFORE_STUBS_SLOT = (2, 3, 6, 7)
+_CHUNK = 1 << 20
+# A helper's users are linked beside it. Further off, only a call through its variable counts.
+_NEIGHBOURHOOD, _MAX_NEIGHBOURING_BYTES = 128 << 10, 32 << 10
+_THROUGH_POINTER = re.compile(
+    rb"\xff[\x10-\x17\x20-\x27\x50-\x57\x60-\x67\x90-\x97\xa0-\xa7\xd0-\xe7]"
+)
+
+
+class Site(NamedTuple):
+    file: "File"
+    function: Function
+    address: int
+
+
+class Callers(NamedTuple):
+    sites: list[Site]
+    are_all_seen: bool
+
+
+class File:
+    def __init__(self, program: Program, others: Sequence["File"]) -> None:
+        """`others` are all the files of the process, in load order, this one included."""
+        self.program = program
+        self._others = others
+        self._calls = Calls(program, can_move=False)
+        self._accesses = cache(self._evaluate)
+        self._summary = cache(lambda function, depth: self._accesses(function, depth).summary())
+        self._variables_holding = cache(self._find_variables_holding)
+        self.callers = cache(self._find_callers)
+
+    def accesses(self, function: Function) -> Accesses:
+        return self._accesses(function, len(_SUMMARISED_BYTES) - 1)
+
+    def _evaluate(self, function: Function, depth: int) -> Accesses:
+        return Accesses(function, cache(lambda call: self._summary_of(call, depth)))
+
+    def _summary_of(self, call: Instruction, depth: int) -> Summary | None:
+        layout, imported = self.program.layout, self._calls.imported(call)
+        name = imported or (layout.callee_name(call.target) if call.target else None)
+        if known := name and library_summary(name):
+            return known
+        file, target = self, call.target
+        if imported:
+            file, target = self._definition(imported)
+        bounds = file.program.layout.bounds_at(target) if target and depth else None
+        if not bounds or bounds.start != target or bounds.end - target > _SUMMARISED_BYTES[depth]:
+            return None
+        callee = file.program.function_at(target)
+        summary = file._summary(callee, depth - 1) if callee and callee.instructions else None
+        if summary and file is not self:
+            shared = tuple(each for each in summary.accesses if each.address.arguments)
+            return Summary(shared, summary.has_mfence)
+        return summary
+
+    def _definition(self, name: str) -> tuple["File", int | None]:
+        if own := self.program.layout.functions_named(name):
+            return self, own[0].address
+        others = (each for each in self._others if each is not self and name in each._exports)
+        return next(((each, each._exports[name]) for each in others), (self, None))
+
+    @cached_property
+    def _exports(self) -> dict[str, int]:
+        """Only a file that flushes is looked into."""
+        symbols, code = self.program.layout.symbols, self.program.image.code
+        if not any(site.kind.is_flush for site in self.program.sites):
+            return {}
+        starts = set(symbols.exported(code[0].start, code[-1].end))
+        return {symbol.name: start for start in sorted(starts) for symbol in symbols.at(start)}
+
+    def _find_callers(self, callee: Function, by_pointer: bool) -> Callers:
+        program = self.program
+        sites = [
+            Site(self, caller, address)
+            for caller in program.callers(callee)
+            for address, instruction in caller.instructions.items()
+            if instruction.target == callee.start
+        ]
+        are_all_seen = True
+        if program.layout.symbols.exported(callee.start, callee.start + 1):
+            imported = [site for file in self._others for site in file._importers(callee)]
+            are_all_seen = any(site.file is not self for site in imported)
+            # A program exports its functions for the sake of libraries that are not at hand.
+            are_all_seen |= bool(program.image.interpreter and sites)
+            sites += imported
+        if by_pointer and program.is_taken(callee) and not self._stands_in_for_clwb(callee):
+            indirect = list(self._calls_through_pointers(callee))
+            are_all_seen &= bool(indirect)
+            sites += indirect
+        return Callers(list(dict.fromkeys(sites)), are_all_seen)
+
+    def _importers(self, callee: Function) -> Iterator[Site]:
+        program, names = self.program, set(callee.names)
+        slots = {slot for slot, name in program.layout.imports.items() if name in names}
+        places = self._mentions(slots)
+        candidates = (place - length for place in places for length in _BEFORE_STUBS_SLOT)
+        stubs = {each for each in candidates if program.layout.stub_slot(each) in slots}
+        sources = [
+            reference.source
+            for stub in sorted(stubs)
+            for reference in program.layout.references.from_code(stub, stub + 1)
+            if reference.kind != LEA
+        ]
+        for caller in self._functions_at(sources):
+            for address, instruction in caller.instructions.items():
+                if instruction.target in stubs:
+                    yield Site(self, caller, address)
+        for user in self._functions_at(places):
+            if not self._is_linkage_table(user):
+                yield from self._calls_by_pointer(user, slots, may_guess=False)
+
+    def _is_linkage_table(self, function: Function) -> bool:
+        tables = (s for s in self.program.image.sections if s.name.startswith(".plt"))
+        return any(0 <= function.start - table.address < table.size for table in tables)
+
+    def _calls_through_pointers(self, callee: Function) -> Iterator[Site]:
+        slots = self._variables_holding(callee)
+        is_small = sum(end - start for start, end in self.program.image.code) < _SMALL_PROGRAM
+        may_guess = is_small or not slots
+        neighbours = self._neighbours(callee) if may_guess else []
+        for caller in dict.fromkeys([*self._functions_at(self._mentions(slots)), *neighbours]):
+            yield from self._calls_by_pointer(caller, slots, may_guess)
+
+    def _calls_by_pointer(
+        self, caller: Function, slots: set[int], may_guess: bool
+    ) -> Iterator[Site]:
+        indirect = [
+            address
+            for address, each in caller.instructions.items()
+            if each.flow in (Flow.CALL, Flow.COMPUTED_JUMP) and each.target is None
+            if address not in caller.tables and each.rip_target in (None, *slots)
+        ]
+        for address in indirect:
+            call = self._accesses(caller, 0).calls.get(address)
+            if call and (_is_read_from(call.target, slots) or (may_guess and _is_unknown(call))):
+                yield Site(self, caller, address)
+
+    def _stands_in_for_clwb(self, callee: Function) -> bool:
+        """Whether its one variable holds a clwb helper on other CPUs. Then no one who calls
+        through that relies on an invalidation."""
+        slots, sites = self._variables_holding(callee), self.program.sites
+        evicting = {s.home for s in sites if s.kind.is_flush and s.kind is not SiteKind.CLWB}
+        others = {site.home for site in sites if site.kind is SiteKind.CLWB} - evicting
+        return len(slots) == 1 and any(
+            self.program.is_taken(other) and self._variables_holding(other) == slots
+            for other in others
+        )
+
+    def _find_variables_holding(self, callee: Function) -> set[int]:
+        """Those that start with its address, or that code which takes or is given it stores to."""
+        program, start = self.program, callee.start
+        slots = {place for _, place in program.layout.references.from_data(start, start + 1)}
+        references = program.layout.references.from_code(start, start + 1)
+        takers = [program.function_at(each.source) for each in references if each.kind == LEA]
+        if not program.image.is_position_independent:
+            takers += self._functions_at(self._mentions({start}))
+        for taker in dict.fromkeys(filter(None, takers)):
+            for function in [taker, *program.callers(taker)[:_MAX_SETTERS]]:
+                slots |= {
+                    access.address.offset
+                    for accesses in self._accesses(function, 2).at.values()
+                    for access in accesses
+                    if access.is_store and not access.address.terms and access.size >= 8
+                }
+        return slots
+
+    def _neighbours(self, callee: Function) -> list[Function]:
+        places = []
+        for start, end in self.program.image.code:
+            low, high = (
+                max(start, callee.start - _NEIGHBOURHOOD),
+                min(end, callee.end + _NEIGHBOURHOOD),
+            )
+            code = self.program.image.read(low, high - low) if low < high else b""
+            places += [low + match.start() for match in _THROUGH_POINTER.finditer(code)]
+        layout = self.program.layout
+        places.sort(key=lambda place: abs(place - callee.start))
+        nearest = list(dict.fromkeys(filter(None, map(layout.bounds_at, places))))
+        totals = accumulate((bounds.end - bounds.start for bounds in nearest), initial=0)
+        within = (
+            b for b, size in zip(nearest, totals, strict=False) if size < _MAX_NEIGHBOURING_BYTES
+        )
+        return self._functions_at([bounds.start for bounds in within])
+
+    def _functions_at(self, places: list[int]) -> list[Function]:
+        return list(dict.fromkeys(filter(None, map(self.program.function_at, places))))
+
+    def _mentions(self, addresses: set[int]) -> list[int]:
+        """The places of four bytes of code that could name one of them."""
+        image, wanted, found = self.program.image, sorted(addresses), []
+        for start, end in image.code if wanted else ():
+            for first in range(start, end, _CHUNK):
+                size = min(_CHUNK, end - first)
+                data = image.read(first, size + 4).ljust(size + 4, b"\0")
+                fields = np.ndarray(size, "<i4", data, strides=(1,))
+                relative = fields + np.arange(first + 4, first + 4 + size)
+                for named in [relative] if image.is_position_independent else [relative, fields]:
+                    near = np.flatnonzero((named >= wanted[0]) & (named <= wanted[-1]))
+                    found += (first + near[np.isin(named[near], wanted)]).tolist()
+        return found
+
+
+def _place_of(value: Address) -> Address | None:
+    term = value.only_term
+    return term.operands[0] if term and term.operation == LOADED else None
+
+
+def _is_read_from(target: Address, slots: set[int]) -> bool:
+    """From one of the variables, or from a table that starts there."""
+    place = _place_of(target)
+    return place is not None and place.offset in slots
+
+
+def _is_unknown(call: Call) -> bool:
+    """Not if it goes through a variable, or to a method of the very object that it is given."""
+    place = _place_of(call.target)
+    if place is None:
+        return bool(call.target.terms)
+    return bool(place.terms or place.loops) and _place_of(place) != call.before.registers[RDI]

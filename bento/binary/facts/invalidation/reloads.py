@@ -1,0 +1,214 @@
+"""Follows one flushed line through one function: is it loaded again, and was it stored to?"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from bento.binary.facts.invalidation.accesses import Access, Accesses, Use
+from bento.binary.facts.invalidation.addresses import ZERO, Address, argument
+from bento.binary.facts.semantics import RAX
+from bento.binary.facts.values import LINE
+
+# How far a range of unknown length is taken to reach behind a pointer.
+_LONG = 4096
+# The walks of one function share these steps, which keeps the work linear in its flushes.
+_STEPS, _MIN_STEPS = 400_000, 48
+_RESULT = argument(RAX)
+
+
+class Flush(NamedTuple):
+    """A flush, or a call that makes one, of lines that nothing is yet known to have stored to."""
+
+    address: Address
+    size: Address | None = ZERO.plus(LINE)  # None for a range of unknown length
+    # The offsets from `address` of earlier loads, if every path has one. They excuse the flush.
+    loaded: frozenset[int] | None = None
+    is_fenced: bool = False  # whether an mfence follows it
+    is_result: bool = False  # whether the address is relative to what the function returns
+
+
+class Fate(NamedTuple):
+    is_stored: bool = False
+    is_reloaded: bool = False
+    fences: frozenset[int] = frozenset()  # the first that follow it
+    for_callers: tuple[Flush, ...] = ()
+
+
+def flush_at(accesses: Accesses, at: int) -> Flush | None:
+    address = accesses.flushed.get(at)
+    return None if address is None else Flush(address)
+
+
+def flush_by_call(accesses: Accesses, at: int, inner: Flush) -> Flush | None:
+    call = accesses.calls.get(at)
+    if call is None:
+        return None
+    if inner.is_result:
+        return inner._replace(address=call.result.plus(inner.address.offset), is_result=False)
+    size = inner.size and call.value_of(inner.size, at)
+    return inner._replace(address=call.value_of(inner.address, at), size=size)
+
+
+class Walk:
+    def __init__(self, accesses: Accesses, at: int, flush: Flush) -> None:
+        self._accesses, self._blocks, self._at = accesses, accesses.blocks, at
+        self._flush, self._address = flush, flush.address
+        self._made_at = flush.address.made_at
+        self._own_call = accesses.calls.get(at)
+        self._limit = max(_MIN_STEPS, _STEPS // (len(accesses.flushed) + len(accesses.calls)))
+        self._size = size = self._size_with_loops()
+        self._is_range = size != ZERO.plus(LINE)
+        self._reach = _LONG if self._address.terms else LINE
+        if size is not None and not size.terms and not size.loops:
+            self._reach = max(size.offset, LINE)
+
+    def fate(self) -> Fate:
+        if self._address.is_stack:
+            return Fate(is_stored=True)
+        loaded = self._flush.loaded
+        is_clean, loads = self._before([self._at], stops_at_loads=True)
+        if not is_clean:
+            is_unstored, more = self._before(list(loads), stops_at_loads=False)
+            if not is_unstored:
+                return Fate(is_stored=True)
+            offsets = (offset for each in (*loads.values(), *more.values()) for offset in each)
+            loaded = frozenset(offsets).union(loaded or ())
+        if self._is_filled_by_a_loop():
+            return Fate(is_stored=True)
+        return self._after(loaded)
+
+    def _size_with_loops(self) -> Address | None:
+        address = self._address
+        if not any(self._at in self._blocks.loop(head) for head in address.loops):
+            return self._flush.size
+        for moving, limit in self._accesses.loop_tests[: self._limit]:
+            if moving.terms == address.terms == limit.terms & address.terms:
+                if moving.loops & address.loops - limit.loops:
+                    size = limit.add(address, -1)._replace(loops=frozenset())
+                    return size if size.terms or size.offset > 0 else None
+        return None
+
+    def _before(self, starts: list[int], stops_at_loads: bool) -> tuple[bool, dict[int, list[int]]]:
+        """Whether some path gets here with no store to the line, and the loads on such paths."""
+        blocks, seen, waiting = self._blocks, set[int](), starts
+        is_reached, loads = False, {}
+        while waiting:
+            address = waiting.pop()
+            is_entry = address in self._accesses.function.entries
+            if is_entry or address in self._made_at or len(seen) > self._limit:
+                is_reached = True
+                if stops_at_loads or not is_entry:
+                    continue
+            for earlier in blocks.predecessors[address]:
+                if earlier in seen or self._moves_on(earlier, address):
+                    continue
+                seen.add(earlier)
+                if self._stores(earlier, Use.UPDATE):
+                    continue
+                if offsets := self._loads(earlier):
+                    loads[earlier] = offsets
+                if earlier == self._at and (offsets or not stops_at_loads):
+                    is_reached |= not stops_at_loads  # a loop that polls
+                if not (offsets and stops_at_loads):
+                    waiting.append(earlier)
+        return is_reached, loads
+
+    def _moves_on(self, source: int, head: int) -> bool:
+        """Whether the flush names another line beyond this edge."""
+        return head in self._address.loops and self._blocks.closes_loop(source, head)
+
+    def _is_filled_by_a_loop(self) -> bool:
+        """A path that skips such a loop, or a copy of any length, has nothing to flush either."""
+        blocks, seen, waiting = self._blocks, {self._at}, [self._at]
+        while waiting and len(seen) <= self._limit:
+            address = waiting.pop()
+            for earlier in blocks.predecessors[address] if address not in self._made_at else ():
+                is_next_round = blocks.closes_loop(earlier, address)
+                if earlier in seen or (is_next_round and self._at in blocks.loop(address)):
+                    continue
+                seen.add(earlier)
+                waiting.append(earlier)
+                for access in self._on_the_line(earlier):
+                    is_bulk = access.address.loops - self._address.loops or (
+                        not access.size and self._is_range
+                    )
+                    if access.use in (Use.STORE, Use.UPDATE) and is_bulk:
+                        return True
+        return False
+
+    def _after(self, loaded: frozenset[int] | None) -> Fate:
+        accesses, blocks = self._accesses, self._blocks
+        fences: set[int] = set()
+        for_callers: dict[Flush, None] = {}
+        # Each is an instruction, whether an mfence came before, and whether the address moved on.
+        waiting, seen = [(self._at, self._flush.is_fenced, False)], set[tuple[int, bool, bool]]()
+        is_reloaded = False
+        while waiting and len(seen) <= self._limit:
+            address, is_fenced, has_moved = waiting.pop()
+            if address in accesses.results:
+                left = self._flush._replace(loaded=loaded, is_fenced=is_fenced)
+                for_callers |= dict.fromkeys(self._as_callers_see(left, accesses.results[address]))
+            for later in blocks.successors[address]:
+                moved = has_moved or self._moves_on(address, later)
+                if (later, is_fenced, moved) in seen or later in self._made_at:
+                    continue
+                seen.add((later, is_fenced, moved))
+                if self._stores(later):
+                    continue
+                offsets = self._loads(later, Use.UPDATE, has_moved=moved)
+                if offsets and (loaded is None or (is_fenced and not loaded.isdisjoint(offsets))):
+                    is_reloaded = True
+                    continue
+                if self._stores(later, Use.UPDATE):
+                    continue
+                kind = accesses.function.instructions[later].kind
+                if kind and not kind.is_flush and not is_fenced:
+                    fences.add(later)
+                waiting.append((later, is_fenced or later in accesses.mfences, moved))
+        return Fate(False, is_reloaded, frozenset(fences), tuple(for_callers))
+
+    def _as_callers_see(self, flush: Flush, result: Address) -> Iterator[Flush]:
+        address = self._address._replace(loops=frozenset())
+        size = self._size if self._size and self._size.is_known_to_callers else None
+        if address.is_known_to_callers:
+            yield flush._replace(address=address, size=size)
+        if address.terms and address.terms == result.terms:
+            relative = _RESULT.plus(address.offset - result.offset)
+            size = None if size is None or size.terms else size
+            yield flush._replace(address=relative, size=size, is_result=True)
+
+    def _stores(self, at: int, also: Use = Use.STORE) -> bool:
+        return any(access.use in (Use.STORE, Use.GIVEN, also) for access in self._on_the_line(at))
+
+    def _loads(self, at: int, also: Use = Use.LOAD, has_moved: bool = False) -> list[int]:
+        return [
+            address.offset - self._address.offset
+            for use, address, _ in self._on_the_line(at)
+            if use in (Use.LOAD, also) and not (has_moved and address.loops & self._address.loops)
+        ]
+
+    def _on_the_line(self, at: int) -> list[Access]:
+        found = [access for access in self._accesses.at.get(at, ()) if self._touches(access)]
+        call = self._accesses.calls.get(at) if found and self._own_call else None
+        if call and self._own_call and call.target == self._own_call.target:
+            # The same helper again, which is given the pointer only to flush it.
+            return [access for access in found if access.use is not Use.GIVEN]
+        return found
+
+    def _touches(self, access: Access) -> bool:
+        """A load must be shown to lie in the line; a store, only to be near it."""
+        flushed, address = self._address, access.address
+        start, end = flushed.offset, flushed.offset + self._reach
+        is_load = access.use is Use.LOAD
+        if address.terms != flushed.terms:
+            is_indexed = flushed.terms < address.terms and (self._is_range or not is_load)
+            is_part = bool(address.terms) and address.terms < flushed.terms and not access.size
+            if not is_indexed and not (is_part and not is_load):
+                return False
+        if access.use is Use.GIVEN and address.terms:
+            return address.offset < end
+        if not is_load or not flushed.terms:
+            start -= start % LINE
+        if not self._is_range and not flushed.terms:
+            end = start + LINE
+        length = access.size or (LINE if is_load or not address.terms else _LONG)
+        return address.offset < end and address.offset + length > start
