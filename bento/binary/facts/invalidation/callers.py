@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bento.binary.elf import abi
 from bento.binary.facts.calls import Calls
 from bento.binary.facts.invalidation.accesses import Accesses, Call, Summary, library_summary
 from bento.binary.facts.invalidation.addresses import LOADED, Address
@@ -21,6 +22,7 @@ _MAX_SETTERS = 4
 _SMALL_PROGRAM = 1 << 20
 # The opcode of `jmp [rip+slot]`, with or without a `bnd` prefix and an `endbr64`.
 _BEFORE_STUBS_SLOT = (2, 3, 6, 7)
+_DF_1_PIE = 0x8000000
 _CHUNK = 1 << 20
 # A helper's users are linked beside it. Further off, only a call through its variable counts.
 _NEIGHBOURHOOD, _MAX_NEIGHBOURING_BYTES = 128 << 10, 32 << 10
@@ -103,13 +105,20 @@ class File:
             imported = [site for file in self._others for site in file._importers(callee)]
             are_all_seen = any(site.file is not self for site in imported)
             # A program exports its functions for the sake of libraries that are not at hand.
-            are_all_seen |= bool(program.image.interpreter and sites)
+            are_all_seen |= bool(sites) and not self._is_library
             sites += imported
         if by_pointer and program.is_taken(callee) and not self._stands_in_for_clwb(callee):
             indirect = list(self._calls_through_pointers(callee))
-            are_all_seen &= bool(indirect)
+            # A library may hand the pointer out, as in a table of operations.
+            are_all_seen &= bool(indirect or not self._is_library)
             sites += indirect
         return Callers(list(dict.fromkeys(sites)), are_all_seen)
+
+    @property
+    def _is_library(self) -> bool:
+        image = self.program.image
+        is_program = image.interpreter or image.dynamic_value(abi.DT_FLAGS_1) & _DF_1_PIE
+        return image.is_position_independent and not is_program
 
     def _importers(self, callee: Function) -> Iterator[Site]:
         program, names = self.program, set(callee.names)
