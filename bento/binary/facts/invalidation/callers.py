@@ -22,7 +22,6 @@ _MAX_SETTERS = 4
 _SMALL_PROGRAM = 1 << 20
 # The opcode of `jmp [rip+slot]`, with or without a `bnd` prefix and an `endbr64`.
 _BEFORE_STUBS_SLOT = (2, 3, 6, 7)
-_DF_1_PIE = 0x8000000
 _CHUNK = 1 << 20
 # A helper's users are linked beside it. Further off, only a call through its variable counts.
 _NEIGHBOURHOOD, _MAX_NEIGHBOURING_BYTES = 128 << 10, 32 << 10
@@ -117,7 +116,7 @@ class File:
     @property
     def _is_library(self) -> bool:
         image = self.program.image
-        is_program = image.interpreter or image.dynamic_value(abi.DT_FLAGS_1) & _DF_1_PIE
+        is_program = image.interpreter or image.dynamic_value(abi.DT_FLAGS_1) & abi.DF_1_PIE
         return image.is_position_independent and not is_program
 
     def _importers(self, callee: Function) -> Iterator[Site]:
