@@ -1,6 +1,6 @@
 """Builds each function's graph and facts, deciding which callees to expand or summarise."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from bento.binary.facts.constants import Decisions, decided_branches, specialise
 from bento.binary.facts.graph import Graph, Likely, Node
 from bento.binary.facts.liveness import Liveness
 from bento.binary.facts.numbering import Numbering
+from bento.binary.facts.persisters import Persisters
 from bento.binary.facts.pointers import PointerTargets
 from bento.binary.facts.semantics import Effect, semantics_of
 from bento.binary.facts.windows import BACKWARD, FORWARD, NAMED_FENCES, among, is_quiet, spread
@@ -35,6 +36,7 @@ class Depth:
     pointers: bool = True
     tables: bool = True
     contracts: frozenset[str] = frozenset()  # the imports whose contracts are trusted
+    persisters: bool = False  # whether calls that probably flush are of interest
 
 
 _DIRECT_CALLS = Depth(pointers=False, tables=False)
@@ -44,6 +46,7 @@ class FunctionFacts(NamedTuple):
     graph: Graph
     values: Numbering
     liveness: Liveness
+    callees: Persisters
 
 
 class _Summary(NamedTuple):
@@ -54,13 +57,20 @@ class _Summary(NamedTuple):
 
 class Analyser:
     def __init__(
-        self, program: Program, opaque: Iterable[Function] = (), *, copies_calls: bool = True
+        self,
+        program: Program,
+        opaque: Iterable[Function] = (),
+        *,
+        copies_calls: bool = True,
+        linked: Sequence[Program] = (),
+        is_kept: Callable[[Node], bool] = lambda flush: False,
     ) -> None:
         """Calls to the `opaque` functions count as calls to unknown code."""
         self.program = program
         self.calls = Calls(program, copies_calls)
         self.liveness = Liveness(program)
         self.pointers = PointerTargets(program, self.calls, cache(self._persisting_helpers))
+        self.persisters = Persisters(program, linked, is_kept)
         self._opaque = set(opaque)
         self._in_progress: list[int] = []
         self.helper_at = cache(self._find_helper)
@@ -83,7 +93,7 @@ class Analyser:
                 transfers.decisions.setdefault(key, {}).update(branches)
         if depth.summaries:
             self._apply_summaries(graph, graph.having(Effect.FLUSH))
-        return FunctionFacts(graph, values, self.liveness)
+        return FunctionFacts(graph, values, self.liveness, self.persisters)
 
     def flushing_functions(self, depth: Depth) -> list[Function]:
         """Those with a flush of their own, or one in a helper or a library that they may call."""
@@ -98,6 +108,8 @@ class Analyser:
             if self.helper_at(callee.start) is not None:
                 waiting += set(callers := self.program.callers(callee)) - found
                 found.update(callers)
+        if depth.persisters:
+            found |= self.persisters.callers
         useful = (f for f in found - self._opaque if self.points_of_interest(f, depth))
         return sorted(useful, key=lambda function: function.start)
 
@@ -108,6 +120,8 @@ class Analyser:
         def leads_to_flush(instruction: Instruction) -> bool:
             if instruction.target is not None and instruction.target in function:
                 return False
+            if depth.persisters and self.persisters.flushes(function, instruction):
+                return True
             targets = (instruction.target, *transfers.likely(function, instruction).targets)
             return transfers.contract(instruction) in self._pmem_imports or any(
                 depth.helpers and target is not None and self.persists_at(target)

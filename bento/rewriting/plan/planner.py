@@ -8,7 +8,7 @@ from bento.binary.facts.analyser import Analyser, Depth
 from bento.binary.facts.calls import COPY_CALLS, PMEM_CALLS
 from bento.binary.facts.graph import Node
 from bento.binary.facts.invalidation import Invalidation
-from bento.binary.flow import CodeSite, Function, Program, SiteKind
+from bento.binary.flow import CodeSite, Flow, Function, Program, SiteKind
 from bento.rewriting.plan.detours import Detours
 from bento.rewriting.plan.outcomes import UNRELATED, Action, SiteOutcome, outcomes_of
 from bento.rewriting.plan.plans import Detour, EntryRoute, FunctionPlan, Version
@@ -17,6 +17,7 @@ from bento.rewriting.rules.catalogue import RUN_TIME_TESTS, SITE_BY_SITE, RuleSe
 from bento.rewriting.rules.cpu import AMD, ANY, INTEL
 from bento.rewriting.rules.draft import Draft, Settings
 from bento.rewriting.rules.persistent_caches import deep_flushes
+from bento.rewriting.rules.prefetch import PREFETCH, PREFETCHED
 from bento.support.assumptions import (
     PERSISTENT_CACHES,
     UNORDERED_COPIES,
@@ -44,6 +45,7 @@ class _Attempt:
     why: str = ""
     outcomes: list[SiteOutcome] = field(default_factory=list)
     unfenced_sites: int = 0
+    prefetched: set[int] = field(default_factory=set)
 
 
 class Planner:
@@ -71,8 +73,14 @@ class Planner:
         self._after_pass = after_pass
         self._refused: set[int] = set()
         self._deep = deep_flushes(program) if PERSISTENT_CACHES in self._rules else []
-        self.analyser = Analyser(program, [*opaque, *self._deep], copies_calls=has_gates)
         self.invalidation = Invalidation(program, linked)
+        self.analyser = Analyser(
+            program,
+            [*opaque, *self._deep],
+            copies_calls=has_gates,
+            linked=linked,
+            is_kept=lambda flush: bool(self._skip_reason(flush)),
+        )
         functions = self.analyser.flushing_functions(self._depth(self._rules))
         self._attempts = {function: _Attempt(FunctionPlan(function)) for function in functions}
         for attempt in self._attempts.values():
@@ -89,6 +97,13 @@ class Planner:
         found = [outcome for attempt in self._attempts.values() for outcome in attempt.outcomes]
         planned = {outcome.address for outcome in found if outcome.call is None}
         return found + [self._untouched(s) for s in self._program.sites if s.address not in planned]
+
+    @property
+    def prefetches(self) -> list[tuple[int, Function]]:
+        """Each store or copy that is prefetched, and the function whose new code does that."""
+        return [
+            (at, f) for f, attempt in self._attempts.items() for at in sorted(attempt.prefetched)
+        ]
 
     @property
     def converts_flushes(self) -> bool:
@@ -140,11 +155,14 @@ class Planner:
         contracts = PMEM_CALLS if PERSISTENT_CACHES in rules else frozenset()
         if UNORDERED_COPIES in rules:
             contracts = PMEM_CALLS | COPY_CALLS
-        return Depth(crosses, crosses and self._has_gates, crosses and tests, tests, contracts)
+        prefetches = {PREFETCH, RUN_TIME_TESTS} <= rules and self._settings.cpu.prefetch_pays
+        summaries = crosses and self._has_gates
+        return Depth(crosses, summaries, crosses and tests, tests, contracts, prefetches)
 
     def _plan(self, attempt: _Attempt) -> None:
         function, rules = attempt.plan.function, self._rules_for(attempt.form)
         attempt.plan, attempt.outcomes, attempt.unfenced_sites = FunctionPlan(function), [], 0
+        attempt.prefetched = set()
         if function.pinned or attempt.form is _Form.STAYS:
             return
         depth = self._depth(rules)
@@ -162,6 +180,9 @@ class Planner:
             for outcome in outcomes_of(shown, note):
                 if shown.ops or outcome.call is None:
                     outcomes.setdefault((outcome.address, outcome.call), outcome)
+            attempt.prefetched.update(
+                node.position[0] for node, reasons in shown.reasons.items() if PREFETCHED in reasons
+            )
             attempt.unfenced_sites = attempt.unfenced_sites or len(shown.unfenced)
         attempt.outcomes = list(outcomes.values())
         # The calls that matter have a helper inlined, so its own body does not count.
@@ -180,7 +201,7 @@ class Planner:
 
         drafts, settings, safe = {}, self._settings, rules - {PERSISTENT_CACHES}
         if PERSISTENT_CACHES in rules:
-            without_flushes = rules - {UNORDERED_COPIES, "overlap"}
+            without_flushes = rules - {UNORDERED_COPIES, "overlap", PREFETCH}
             drafts[Version.PERSISTENT_CACHES] = draft_for(
                 without_flushes, replace(settings, cpu=INTEL)
             )
@@ -203,6 +224,8 @@ class Planner:
         address, chain = node.instruction.address, node.context.chain
         if reason := self._selection.exclusion(address, chain):
             return reason
+        if node.instruction.flow is not Flow.NEXT and not node.contract:
+            return None
         if node.leaves:
             return "its operand depends on where it is"
         evidence = self.invalidation.reason_to_keep(node)

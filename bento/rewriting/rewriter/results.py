@@ -53,10 +53,19 @@ class LibraryCall:
     reason: str
 
 
+@dataclass(frozen=True)
+class PrefetchedStore:
+    """A store, or a call that copies, whose lines the new code of `function` prefetches."""
+
+    address: int
+    function: str
+
+
 @dataclass
 class SiteList:
     sites: list[SiteReport] = field(default_factory=list, kw_only=True)
     calls: list[LibraryCall] = field(default_factory=list, kw_only=True)
+    prefetches: list[PrefetchedStore] = field(default_factory=list, kw_only=True)
     undecoded: list[Undecoded] = field(default_factory=list, kw_only=True)
     profile: dict[str, Any] | None = field(default=None, kw_only=True)
     record: Record | None = field(default=None, kw_only=True)  # the input's own, if it has one
@@ -65,12 +74,21 @@ class SiteList:
     def counts(self) -> dict[str, int]:
         return {a.value: sum(site.action == a for site in self.sites) for a in Action}
 
+    @property
+    def only_prefetches(self) -> bool:
+        """Whether the plan changes no flush or fence, so that any gain is on Intel."""
+        copies = [copy for site in self.sites for copy in site.copies]
+        actions = {each.action for group in (self.sites, self.calls, copies) for each in group}
+        return bool(self.prefetches) and actions.isdisjoint((Action.REWRITTEN, Action.REMOVED))
+
     def _sites_json(self) -> dict[str, Any]:
         return {
             "already_patched": self.record is not None,
             "counts": self.counts,
             "sites": [asdict(site) for site in self.sites],
             "calls": [asdict(call) for call in self.calls],
+            "prefetches": [asdict(store) for store in self.prefetches],
+            "only_prefetches": self.only_prefetches,
             "profile": self.profile,
             "undecoded": [span._asdict() for span in self.undecoded],
         }
@@ -146,3 +164,7 @@ def call_reports(program: Program, planner: Planner) -> list[LibraryCall]:
         for o in planner.outcomes
         if o.callee and (caller := program.function_at(o.address))
     ]
+
+
+def prefetch_reports(planner: Planner) -> list[PrefetchedStore]:
+    return [PrefetchedStore(at, demangle(function.name)) for at, function in planner.prefetches]

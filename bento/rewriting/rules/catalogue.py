@@ -17,6 +17,8 @@ from bento.rewriting.rules import (
     overlap,
     paper,
     persistent_caches,
+    prefetch,
+    unfenced,
     unordered_copies,
 )
 from bento.rewriting.rules.draft import Draft, Step
@@ -37,6 +39,7 @@ RULES: dict[str, ModuleType] = {
     "coalesce": coalesce,
     "across-calls": across_calls,
     "cheap-fences": cheap_fences,
+    "prefetch": prefetch,
     "line-order": line_order,
     "overlap": overlap,
     "persistent-caches": persistent_caches,
@@ -61,7 +64,7 @@ class Pass(NamedTuple):
 PASSES = [
     Pass("paper", {"paper"}, paper.convert),
     Pass("site-by-site", {SITE_BY_SITE}, clwb.convert_each),
-    Pass("unfenced-flushes", {"clwb"}, clwb.leave_unfenced),
+    Pass("unfenced-flushes", {"clwb"}, unfenced.leave_alone),
     Pass("line-order", {"line-order"}, line_order.drop_across_stores),
     Pass("repeated-mfences", {"merge-fences"}, merge_fences.drop_repeated_mfences),
     Pass("cheap-fences", {"cheap-fences"}, cheap_fences.weaken),
@@ -77,6 +80,7 @@ PASSES = [
     Pass("overlap", {"overlap"}, overlap.sink_fences),
     Pass("line-guards", {"coalesce", RUN_TIME_TESTS}, coalesce.guard_unproved),
     Pass("held-lines", {"coalesce", RUN_TIME_TESTS}, held_lines.hold),
+    Pass("prefetch", {"prefetch", RUN_TIME_TESTS}, prefetch.prefetch),
 ]
 PASS_NAMES = [each.name for each in PASSES]
 

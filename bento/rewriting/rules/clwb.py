@@ -34,30 +34,12 @@ from bento.binary.flow import SiteKind
 from bento.rewriting.rules.draft import LEADING, TRAILING, Draft, Insert, Remark, Replace, Step
 from bento.rewriting.rules.ops import Clwb, Sfence
 
-UNFENCED_IS_CHEAP = "no fence follows it, and on this CPU an unfenced clflush is the faster choice"
-
-
-def leave_unfenced(draft: Draft) -> Iterator[Step]:
-    flushes = draft.flushes(SiteKind.CLFLUSH)
-    barriers = [
-        node
-        for node in spread(flushes, FORWARD, is_quiet)
-        if not (is_quiet(node) or _is_trailing_fence(node) or _is_rare(node))
-    ]
-    unfenced = spread(barriers, BACKWARD, is_quiet).intersection(flushes)
-    if not draft.settings.cpu.unfenced_clflush_is_cheap:
-        draft.unfenced = unfenced
-        return
-    draft.left_alone |= unfenced
-    for node in unfenced:
-        yield Remark(node, UNFENCED_IS_CHEAP)
-
 
 def convert(draft: Draft) -> Iterator[Step]:
     strong = draft.flushes(SiteKind.CLFLUSH)
     for node in draft.flushes(SiteKind.CLFLUSH, SiteKind.CLFLUSHOPT):
         yield Replace(node, Clwb(), "clwb keeps the line in the cache")
-    for edge in fence_edges(strong, FORWARD, is_quiet, _is_trailing_fence):
+    for edge in fence_edges(strong, FORWARD, is_quiet, is_trailing_fence):
         yield Insert(edge, Sfence(), TRAILING)
     yield from leading_fences(draft, strong)
     yield from _describe(draft, strong)
@@ -105,15 +87,7 @@ def _describe(draft: Draft, converted: list[Node]) -> Iterator[Step]:
         )
 
 
-def _is_rare(node: Node) -> bool:
-    """A wrong guess, or a call that never returns, does not decide what pays."""
-    instruction = node.instruction
-    return node.is_miss or bool(
-        instruction and instruction.address in node.context.function.dead_ends
-    )
-
-
-def _is_trailing_fence(node: Node) -> bool:
+def is_trailing_fence(node: Node) -> bool:
     return node.effect in FENCES or node.opens_with_fence
 
 

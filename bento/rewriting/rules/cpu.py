@@ -14,12 +14,14 @@ class Cpu(NamedTuple):
     name: str
     unfenced_clflush_is_cheap: bool
     locked_no_op_beats_mfence: bool = True
+    prefetch_pays: bool = True
+    converts_every_flush: bool = False
 
 
-INTEL = Cpu("intel", unfenced_clflush_is_cheap=False)
+INTEL = Cpu("intel", unfenced_clflush_is_cheap=False, converts_every_flush=True)
 AMD = Cpu("amd", unfenced_clflush_is_cheap=True)
 # A file for any processor carries the versions for both, and picks at start-up.
-ANY = INTEL._replace(name="any")
+ANY = Cpu("any", unfenced_clflush_is_cheap=False)
 
 
 def cpu_named(name: str) -> Cpu:

@@ -7,6 +7,7 @@ from bento.surface.cli.output import SUCCESS, paint, print_json
 from bento.surface.cli.sites import (
     describe_record,
     planning_options,
+    print_prefetches,
     print_profile,
     print_sites,
     print_undecoded,
@@ -31,6 +32,7 @@ def command(binaries: tuple[str, ...], as_json: bool, **options: Any) -> int:
 
 def _print(result: ScanResult) -> None:
     print_sites(result.sites)
+    print_prefetches(result)
     print_undecoded(result)
     click.echo(f"{paint(printable(str(result.binary)), bold=True)}: {summary(result)}")
     if result.record:

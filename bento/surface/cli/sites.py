@@ -38,10 +38,8 @@ def planning_options(command: _Command) -> _Command:
         click.option("--force", is_flag=True, help="Assume one thread even if it can start more."),
         click.option(
             "--cpu",
-            default="intel",
-            show_default=True,
             type=click.Choice(CPU_NAMES),
-            help="The processor to be fast on.",
+            help="The processor to be fast on. The default is any, or intel with e9patch.",
         ),
         click.option("--profile", metavar="TRACE", help="Say what each rule gains on this run."),
         click.option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
@@ -70,6 +68,12 @@ def _verdict(action: str, reason: str) -> str:
     return f"{paint(action, _COLOURS.get(action))}: {printable(reason)}"
 
 
+def print_prefetches(result: SiteList) -> None:
+    for store in result.prefetches:
+        where = f"the store at {store.address:#x}, in {printable(short_name(store.function))}"
+        click.echo(f"{paint('prefetched', 'green')}: {where}")
+
+
 def print_undecoded(result: SiteList) -> None:
     for start, end, reason in result.undecoded:
         click.echo(f"{paint('not decoded', 'yellow')}: {start:#x}-{end:#x}: {reason}")
@@ -85,8 +89,12 @@ def summary(result: SiteList) -> str:
         text += f"; {counted(len(calls), 'helper call')} inlined"
     if changed := sum(call.action in ("rewritten", "removed") for call in result.calls):
         text += f"; {counted(changed, 'library call')} changed"
+    if result.prefetches:
+        text += f"; {counted(len(result.prefetches), 'store')} prefetched"
     if result.undecoded:
         text += f"; {counted(len(result.undecoded), 'range')} not decoded"
+    if result.only_prefetches:
+        text += "; the plan has only prefetches, whose gain is on Intel processors"
     return text
 
 

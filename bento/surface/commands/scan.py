@@ -9,7 +9,13 @@ from typing import Any
 from bento.binary.elf import Image, debug_file, load_image, resolve_libraries, source_frames
 from bento.binary.flow import Program
 from bento.rewriting.plan.request import Request
-from bento.rewriting.rewriter.results import ALREADY_PATCHED, SiteList, call_reports, site_reports
+from bento.rewriting.rewriter.results import (
+    ALREADY_PATCHED,
+    SiteList,
+    call_reports,
+    prefetch_reports,
+    site_reports,
+)
 from bento.support.errors import BentoError
 from bento.support.files import StrPath
 from bento.support.memory import collector_paused
@@ -51,12 +57,12 @@ def scan(
     only: Iterable[str] = (),
     skip: Iterable[str] = (),
     assume: Iterable[str] = (),
-    cpu: str = "intel",
+    cpu: str | None = None,
     force: bool = False,
     profile: StrPath | None = None,
 ) -> ScanResult:
     """List every flush and fence, with what `patch` would do there and why."""
-    request = Request.parse(rules, only, skip, assume, cpu, force)
+    request = Request.parse(rules, only, skip, assume, cpu or "any", force)
     image = load_image(binary)
     with collector_paused():
         program = Program(image)
@@ -71,6 +77,7 @@ def scan(
             planner = request.planner(program)
             result.sites = site_reports(program, planner)
             result.calls = call_reports(program, planner)
+            result.prefetches = prefetch_reports(planner)
             if profile is not None:
                 # Loaded only here, since it needs the whole of the trace machinery.
                 from bento.surface.commands.profiles import load_profile

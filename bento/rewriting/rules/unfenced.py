@@ -1,0 +1,125 @@
+"""Which clflushes that no fence follows are worth converting.
+
+The converted form waits for its write-back, and the original did not. That pays if the line is used
+again, since clflush would have evicted it, or if the program is about to wait anyway. Intel also
+runs clflushes one after another, so there several lines at once gain too. AMD overlaps them, and
+loses ten times over on a line that is not used again at once, so it asks for better evidence.
+"""
+
+from collections.abc import Iterator
+from itertools import chain, islice
+
+from bento.binary.facts.accesses import Accesses, Range, covers
+from bento.binary.facts.dominators import following, is_rare
+from bento.binary.facts.expressions import birth
+from bento.binary.facts.graph import Node
+from bento.binary.facts.semantics import Effect
+from bento.binary.facts.values import LINE
+from bento.binary.facts.windows import BACKWARD, FORWARD, is_quiet, spread, window
+from bento.binary.flow import SiteKind
+from bento.rewriting.rules.clwb import is_trailing_fence
+from bento.rewriting.rules.draft import Draft, Remark, Step
+
+LONE = (
+    "no fence follows it, and nothing suggests that its line is used again, so clflush is the "
+    "faster choice (--cpu intel converts it)"
+)
+UNFENCED_IS_CHEAP = "no fence follows it, and on this CPU an unfenced clflush is the faster choice"
+NOT_ON_AMD = "on AMD it stays, since an unfenced clflush is faster there"
+_NEARBY = 100
+
+
+def leave_alone(draft: Draft) -> Iterator[Step]:
+    cpu, flushes = draft.settings.cpu, draft.flushes(SiteKind.CLFLUSH)
+    barriers = [
+        node
+        for node in spread(flushes, FORWARD, is_quiet)
+        if not (is_quiet(node) or is_trailing_fence(node) or is_rare(node))
+    ]
+    before_barriers = spread(barriers, BACKWARD, is_quiet)
+    unfenced = [node for node in flushes if node in before_barriers]
+    if not unfenced:
+        return
+    evidence = _Evidence(Accesses(draft.graph, draft.facts.callees))
+    for node in unfenced:
+        if evidence.pays_anywhere(node):
+            continue
+        if cpu.unfenced_clflush_is_cheap:
+            draft.left_alone.add(node)
+            yield Remark(node, UNFENCED_IS_CHEAP)
+        elif cpu.converts_every_flush or evidence.pays_on_intel(node):
+            draft.unfenced.add(node)
+            if cpu.name == "any":
+                yield Remark(node, NOT_ON_AMD)
+        else:
+            draft.left_alone.add(node)
+            yield Remark(node, LONE)
+
+
+class _Evidence:
+    def __init__(self, accesses: Accesses) -> None:
+        self._accesses = accesses
+        self._dominators = accesses.dominators
+
+    def pays_anywhere(self, node: Node) -> bool:
+        (flush,) = self._accesses.flushes[node]
+        return self._is_flushed_again(flush) or self._is_soon_fenced(node)
+
+    def pays_on_intel(self, node: Node) -> bool:
+        (flush,) = self._accesses.flushes[node]
+        return self._has_company(flush) or any(
+            covers(flush, self._accesses.loads[other])
+            for other in self._around(node)
+            if other in self._accesses.loads
+        )
+
+    def _around(self, node: Node) -> Iterator[Node]:
+        later = (other for other in islice(following(node), _NEARBY) if other is not node)
+        return chain(self._dominators.above(node), later)
+
+    def _is_flushed_again(self, flush: Range) -> bool:
+        if not _is_one_line(flush):
+            return False
+        loops, rank = self._dominators.loops(flush.node), self._dominators.rank
+        if self._accesses.is_steady(flush.start):
+            return True
+        if loops and birth(flush.start) < rank[loops[0]]:
+            return True
+        return any(
+            other.start.terms == flush.start.terms
+            and other.start.offset // LINE == flush.start.offset // LINE
+            for node in self._around(flush.node)
+            for other in self._accesses.flushes.get(node, ())
+        )
+
+    def _is_soon_fenced(self, node: Node) -> bool:
+        """Whether only stores keep the program's own fence out of its window."""
+
+        def passes(other: Node) -> bool:
+            return (is_quiet(other) or other.effect is Effect.STORE) and not is_rare(other)
+
+        ahead = window(node, FORWARD, passes)
+        in_window = spread([node], FORWARD, is_quiet) if len(ahead.inside) <= _NEARBY else set()
+        return (
+            len(ahead.inside) <= _NEARBY
+            and all(n in in_window for n in ahead.inside if n.effect is Effect.FLUSH)
+            and ahead.ends_only_in(lambda end: is_trailing_fence(end) or is_rare(end))
+        )
+
+    def _has_company(self, flush: Range) -> bool:
+        """Whether its window flushes several lines."""
+        node = flush.node
+        return not _is_one_line(flush) or any(
+            other.effect is Effect.FLUSH and (other is not node or self._is_scattered(flush))
+            for direction in (FORWARD, BACKWARD)
+            for other in window(node, direction, is_quiet, max_flushes=1).inside
+        )
+
+    def _is_scattered(self, flush: Range) -> bool:
+        """As in a loop over a list of addresses, and not in one over a range."""
+        loops = self._dominators.loops(flush.node)
+        return not loops or self._accesses.guesses.progress(flush.start, loops[0]) is None
+
+
+def _is_one_line(flush: Range) -> bool:
+    return flush.fixed_size is not None and flush.fixed_size <= LINE
