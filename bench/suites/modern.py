@@ -20,20 +20,23 @@ from bench.harness import (
     print_table,
     run_program,
 )
-from bench.ycsb.builds import TITLES
+from bench.ycsb.builds import TITLES, WITHOUT_PREFETCH
 from bench.ycsb.operations import time_phases, write_phases
 from bench.ycsb.workload import standard_workload
 
 Runs = dict[str, Callable[..., float]]  # each gives operations in a second of CPU time
 
 _PATCHES: dict[str, dict[str, Any]] = {
-    "any": {"cpu": "any"},
+    "any": {},
+    "no prefetch": {"rules": WITHOUT_PREFETCH},
     "caches": {"assume": ["persistent-caches"]},
     "copies": {"assume": ["unordered-copies"]},
     "overlap": {"rules": "overlap"},
     "overlap, one thread": {"rules": "overlap", "assume": ["single-threaded"], "force": True},
 }
+_COMMON = ["any", "no prefetch", "overlap", "caches"]
 _TARGETS = ["levelhash", "fastfair", "woart", "fptree"]
+_ARGUMENTS = {"journal": (20_000, 64), "store": (60_000, 0), "transactions": (15_000,)}
 _STREAMING = ["journal", "store"]
 _CLFLUSH = {"PMEM_NO_CLWB": "1", "PMEM_NO_CLFLUSHOPT": "1"}
 
@@ -49,6 +52,7 @@ def run(settings: Settings) -> Result:
             }
     columns = [
         "any",
+        "no prefetch",
         "overlap",
         "overlap, one thread",
         "caches",
@@ -73,6 +77,7 @@ def run(settings: Settings) -> Result:
         "copies_over_original": mean("copies", "original"),
         "copies_over_source_edit": mean("copies", "copies edit"),
         "worst_any_over_original": min(each["any"].median for each in speedups.values()),
+        "prefetch_over_without": mean("any", "no prefetch"),
         "overlap_over_original": mean("overlap", "original"),
     }
     return Result(ratios, {"rounds": rounds, "speedups": speedups})
@@ -87,15 +92,11 @@ def _programs(settings: Settings, folder: Path) -> Iterator[tuple[str, Runs]]:
         return time_phases(program, settings.pool / "index", phases)["a"].cpu_throughput
 
     for target in _TARGETS:
-        builds = _builds(built(f"targets/{target}-expert"), ["any", "overlap", "caches"], folder)
+        builds = _builds(built(f"targets/{target}-expert"), _COMMON, folder)
         builds["caches edit"] = built(f"targets/{target}-caches")
         yield TITLES[target], {name: partial(ycsb, program) for name, program in builds.items()}
 
-    for name, arguments in {
-        "journal": (20_000, 64),
-        "store": (60_000, 0),
-        "transactions": (15_000,),
-    }.items():
+    for name, arguments in _ARGUMENTS.items():
 
         def rate(
             program: Path, name: str = name, arguments: tuple[int, ...] = arguments, **env: str
@@ -104,7 +105,7 @@ def _programs(settings: Settings, folder: Path) -> Iterator[tuple[str, Runs]]:
             return float(run_program(program, settings.pool / name, *arguments, env=variables))
 
         extra = "copies" if name in _STREAMING else "overlap, one thread"
-        builds = _builds(built(f"bench/modern/{name}"), ["any", "overlap", "caches", extra], folder)
+        builds = _builds(built(f"bench/modern/{name}"), [*_COMMON, extra], folder)
         if name in _STREAMING:
             builds["copies edit"] = built(f"bench/modern/{name}-copies")
         runs: Runs = {build: partial(rate, program) for build, program in builds.items()}
@@ -116,6 +117,11 @@ def _programs(settings: Settings, folder: Path) -> Iterator[tuple[str, Runs]]:
             f"{name}, libpmem's clflush",
             {build: partial(runs[build], **_CLFLUSH) for build in ("original", "any")},
         )
+
+    # It is in no mean but that of prefetch.
+    builds = _builds(built("bench/modern/allocations"), ["any", "no prefetch"], folder)
+    allocate = partial(rate, name="allocations", arguments=(20_000,))
+    yield "allocations", {build: partial(allocate, program) for build, program in builds.items()}
 
 
 def _builds(program: Path, names: list[str], folder: Path) -> dict[str, Path]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import bento
-from bench.harness import BUILD, built
+from bench.harness import BUILD, ROOT, built
 from bench.ycsb.crash_script import crash_steps, write_script
 
 INDEXES = ["levelhash", "fastfair", "woart"]
@@ -24,9 +24,11 @@ FLUSH_FENCE_PAIRS = [
     for flush in ["clflush", "clflushopt", "clwb"]
     for fence in ["mfence", "sfence"]
 ]
+WITHOUT_PREFETCH = ROOT / "bench/harness/no-prefetch.toml"
 PATCHES: dict[str, dict[str, Any]] = {
     "paper": {"rules": "paper"},
     "safe": {},
+    "no-prefetch": {"rules": WITHOUT_PREFETCH},
     "host": {"cpu": "host"},
     "single": {"assume": ["single-threaded"]},
 }
