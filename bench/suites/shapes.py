@@ -66,19 +66,29 @@ def run(settings: Settings) -> Result:
         for shape, each in rates.items()
     }
     over_edits = {
-        shape: {name: paired_ratio(each[name], each[edit]) for name, edit in _EDITS.items() if name in each}
+        shape: {
+            name: paired_ratio(each[name], each[edit])
+            for name, edit in _EDITS.items()
+            if name in each
+        }
         for shape, each in rates.items()
     }
-    nanoseconds = {shape: 1e9 / statistics.median(each["original"]) for shape, each in rates.items()}
+    nanoseconds = {
+        shape: 1e9 / statistics.median(each["original"]) for shape, each in rates.items()
+    }
     columns = list(builds)[1:]
     rows = [
         [shape, f"{nanoseconds[shape]:.0f}", *(each.get(name, "") for name in columns)]
         for shape, each in speedups.items()
     ]
-    print_table(f"Speed-up over the original, in {rounds} rounds", ["", "original, ns", *columns], rows)
+    print_table(
+        f"Speed-up over the original, in {rounds} rounds", ["", "original, ns", *columns], rows
+    )
     ratios = {
         "worst_over_original": min(each["default"].median for each in speedups.values()),
-        "worst_over_source_edit": min(r.median for each in over_edits.values() for r in each.values()),
+        "worst_over_source_edit": min(
+            r.median for each in over_edits.values() for r in each.values()
+        ),
         "blind_over_original": speedups["blind"]["default"].median,
     }
     details = {"original_ns": nanoseconds, "speedups": speedups, "over_source_edit": over_edits}

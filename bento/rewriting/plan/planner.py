@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
+from functools import cache
 
 from bento.binary.facts.analyser import Analyser, Depth
 from bento.binary.facts.calls import COPY_CALLS, PMEM_CALLS
@@ -17,7 +18,7 @@ from bento.rewriting.rules.catalogue import RUN_TIME_TESTS, SITE_BY_SITE, RuleSe
 from bento.rewriting.rules.cpu import AMD, ANY, INTEL
 from bento.rewriting.rules.draft import Draft, Settings
 from bento.rewriting.rules.persistent_caches import deep_flushes
-from bento.rewriting.rules.prefetch import PREFETCH, PREFETCHED
+from bento.rewriting.rules.prefetch import PREFETCH, commitments, only_prefetches, prefetched
 from bento.support.assumptions import (
     PERSISTENT_CACHES,
     UNORDERED_COPIES,
@@ -28,6 +29,10 @@ OUT_OF_REACH = "the added code would lie more than 2 GiB away"
 NO_DETOUR = "no jump to new code fits on the way to it"
 _EVICTING = (SiteKind.CLFLUSH, SiteKind.CLFLUSHOPT)
 PassObserver = Callable[[str, Draft], None]
+
+
+def _unobserved(name: str, draft: Draft) -> None:
+    pass
 
 
 class _Form(IntEnum):
@@ -59,7 +64,7 @@ class Planner:
         has_gates: bool = True,
         opaque: Iterable[Function] = (),
         linked: Sequence[Program] = (),
-        after_pass: PassObserver = lambda name, draft: None,
+        after_pass: PassObserver | None = None,
     ) -> None:
         """Without gates there is no data, and no call is copied. `opaque` functions are left to
         the caller. `linked` are the other files of the same process."""
@@ -169,8 +174,15 @@ class Planner:
         goals = self.analyser.points_of_interest(function, depth)
         note = f"a stronger form is used: {attempt.why}" if attempt.form else None
         outcomes: dict[tuple[int, int | None], SiteOutcome] = {}
-        for group in self.detours(function).groups(self.analyser.ways_back(function, depth), goals):
-            drafts = self._drafts(function, group, rules)
+        tried = cache(lambda group: self._drafts(function, group, rules, _unobserved))
+        ways_back = self.analyser.ways_back(function, depth)
+        groups = self.detours(function).groups(ways_back, goals, tried)
+        if len(groups) == 1:
+            groups = [self._off_other_paths(function, groups[0], goals, tried)]
+        for group in groups:
+            drafts = tried(tuple(group))
+            if self._after_pass:
+                self._drafts(function, group, rules, self._after_pass)
             shown = next(iter(drafts.values()))
             if any(draft.ops for draft in drafts.values()):
                 copies = {
@@ -180,23 +192,46 @@ class Planner:
             for outcome in outcomes_of(shown, note):
                 if shown.ops or outcome.call is None:
                     outcomes.setdefault((outcome.address, outcome.call), outcome)
-            attempt.prefetched.update(
-                node.position[0] for node, reasons in shown.reasons.items() if PREFETCHED in reasons
-            )
+            attempt.prefetched.update(node.position[0] for node in prefetched(shown))
             attempt.unfenced_sites = attempt.unfenced_sites or len(shown.unfenced)
         attempt.outcomes = list(outcomes.values())
         # The calls that matter have a helper inlined, so its own body does not count.
         if attempt.unfenced_sites and self.analyser.helper_at(function.start):
             attempt.unfenced_sites *= not self._program.callers(function)
 
+    def _off_other_paths(
+        self,
+        function: Function,
+        detours: list[Detour],
+        goals: set[int],
+        tried: Callable[[tuple[Detour, ...]], dict[Version, Draft]],
+    ) -> list[Detour]:
+        """A detour costs a little, so one that only leads to prefetches goes where just the paths
+        that persist meet it, if that loses none of them."""
+        draft, *others = tried(tuple(detours)).values()
+        if others or not draft.ops or not only_prefetches(draft):
+            return detours
+        starts = commitments(draft)
+        if not starts.isdisjoint(detour.address for detour in detours):
+            return detours
+        later = self.detours(function)._on_the_way(starts, goals, [])
+        if not later:
+            return detours
+        before, after = ({n.position[0] for n in prefetched(d)} for d in (draft, tried(tuple(later))[Version.DEFAULT]))
+        return later if before <= after else detours
+
     def _drafts(
-        self, function: Function, detours: list[Detour], rules: frozenset[str]
+        self,
+        function: Function,
+        detours: Sequence[Detour],
+        rules: frozenset[str],
+        observe: PassObserver,
     ) -> dict[Version, Draft]:
         def draft_for(rules: frozenset[str], settings: Settings) -> Draft:
             entries = [detour.address for detour in detours]
             analysis = self.analyser.analyse(function, entries, self._depth(rules))
             draft = Draft(analysis, settings, self._skip_reason)
-            run_rules(rules, draft, lambda name: self._after_pass(name, draft))
+            run_rules(rules, draft, lambda name: observe(name, draft))
             return draft
 
         drafts, settings, safe = {}, self._settings, rules - {PERSISTENT_CACHES}

@@ -41,7 +41,9 @@ def stepped_assembly(output, text, *flags):
 
 
 def patched(binary, backend="native", **options):
-    """Returns the patched file, which is beside the original, and the result."""
+    """Returns the patched file, which is beside the original, and the result. Unless told
+    otherwise it converts every flush, so that what runs does not depend on the host."""
+    options.setdefault("cpu", "intel")
     name = "-".join(
         [binary.name, backend, options.get("rules", "safe"), *options.get("assume", ())]
     )
