@@ -98,7 +98,7 @@ class Analyser:
     def flushing_functions(self, depth: Depth) -> list[Function]:
         """Those with a flush of their own, or one in a helper or a library that they may call."""
         found = {site.home for site in self.program.sites if site.kind.is_flush}
-        if depth.pointers and depth.helpers and found:
+        if depth.pointers and depth.helpers and any(self.helper_at(each.start) for each in found):
             found.update(self.pointers.users())
         if depth.contracts:
             found.update(self.pointers.callers_of_imports(depth.contracts & {*self._pmem_imports}))
