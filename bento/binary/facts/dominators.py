@@ -4,7 +4,7 @@ Loops with several ways in are read as if they had one, so this may decide what 
 what is sound.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 
 from bento.binary.facts.graph import Graph, Node, loops_and_stretches
@@ -42,6 +42,10 @@ class Dominators:
             if (parent := self._parents[node]) is None:
                 return
             yield (node := parent)
+
+    def below(self, node: Node) -> Iterator[Node]:
+        """The nodes that may run soon after it, before a loop goes round."""
+        return following(node, lambda source, target: self.rank[source] < self.rank[target])
 
     def leading_to(self, node: Node) -> Iterator[Node]:
         """The node, and those `above` it that always go on to it."""
@@ -103,12 +107,14 @@ def is_rare(node: Node) -> bool:
     )
 
 
-def following(node: Node) -> Iterator[Node]:
+def following(
+    node: Node, takes: Callable[[Node, Node], bool] = lambda source, target: True
+) -> Iterator[Node]:
     """The nodes that may run soon after it, from the nearest."""
-    found = list(dict.fromkeys(node.successors))
+    found = [other for other in dict.fromkeys(node.successors) if takes(node, other)]
     seen = set(found)
     for other in found:
         yield other
         if len(found) < 2 * REACH:
-            found += (new := [n for n in other.successors if n not in seen])
+            found += (new := [n for n in other.successors if n not in seen and takes(other, n)])
             seen.update(new)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from bento.binary.facts.accesses import Accesses, Range, covers
-from bento.binary.facts.dominators import following, is_rare
+from bento.binary.facts.dominators import is_rare
 from bento.binary.facts.expressions import birth
 from bento.binary.facts.graph import Node
 from bento.binary.facts.semantics import Effect
@@ -74,8 +74,7 @@ class _Evidence:
         )
 
     def _around(self, node: Node) -> Iterator[Node]:
-        later = (other for other in islice(following(node), _NEARBY) if other is not node)
-        return chain(self._dominators.above(node), later)
+        return chain(self._dominators.above(node), islice(self._dominators.below(node), _NEARBY))
 
     def _is_flushed_again(self, flush: Range) -> bool:
         if not _is_one_line(flush):

@@ -41,11 +41,11 @@ def test_compiled_shapes(build, tmp_path):
     compiler, *flags = build.split()
     arguments = [SOURCE, f"-I{PROGRAMS}", "-mclwb", *flags, "-lpmem"]
     original = stepped_program(tmp_path / "shapes", *arguments, compiler=compiler)
-    output, result = patched(original)
+    output, result = patched(original, cpu=None)
     assert result.is_proved and not result.warnings
     before, after = (execute(program, (64, 192)) for program in (original, output))
     assert {key: run.result for key, run in after.items()} == {
         key: run.result for key, run in before.items()
     }
     wrong = {key: lines for key, run in after.items() if (lines := faults(key[0], run))}
-    assert not wrong
+    assert not wrong, "; ".join(f"{k}: {sorted(n % 4096 for n in v)}" for k, v in wrong.items())

@@ -108,9 +108,10 @@ CASE(cold_each_round) {
 }
 
 CASE(cold_filled_by_a_loop) {
+    long *words = (long *)pm + shared[0];
     for (int i = 0; i < 24; i++)
-        ((long *)pm)[i] = input + i;
-    persist(pm, 24 * sizeof(long));
+        words[i] = input + i;
+    persist(words, 24 * sizeof(long));
     return 0;
 }
 
