@@ -20,10 +20,11 @@ class Dominators:
         self.rank = {node: rank for rank, node in enumerate(self.order)}
         self._parents: dict[Node, Node | None] = {}
         for node in self.order:
-            first, *others = self.earlier(node) or [None]
-            for other in others:
-                first = self._common(first, other)
-            self._parents[node] = first
+            earlier = self.earlier(node)
+            parent = earlier[0] if earlier else None
+            for other in earlier[1:]:
+                parent = self._common(parent, other)
+            self._parents[node] = parent
         # The head of the innermost loop around each node. A head lies in the loop around its own.
         self._outer: dict[Node, Node] = {}
         self._heads = {head for _, edges in self.pieces for _, head in edges}

@@ -18,7 +18,7 @@ from bento.rewriting.rules.catalogue import RUN_TIME_TESTS, SITE_BY_SITE, RuleSe
 from bento.rewriting.rules.cpu import AMD, ANY, INTEL
 from bento.rewriting.rules.draft import Draft, Settings
 from bento.rewriting.rules.persistent_caches import deep_flushes
-from bento.rewriting.rules.prefetch import PREFETCH, commitments, only_prefetches, prefetched
+from bento.rewriting.rules.prefetch import PREFETCH, approaches, only_prefetches, prefetched
 from bento.support.assumptions import (
     PERSISTENT_CACHES,
     UNORDERED_COPIES,
@@ -211,14 +211,14 @@ class Planner:
         draft, *others = tried(tuple(detours)).values()
         if others or not draft.ops or not only_prefetches(draft):
             return detours
-        starts = commitments(draft)
-        if not starts.isdisjoint(detour.address for detour in detours):
-            return detours
+        ways = approaches(draft)
+        starts = {way[-1] for way in ways}
         later = self.detours(function)._on_the_way(starts, goals, [])
-        if not later:
+        places = {detour.address for detour in later}
+        if any(detour.address in starts for detour in detours) or any(map(places.isdisjoint, ways)):
             return detours
-        before, after = ({n.position[0] for n in prefetched(d)} for d in (draft, tried(tuple(later))[Version.DEFAULT]))
-        return later if before <= after else detours
+        moved = prefetched(tried(tuple(later))[Version.DEFAULT])
+        return later if len(moved) >= len(ways) else detours
 
     def _drafts(
         self,

@@ -60,11 +60,17 @@ def only_prefetches(draft: Draft) -> bool:
     return all(isinstance(op, Prefetch | PrefetchRange) for op in draft.ops.values())
 
 
-def commitments(draft: Draft) -> set[int]:
-    """Where, in the function's own code, a path becomes sure to reach a prefetched store."""
+def approaches(draft: Draft) -> list[list[int]]:
+    """For each prefetched store, the addresses in the function's own code that always lead to it,
+    and that every path to it passes. The earliest comes last."""
     dominators = Dominators(draft.graph)
-    firsts = ([*dominators.leading_to(store)][-1].position for store in prefetched(draft))
-    return {context.calls[0].address if context.call else at for at, context in firsts}
+    return [
+        [
+            node.context.calls[0].address if node.context.call else node.position[0]
+            for node in dominators.leading_to(store)
+        ]
+        for store in prefetched(draft)
+    ]
 
 
 class _Prefetcher:
@@ -126,7 +132,8 @@ class _Prefetcher:
             return write
         progress = self._guesses.progress(write.start, loops[0])
         if progress is None or not 0 < progress.stride < LINE:
-            return write if (progress and abs(progress.stride) or size) >= _WORD else None
+            step = abs(progress.stride) if progress and progress.stride else size
+            return write if step >= _WORD else None
         gap = distance(likeness(flush.start), likeness(progress.first))
         if flush.fixed_size and gap is not None and gap < flush.fixed_size:
             size = flush.fixed_size - gap
@@ -202,9 +209,10 @@ class _Prefetcher:
         for node in reversed(list(self._places(write))):
             registers = self._guesses.before(node)
             op = _operand(write.start, registers) if size in registers else None
-            if op and op.index < 0 and self._draft.liveness.are_flags_dead_before(node):
-                number = registers.index(size)
-                return _Placed(node, [PrefetchRange(op.base, number, write.limit, op.offset)])
+            if op is not None and op.index < 0:
+                whole = PrefetchRange(op.base, registers.index(size), write.limit, op.offset)
+                if self._draft.has_room_for(whole, node):
+                    return _Placed(node, [whole])
         return None
 
 
