@@ -213,7 +213,7 @@ class Planner:
             return detours
         ways = approaches(draft)
         starts = {way[-1] for way in ways}
-        later = self.detours(function)._on_the_way(starts, goals, [])
+        later = self.detours(function).on_the_way(starts, goals, [])
         places = {detour.address for detour in later}
         if any(detour.address in starts for detour in detours) or any(map(places.isdisjoint, ways)):
             return detours
