@@ -11,8 +11,7 @@ from bento.support.files import StrPath
 _LARGEST_TEXT = 16 << 20
 
 
-def read_user_text(path: Path) -> str:
-    """Text as any editor saves it: with a byte-order mark or not, and with any line ending."""
+def read_user_bytes(path: Path) -> bytes:
     try:
         if path.exists() and not path.is_file():
             raise BentoError(f"cannot read {path}: it is not a regular file")
@@ -22,7 +21,12 @@ def read_user_text(path: Path) -> str:
         raise BentoError(f"cannot read {path}: {error.strerror}") from error
     if len(data) > _LARGEST_TEXT:
         raise BentoError(f"cannot read {path}: it is over {_LARGEST_TEXT >> 20} MiB")
-    text = decode_text(data).lstrip("\ufeff").removesuffix("\x1a")
+    return data
+
+
+def read_user_text(path: Path) -> str:
+    """Text as any editor saves it: with a byte-order mark or not, and with any line ending."""
+    text = decode_text(read_user_bytes(path)).lstrip("\ufeff").removesuffix("\x1a")
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
 
 

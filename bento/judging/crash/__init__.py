@@ -3,7 +3,8 @@
 recording -> storage (what a crash can lose) -> judges -> diagnosis -> exploring -> result
 """
 
-from bento.judging.crash.diagnosis.causes import KINDS, Cause, Diagnoser, Race
+from bento.judging.crash.diagnosis.causes import KINDS, Cause, Race
+from bento.judging.crash.diagnosis.diagnoser import Diagnoser
 from bento.judging.crash.diagnosis.failure import CrashStore, Failure, explain
 from bento.judging.crash.diagnosis.keeping import (
     DEFAULT_FOLDER,
@@ -19,6 +20,7 @@ from bento.judging.crash.exploring.trial import (
     try_states,
 )
 from bento.judging.crash.judges.oracle import Oracle, Progress
+from bento.judging.crash.recording.capture import captured
 from bento.judging.crash.recording.run import Recording, State
 from bento.judging.crash.result import CrashTestResult, crash_test
 from bento.judging.crash.script import Script
@@ -49,6 +51,7 @@ __all__ = [
     "State",
     "Timeline",
     "Workload",
+    "captured",
     "crash_test",
     "default_folder",
     "explain",

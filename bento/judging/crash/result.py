@@ -1,19 +1,27 @@
 """The crash test of a recorded run, and its result."""
 
-from dataclasses import asdict, dataclass
+import threading
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import CancelledError
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from time import monotonic
 from typing import Any
 
-from bento.judging.crash.diagnosis.causes import Cause, Diagnoser
+from bento.judging.crash.caveats import notes_of, warnings_of
+from bento.judging.crash.diagnosis.causes import Cause
 from bento.judging.crash.diagnosis.failure import Failure, explain
 from bento.judging.crash.diagnosis.keeping import default_folder, new_folder
 from bento.judging.crash.exploring.hunt import Hunt
-from bento.judging.crash.exploring.trial import Coverage, try_states
+from bento.judging.crash.exploring.trial import Coverage, FirstBug
 from bento.judging.crash.judges.oracle import Oracle, Progress
-from bento.judging.crash.session import caveats
+from bento.judging.crash.recording.unreached import Unreached, unreached
 from bento.judging.crash.storage.images import save_image
-from bento.judging.crash.storage.timeline import Timeline
 from bento.judging.crash.workload import Sampling
 from bento.support.files import StrPath
+
+INTERRUPTED, TIME_LIMIT = "interrupted", "time-limit"
 
 
 @dataclass(frozen=True)
@@ -25,6 +33,10 @@ class CrashTestResult(Coverage):
     warnings: list[str]
     failures: list[Failure]
     assume: list[str]
+    notes: list[str] = field(default_factory=list)  # on what was not tested
+    unreached: list[Unreached] = field(default_factory=list)
+    stopped: str | None = None  # why it ended early
+    explored: dict[str, Any] | None = None
 
     @property
     def failure(self) -> Failure | None:
@@ -32,7 +44,8 @@ class CrashTestResult(Coverage):
 
     @property
     def passed(self) -> bool:
-        return all(failure.known for failure in self.failures)
+        is_cut_short = self.stopped == INTERRUPTED or not self.tried
+        return not is_cut_short and all(failure.known for failure in self.failures)
 
     def to_json(self) -> dict[str, Any]:
         failures = [failure.to_json() for failure in self.failures]
@@ -43,6 +56,7 @@ class CrashTestResult(Coverage):
             **vars(self),
             "failure": first,
             "failures": failures,
+            "unreached": [site.to_json() for site in self.unreached],
         }
 
 
@@ -53,29 +67,68 @@ def crash_test(
     keep_all: StrPath | None = None,
     progress: Progress | None = None,
     find_all: bool = False,
+    *,
+    focus: Collection[int] = (),
+    deadline: float | None = None,
+    on_interrupt: Callable[[CrashTestResult], None] | None = None,
 ) -> tuple[CrashTestResult, list[Cause]]:
-    recording, causes, failures = oracle.recording, list[Cause](), []
-    if find_all:
-        hunt = Hunt(oracle, sampling)
-        (causes, coverage), tried = hunt.run(progress), hunt.tried
-    else:
-        timeline = Timeline(recording, sampling.reading)
-        trial = try_states(oracle, timeline, sampling.budget, sampling.seed, progress=progress)
-        coverage, tried = trial.coverage, trial.tried
-        if trial.rejected is not None:
-            causes = [Diagnoser(oracle).diagnose(timeline, trial.rejected, {})]
-    for number, state in enumerate(tried if keep_all is not None else (), 1):
+    """`focus` has sites that get most of the budget; with it, start-up is not tested.
+
+    It stops at `deadline`, a time of `monotonic`. After Ctrl-C or a signal to end, `on_interrupt`
+    gets what was found so far, and then the exception goes on.
+    """
+    recording = oracle.recording
+    if focus and (requests := recording.exchange.request_steps):
+        recording.first_crash = requests[0] + 1
+    search = Hunt(oracle, sampling, focus) if find_all else FirstBug(oracle, sampling, focus)
+    failures: list[Failure] = []
+    folders: list[Path] = []
+
+    def finish(stopped: str | None) -> CrashTestResult:
+        oracle.is_frozen = stopped is not None
+        search.conclude()
+        for cause in search.causes[len(failures) :]:
+            if len(folders) == len(failures):
+                folders.append(new_folder(keep or default_folder()))
+            failures.append(explain(oracle, cause, folders[-1], search.diagnoser.origins))
+        return CrashTestResult(
+            **asdict(search.coverage),
+            command=list(recording.trace.header.command),
+            pools=[pool.path for pool in recording.pools.all],
+            seed=sampling.seed,
+            reading=sampling.reading,
+            warnings=list(warnings_of(oracle)),
+            failures=failures,
+            assume=["persistent-caches"] * recording.persistent_caches,
+            notes=list(notes_of(oracle)),
+            unreached=unreached(recording),
+            stopped=stopped,
+        )
+
+    try:
+        try:
+            with _cancelled_at(deadline, oracle.cancel):
+                search.run(progress)
+                result = finish(None)
+        except CancelledError:
+            result = finish(TIME_LIMIT)
+    except (KeyboardInterrupt, SystemExit):
+        if on_interrupt:
+            on_interrupt(finish(INTERRUPTED))
+        raise
+    for number, state in enumerate(search.tried if keep_all is not None else (), 1):
         save_image(recording, state, new_folder(keep_all or "", number))
-    for cause in causes:
-        failures.append(explain(oracle, cause, new_folder(keep or default_folder())))
-    result = CrashTestResult(
-        **asdict(coverage),
-        command=list(recording.trace.header.command),
-        pools=[pool.path for pool in recording.pools.all],
-        seed=sampling.seed,
-        reading=sampling.reading,
-        warnings=caveats(recording),
-        failures=failures,
-        assume=["persistent-caches"] * recording.persistent_caches,
-    )
-    return result, causes
+    return result, search.causes
+
+
+@contextmanager
+def _cancelled_at(deadline: float | None, cancel: threading.Event) -> Iterator[None]:
+    if deadline is None:
+        yield
+        return
+    timer = threading.Timer(min(deadline - monotonic(), threading.TIMEOUT_MAX), cancel.set)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()

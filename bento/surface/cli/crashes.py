@@ -1,5 +1,6 @@
 """The options and the text that `crashtest`, `repair` and `minimize` share."""
 
+import shlex
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, get_args
 
@@ -16,12 +17,13 @@ from bento.judging.crash import (
     CrashTestResult,
     Failure,
 )
+from bento.judging.crash.result import TIME_LIMIT
 from bento.judging.findings.places import describe
 from bento.judging.model import WORD, Reading
 from bento.support.text import counted, printable
 from bento.surface.cli.output import paint
 from bento.surface.cli.servers import server_options
-from bento.surface.reporting.crashes import crash_moment
+from bento.surface.reporting.crashes import crash_moment, untested
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 _MESSAGE_LINES = 8
@@ -94,7 +96,16 @@ def tried_of(coverage: Coverage) -> str:
 
 
 def result_lines(result: CrashTestResult) -> Iterator[str]:
+    yield from _verdict_lines(result)
+    yield from (printable(f"note: {note}") for note in untested(result))
+
+
+def _verdict_lines(result: CrashTestResult) -> Iterator[str]:
     summary = f"tried {tried_of(result)} crash states"
+    if result.stopped:
+        summary += " before the " + (
+            "time limit" if result.stopped == TIME_LIMIT else "interruption"
+        )
     new = [failure for failure in result.failures if not failure.known]
     for failure in (failure for failure in result.failures if failure.known):
         yield printable(f"known: {failure.cause.kind}: {failure.cause.summary}")
@@ -104,7 +115,10 @@ def result_lines(result: CrashTestResult) -> Iterator[str]:
         for failure in new:
             yield from ["", *failure_lines(failure, "  ")][len(new) == 1 :]
         return
-    if not result.exhaustive:
+    if not result.passed:
+        yield f"{paint('stopped', 'yellow', bold=True)}: {summary}, and found no new bug"
+        return
+    if not result.exhaustive and not result.stopped:
         paths = f"{result.call_paths_covered:,} of {counted(result.call_paths, 'call path')}"
         summary += f" (seed {result.seed}, {paths})"
     yield f"{paint('passed', 'green', bold=True)}: {summary}"
@@ -113,6 +127,7 @@ def result_lines(result: CrashTestResult) -> Iterator[str]:
 def failure_lines(failure: Failure, indent: str) -> Iterator[str]:
     lines = [
         f"{failure.cause.kind}: {failure.cause.summary}",
+        *(f"  the same bug affects the store at {place}" for place in failure.cause.other_stores),
         f"after {crash_moment(failure)}, the {failure.judge} {failure.reason}",
         *(f"  | {line}" for line in failure.message.splitlines()[-_MESSAGE_LINES:]),
         *_stores("persisted, last of all:", failure.persisted),
@@ -121,12 +136,24 @@ def failure_lines(failure: Failure, indent: str) -> Iterator[str]:
     unlisted = failure.words_lost - sum(store.size for store in failure.not_persisted) // WORD
     if unlisted:
         lines.append(f"  and {counted(unlisted, 'more word')}")
-    if not failure.not_persisted and not failure.persisted:
-        lines.append("this is the pool as it was first mapped: create it before the run,")
-        lines.append("or let the checker accept a pool that is still being created")
+    if failure.cause.kind == "missing-log":
+        lines.append("no flush can mend this: add the range to the transaction before the store")
+    elif not failure.not_persisted and not failure.persisted:
+        lines.append("this is the pool as it was first mapped")
+        if failure.judge == "checker":
+            lines.append(
+                "create it before the run, or let the checker accept one that is half made"
+            )
     elif not failure.not_persisted:
         lines.append("every store so far had persisted, so no flush or fence can mend this")
         lines += _stores("not yet run:", [failure.next_store] if failure.next_store else [])
+    if failure.cause.during_start_up:
+        lines.append("to test only a store that exists already, create it before the run")
+    if failure.ignore_lines:
+        options = " ".join(f"--ignore-lines {shlex.quote(each)}" for each in failure.ignore_lines)
+        lines.append(f"only additional lines differ: if they are harmless, give {options}")
+    if failure.script:
+        lines.append(f"script: {failure.script}")
     if failure.image:
         lines.append(f"image: {failure.image}")
     if failure.reproduce:

@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from bento.judging.crash import CrashTestResult
 from bento.surface.cli.crashes import crash_options, result_lines
 from bento.surface.cli.output import FINDING, SUCCESS, print_json, progress, warn
 from bento.surface.commands.crashtest import crashtest
@@ -28,6 +29,9 @@ from bento.surface.commands.crashtest import crashtest
 @click.option("--sarif", metavar="FILE", help="Write a SARIF report.")
 @click.option("--junit", metavar="FILE", help="Write a JUnit report.")
 @click.option("--html", metavar="FILE", help="Write a page with a picture of each bug.")
+@click.option(
+    "--time-limit", type=float, metavar="SECONDS", help="Stop then, and report what was found."
+)
 @click.option("--keep-all", metavar="DIR", help="Keep every image that was tried.")
 @click.option(
     "--from", "start_from", metavar="IMAGE", help="Start with this in the pool that --pm names."
@@ -41,12 +45,22 @@ def command(words: tuple[str, ...], checker: str | None, as_json: bool, **option
     finds the output up to the crash in the file $BENTO_OUTPUT, and its length in
     $BENTO_OUTPUT_BYTES.
     """
-    with progress("crash states") as update:
-        result = crashtest(words, checker, progress=update, **options)
+    results: list[CrashTestResult] = []
+    try:
+        with progress("crash states") as update:
+            results.append(
+                crashtest(words, checker, progress=update, on_interrupt=results.append, **options)
+            )
+    finally:
+        for result in results:
+            _print(result, as_json)
+    return SUCCESS if results[0].passed else FINDING
+
+
+def _print(result: CrashTestResult, as_json: bool) -> None:
     for warning in result.warnings:
         warn(warning)
     if as_json:
         print_json(result.to_json())
     else:
         click.echo("\n".join(result_lines(result)))
-    return SUCCESS if result.passed else FINDING

@@ -1,7 +1,8 @@
 """`bento crashtest`."""
 
 import os
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -59,12 +60,18 @@ def crashtest(
     sarif: StrPath | None = None,
     junit: StrPath | None = None,
     html: StrPath | None = None,
+    time_limit: float | None = None,
+    on_interrupt: Callable[[CrashTestResult], None] | None = None,
 ) -> CrashTestResult:
     """Run `command`, and judge the pool images that a power cut could have left.
 
     The options are those of `bento crashtest`. `{}` in the checker stands for an image's path, and
-    `env` adds variables for every program.
+    `env` adds variables for every program. After Ctrl-C, the reports are written and `on_interrupt`
+    gets what was found so far, before KeyboardInterrupt is raised.
     """
+    if time_limit is not None and not time_limit > 0:
+        raise BentoError("the time limit must be above zero")
+    deadline = time_limit and time.monotonic() + time_limit
     for name in set(assume) - {"persistent-caches"}:
         raise BentoError(unknown_name("assumption", name, ["persistent-caches"]))
     if update and baseline is None:
@@ -89,26 +96,45 @@ def crashtest(
     require_usable(keep)
     require_usable(keep_all)
     bugs = read_known_bugs(Path(baseline), to_replace=update) if baseline else []
+
+    def conclude(result: CrashTestResult) -> CrashTestResult:
+        is_updated = update and not result.stopped
+        if baseline and is_updated:
+            write_known_bugs(Path(baseline), result.failures)
+        elif update:
+            unchanged = f"{baseline} is unchanged, since the test did not finish"
+            result = replace(result, warnings=[*result.warnings, unchanged])
+        known = zip(result.failures, which_are_known(result.failures, bugs), strict=True)
+        failures = [replace(each, known=is_updated or is_known) for each, is_known in known]
+        result = replace(result, failures=failures)
+        for path, render in reports.items():
+            if path:
+                Path(path).parent.mkdir(parents=True, exist_ok=True)
+                write_atomically(path, render(result))
+        return result
+
+    def interrupted(partial: CrashTestResult) -> None:
+        result = conclude(partial)
+        if on_interrupt:
+            on_interrupt(result)
+
     with recorded(workload, jobs) as oracle:
-        inputs = [
-            baseline,
-            script,
-            *(pool.path for pool in oracle.recording.pools.all),
-        ]
+        inputs = [baseline, script, *(pool.path for pool in oracle.recording.pools.all)]
         for report in filter(None, reports):
             refuse_to_overwrite(report, filter(None, inputs))
-        result, _ = crash_test(oracle, sampling, keep, keep_all, progress, find_all)
-    if baseline and update:
-        write_known_bugs(Path(baseline), result.failures)
-    known = zip(result.failures, which_are_known(result.failures, bugs), strict=True)
-    result = replace(
-        result, failures=[replace(each, known=update or is_known) for each, is_known in known]
-    )
-    for path, render in reports.items():
-        if path:
-            Path(path).parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, render(result))
-    return result
+        result, _ = crash_test(
+            oracle,
+            sampling,
+            keep,
+            keep_all,
+            progress,
+            find_all,
+            deadline=deadline,
+            on_interrupt=interrupted,
+        )
+    if not result.tried and not result.failures:
+        raise BentoError("the time limit had passed before any image was tried")
+    return conclude(result)
 
 
 def workload_of(

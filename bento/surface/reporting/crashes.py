@@ -5,6 +5,7 @@ from xml.etree.ElementTree import Element
 
 from bento.judging.crash import KINDS, CrashStore, CrashTestResult, Failure
 from bento.judging.gate.judge import Check
+from bento.support.names import short_name
 from bento.support.text import counted
 from bento.surface.reporting import gate
 from bento.surface.reporting.html.elements import tag
@@ -13,9 +14,27 @@ from bento.surface.reporting.html.page import document
 from bento.surface.reporting.sarif import related_locations, sarif_log, sarif_result
 
 _LONGEST_LABEL = 40
+_NAMED_FUNCTIONS = 4
+
+
+def untested(result: CrashTestResult) -> list[str]:
+    """What the verdict says nothing about."""
+    if not result.unreached:
+        return result.notes
+    functions = list(dict.fromkeys(site.function for site in result.unreached))
+    names = ", ".join(map(short_name, functions[:_NAMED_FUNCTIONS]))
+    more = len(functions) - _NAMED_FUNCTIONS
+    others = f" and {counted(more, 'more function')}" if more > 0 else ""
+    sites = counted(len(result.unreached), "place")
+    return [
+        *result.notes,
+        f"not tested: the run never reached {sites} that would persist, in {names}{others}",
+    ]
 
 
 def crash_moment(failure: Failure) -> str:
+    if failure.cause.during_start_up:
+        return "a crash during start-up"
     if operation := failure.cause.operation:
         text = f" ({operation['text'][:80]})" if operation["text"] else ""
         return f"a crash at line {operation['line']:,} of the script{text}"
@@ -40,14 +59,18 @@ def as_sarif(result: CrashTestResult) -> str:
             "error",
             _story(failure),
             cause.place,
-            identity=cause.place.owner,
+            identity=" < ".join(place.owner for place in (cause.place, *cause.callers[:1])),
             fallback=result.command[0],
         )
         found |= related_locations(
             {"This store overtook it.": cause.overtaken_by.origin if cause.overtaken_by else None}
         )
         results.append(found | ({"suppressions": [{"kind": "external"}]} if failure.known else {}))
-    return sarif_log({kind: (kind, text) for kind, text in KINDS.items()}, results, result.warnings)
+    return sarif_log(
+        {kind: (kind, text) for kind, text in KINDS.items()},
+        results,
+        [*result.warnings, *untested(result)],
+    )
 
 
 def as_junit(result: CrashTestResult) -> str:
@@ -55,7 +78,9 @@ def as_junit(result: CrashTestResult) -> str:
         Check(f.cause.kind, f"{f.cause.kind} at {f.cause.place}", f.known, _story(f))
         for f in result.failures
     ]
-    passed = Check("crashtest", "crash states", True, f"tried {result.tried:,} crash states")
+    passed = Check(
+        "crashtest", "crash states", result.passed, f"tried {result.tried:,} crash states"
+    )
     return gate.as_junit(checks or [passed], "bento crashtest")
 
 
@@ -70,6 +95,7 @@ def as_html(result: CrashTestResult) -> str:
             class_="muted",
         ),
         *(tag("p", warning, class_="warning") for warning in result.warnings),
+        *(tag("p", note, class_="muted") for note in untested(result)),
         *map(_article, result.failures),
     )
 
@@ -105,6 +131,8 @@ def _picture(failure: Failure) -> Element:
     rows: list[tuple[CrashStore | None, bool]] = [(cause.store, False), (cause.overtaken_by, True)]
     if cause.kind == "not-atomic" and not cause.overtaken_by:
         rows = [(cause.store, True), (failure.next_store, False)]
+    elif cause.kind == "missing-log":
+        rows = [(cause.store, not failure.not_persisted), (None, bool(failure.not_persisted))]
     elif not cause.mendable:
         rows.reverse()
     parts = []
@@ -113,12 +141,15 @@ def _picture(failure: Failure) -> Element:
             44 + 56 * row,
             is_durable
             or cause.mendable
+            or (cause.kind == "missing-log" and bool(store))
             or (cause.kind == "not-atomic" and bool(cause.overtaken_by)),
         )
         start, end = (340 + 90 * row if has_run else 690), 560 if is_durable else 800
         name = (
             str(store.origin)
             if store
+            else "the commit"
+            if cause.kind == "missing-log"
             else "the acknowledgement"
             if is_durable
             else "the end of the run"

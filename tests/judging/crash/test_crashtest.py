@@ -4,7 +4,7 @@ import shlex
 import signal
 import subprocess
 import sys
-import time
+import threading
 from pathlib import Path
 
 import pytest
@@ -168,18 +168,42 @@ def test_a_run_that_fails_or_stores_nothing_is_no_pass(program):
         bento.crashtest([program("litmus"), "pool"], "true {}")
 
 
-def test_an_interrupt_leaves_nothing_behind(program, tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_keeps_what_was_found_and_nothing_else(program, tmp_path, number):
+    """The checker rejects some images at once, and hangs on one with more output."""
     Path("scratch").mkdir()
-    slow = "sh -c 'test -e first && { echo $$ > started; exec sleep 600; }; : > first' {}"
-    words = ["crashtest", "-j1", "--timeout=500", "--checker", slow, "--", program("journal")]
+    os.mkfifo("started")
+    journal = program("journal")
+    hangs = "test $BENTO_OUTPUT_BYTES = 2 && { echo $$ > started; exec sleep 600; }"
+    checker = shlex.join(["sh", "-c", f'{hangs}; exec {journal} check "$0"', "{}"])
+    words = ["crashtest", "--all", "-j1", "--timeout=500", "--junit=r.xml", "--checker", checker]
     with subprocess.Popen(
-        [sys.executable, "-m", "bento", *words, "run", "pool", "none"],
+        [sys.executable, "-m", "bento", *words, "--", journal, "run", "pool", "missing-flush", "3"],
         env={**os.environ, "TMPDIR": str(tmp_path / "scratch")},
+        stdout=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
-        while not (Path("started").exists() and Path("started").read_text()):
-            assert process.poll() is None
-            time.sleep(0.01)
-        process.terminate()
-        assert process.wait(60) == 128 + signal.SIGTERM
-    assert not Path("/proc", Path("started").read_text().strip()).exists()
+        checker_pid = Path("started").read_text().strip()
+        process.send_signal(number)
+        printed = process.communicate(timeout=60)[0]
+    assert process.returncode == 128 + number
+    assert "before the interruption" in printed and "missing-flush: the store at" in printed
+    assert "missing-flush" in Path("r.xml").read_text() and Path("bento-crash/000001").is_dir()
+    assert not Path("/proc", checker_pid).exists()
     assert not os.listdir("scratch")
+
+
+def test_a_time_limit_keeps_what_was_found(journal, monkeypatch):
+    timers = []
+
+    class Timer(threading.Timer):
+        def start(self):
+            timers.append(self)
+
+    monkeypatch.setattr(threading, "Timer", Timer)
+    options = {"all": True, "time_limit": 900, "progress": lambda *_: timers[-1].function()}
+    failed, passed = (journal(bug, count=30, **options) for bug in ("missing-flush", "none"))
+    assert (failed.stopped, failed.failure.cause.kind) == ("time-limit", "missing-flush")
+    assert (passed.stopped, passed.passed, passed.exhaustive) == ("time-limit", True, False)
+    assert 800 < timers[0].interval < 900

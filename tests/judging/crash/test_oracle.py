@@ -4,6 +4,7 @@ import sys
 import time
 from contextlib import closing
 from pathlib import Path
+from threading import Event as Flag
 
 import pytest
 
@@ -15,6 +16,7 @@ from bento.judging.crash.storage import image_file
 from bento.judging.crash.storage.images import ImageFolder, save_image
 from bento.judging.crash.storage.timeline import State, Timeline
 from bento.running.events import Event, Kind
+from bento.running.launch import View
 from tests.judging.crash.synthetic import recording_of
 from tests.tools import run
 
@@ -56,16 +58,16 @@ def test_each_checker_gets_a_pristine_image(tmp_path, vandalism):
     recording = recording_of(PROGRAM, tmp_path, SIZE, random.Random(0).randbytes(30_000))
     states = select_states(Timeline(recording), 100, 0).states
     survey = "ls -l --time-style=+ | tail -n +2 | cat - pool output | cksum"
-    seen = tmp_path / "seen"
-    checker = script(f'(cd "$(dirname "$1")"; {survey}) >> {shlex.quote(str(seen))}; {vandalism}')
-    with closing(Oracle(recording, checker, tmp_path, jobs=2)) as oracle:
-        assert oracle.first_rejected(states) is None
+    checker = script(f'(cd "$(dirname "$1")"; {survey}); ({vandalism}) 2> /dev/null && exit 7')
+    with closing(Oracle(recording, checker, tmp_path)) as oracle:
+        seen = [oracle.rejection(state) for state in states]
+    assert {each.reason for each in seen} == {"exited with status 7"}
     expected = [
         run("sh", "-c", survey, cwd=save_image(recording, s, tmp_path / f"new{n}")[0].parent).stdout
         for n, s in enumerate(states)
     ]
     assert len(set(expected)) == len(states) > 10
-    assert sorted(seen.read_text().splitlines(keepends=True)) == sorted(expected)
+    assert [f"{each.message}\n" for each in seen] == expected
 
 
 def test_a_file_that_is_still_open_elsewhere_is_not_used_again(tmp_path):
@@ -81,7 +83,9 @@ def test_only_the_pages_that_differ_are_written_and_none_is_read(tmp_path, monke
     recording = recording_of(PROGRAM, tmp_path, 1 << 30, b"x" * (1 << 20))
     with closing(ImageFolder(recording, tmp_path / "images")) as folder:
         folder.show(State(1))
-        assert Checker(["head", "-c1", "{}"], 10).check(folder.image, folder.output) is None
+        with View(tmp_path, [folder.folder]) as view:
+            checker = Checker(["head", "-c1", "{}"], 10)
+            assert checker.check(folder.image, folder.output, view, 10, Flag()) is None
         written = []
         monkeypatch.setattr(
             image_file, "write_at", lambda _, at, data: written.append((at, len(data)))
@@ -106,6 +110,14 @@ def test_several_pools_lie_side_by_side(tmp_path):
 def test_the_checker_learns_the_output(tmp_path):
     rejection = verdict(script('echo $BENTO_OUTPUT_BYTES; cat "$BENTO_OUTPUT"; exit 3'), tmp_path)
     assert (rejection.reason, rejection.message) == ("exited with status 3", "1\n.")
+
+
+def test_a_checker_changes_none_of_the_users_files(tmp_path):
+    Path("mine").write_text("kept")
+    assert (
+        verdict(script("echo lost > mine; echo new > other; grep -q lost mine"), tmp_path) is None
+    )
+    assert Path("mine").read_text() == "kept" and not Path("other").exists()
 
 
 def test_a_crash_is_a_rejection(tmp_path):

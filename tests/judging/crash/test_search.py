@@ -1,8 +1,8 @@
 from contextlib import closing
 
 from bento.editing.minimize.search import Candidate, Search, Subject
-from bento.judging.crash.judges.checker import Rejection
 from bento.judging.crash.judges.oracle import Oracle
+from bento.judging.crash.judges.rejection import Patience, Rejection
 from bento.judging.model import crash_states
 from bento.running.events import Kind
 from tests.judging.crash.synthetic import KINDS, as_model_state, random_program, recording_of
@@ -12,9 +12,9 @@ SPELLINGS = {None: ""} | {kind: name for name, kind in KINDS.items()}
 
 class OnlyThese:
     def __init__(self, states):
-        self.states = states
+        self.states, self.patience = states, Patience(10)
 
-    def check(self, image, output, cancel):
+    def check(self, image, output, view, seconds, cancel):
         return None if as_model_state(image, output) in self.states else Rejection("no", "")
 
 

@@ -3,7 +3,7 @@ import pytest
 from bento.judging.crash.diagnosis.shrink import shrink
 from bento.judging.crash.exploring import sampling
 from bento.judging.crash.exploring.states import select_states
-from bento.judging.crash.judges.checker import Rejection
+from bento.judging.crash.judges.rejection import Rejection
 from bento.judging.crash.storage.images import ImageFolder
 from bento.judging.crash.storage.timeline import State, Timeline
 from bento.judging.model import crash_states
@@ -134,7 +134,7 @@ def test_shrinking_does_not_wait_for_many_time_outs(tmp_path):
 
     def hang(state):
         asked.append(state)
-        return Rejection("", "", timed_out=True)
+        return Rejection("", "", timed_out=True, waited=10)
 
     assert shrink(Timeline(recording), State(recording.steps), hang) == asked[-1]
     assert len(asked) == 4

@@ -2,24 +2,34 @@
 
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
 from bento.judging.crash.diagnosis.causes import Cause
+from bento.judging.crash.diagnosis.origins import Origins
 from bento.judging.crash.judges.oracle import Oracle
+from bento.judging.crash.recording.files import FileChange
 from bento.judging.crash.recording.pools import SCRIPT_NAME
 from bento.judging.crash.recording.run import Recording
 from bento.judging.crash.storage.images import save_image
 from bento.judging.findings.places import Place
 from bento.judging.model import WORD
+from bento.running.events import Kind
 
 _MAX_LOST = 32
 _MAX_PERSISTED = 4
 _SHOWN_BYTES = 64
 _NEARBY_WORDS = 1 << 14
+_CHANGES = {
+    Kind.FILE_WRITE: "write",
+    Kind.FILE_CREATE: "creation",
+    Kind.FILE_RESIZE: "resizing",
+    Kind.FILE_RENAME: "renaming",
+    Kind.FILE_REMOVE: "removal",
+}
 
 
 @dataclass(frozen=True)
@@ -53,6 +63,11 @@ class Fault:
     operation: dict[str, Any] | None  # its line in the script, and its text
     mendable: bool
     image: Path | None
+    callers: tuple[Place, ...] = ()  # of the setter that makes the store
+    other_stores: tuple[Place, ...] = ()  # of the same bug
+    sound_after: Place | None = None  # the store that ends what a not-atomic one began
+    is_in_file: bool = False  # the `store` is a system call's change to a file
+    during_start_up: bool = False
 
     @property
     def place(self) -> Place:
@@ -60,21 +75,31 @@ class Fault:
 
     @property
     def summary(self) -> str:
+        where = ", called from ".join(map(str, (self.place, *self.callers))) + "," * bool(
+            self.callers
+        )
+        if self.is_in_file:
+            change = f"the {self.store.kind} of {os.path.basename(self.store.pool)} at {where}"
+            if self.kind == "not-atomic":
+                return f"the data is broken from {change} until a later change"
+            return f"{change} is not durable before what relies on it"
+        until = f"the store at {self.sound_after}" if self.sound_after else "a later one"
         later = (
             f"the store at {self.overtaken_by.origin}"
             if self.overtaken_by
             else "the acknowledgement"
         )
         if self.kind == "not-atomic" and self.overtaken_by:
-            return f"the store at {self.place} can persist in part"
+            return f"the store at {where} can persist in part"
         return {
-            "missing-flush": f"the store at {self.place} is not flushed before {later}",
-            "missing-fence": f"no fence makes the store at {self.place} durable before {later}",
+            "missing-flush": f"the store at {where} is not flushed before {later}",
+            "missing-fence": f"no fence makes the store at {where} durable before {later}",
             "wrong-order": (
-                f"the store at {self.place} is {'persisted' if self.mendable else 'made'} only "
+                f"the store at {where} is {'persisted' if self.mendable else 'made'} only "
                 f"after {later}"
             ),
-            "not-atomic": f"the data is broken from the store at {self.place} until a later one",
+            "not-atomic": f"the data is broken from the store at {where} until {until}",
+            "missing-log": f"the store at {where} is not added to its transaction first",
         }[self.kind]
 
     def to_json(self) -> dict[str, Any]:
@@ -84,6 +109,10 @@ class Fault:
             **self.place.to_json(),
             "summary": self.summary,
             "store": self.store.to_json(),
+            "caller": self.callers[0].to_json() if self.callers else None,
+            "callers": [place.to_json() for place in self.callers],
+            "other_stores": [place.to_json() for place in self.other_stores],
+            "sound_after": self.sound_after and self.sound_after.to_json(),
             "overtaken_by": overtaker
             and {**overtaker.to_json(), **overtaker.origin.to_json(), "caller": None},
             "image": self.image and str(self.image),
@@ -104,11 +133,22 @@ class Failure:
     judge: str  # who did what `reason` says
     cause: Fault
     known: bool = False  # to the baseline
+    ignore_lines: tuple[str, ...] = ()  # patterns, if only additional lines of output differ
+    script: Path | None = None  # that shows it, if that is not the user's own
+
+    @property
+    def identity(self) -> Hashable:
+        """The same for one bug in two runs of one build."""
+        cause = self.cause
+        family = "ordering" if cause.mendable else cause.kind
+        return family, *(place.source_line for place in (cause.place, *cause.callers[:1]))
 
     def to_json(self) -> dict[str, Any]:
         return {
             **vars(self),
             "cause": self.cause.to_json(),
+            "ignore_lines": list(self.ignore_lines),
+            "script": self.script and str(self.script),
             "persisted": [store.to_json() for store in self.persisted],
             "not_persisted": [store.to_json() for store in self.not_persisted],
             "next_store": self.next_store and self.next_store.to_json(),
@@ -116,7 +156,9 @@ class Failure:
         }
 
 
-def explain(oracle: Oracle, cause: Cause, folder: Path | None) -> Failure:
+def explain(
+    oracle: Oracle, cause: Cause, folder: Path | None, origins: Origins | None = None
+) -> Failure:
     """Describe a state that the oracle rejects, and keep its image in `folder` if one is given."""
     recording, state = oracle.recording, cause.state
     rejection = oracle.rejection(state)
@@ -129,21 +171,23 @@ def explain(oracle: Oracle, cause: Cause, folder: Path | None) -> Failure:
     kept = (index for index in reversed(range(executed)) if index not in lost)
     upcoming = stores(range(executed, len(recording.writes))[:_NEARBY_WORDS], slice(1))
     files = save_image(recording, state, folder) if folder else None
-    reproduce = operation = None
+    message, reproduce, operation = rejection.message, None, None
     if oracle.restarts and (position := recording.position(state.step)):
-        oracle.restarts.require_repeat(position)
         index = max(position.done - (not position.interrupted), 0)
-        operation = {"line": index + 1, "text": oracle.restarts.script.operation(index)}
+        if not recording.is_starting(state.step):
+            operation = {"line": index + 1, "text": oracle.restarts.script.operation(index)}
+        if rejection.answers is not None and (wrong := oracle.first_wrong_answer(state)):
+            line, wanted, seen = wrong
+            message = f"the answer to line {line:,} of the script is {seen}"
+            message += f", and a clean run gives {wanted}"
         if folder:
             (folder / SCRIPT_NAME).write_bytes(b"".join(oracle.restarts.rest(position)))
             reproduce = _restart_line(recording, folder)
     if files and oracle.checker and rejection.subject == "checker":
         reproduce = oracle.checker.command_line(*files)
-    late, overtaker = (None if n is None else _store(recording, [n]) for n in cause.races[0][:2])
-    assert late is not None
     return Failure(
         reason=rejection.reason,
-        message=rejection.message,
+        message=message,
         output_bytes=recording.output_before(state.step),
         persisted=stores(sorted(islice(kept, _NEARBY_WORDS)), slice(-_MAX_PERSISTED, None)),
         not_persisted=stores(state.lost, slice(_MAX_LOST)),
@@ -152,15 +196,57 @@ def explain(oracle: Oracle, cause: Cause, folder: Path | None) -> Failure:
         image=files[0] if files else None,
         reproduce=reproduce,
         judge=rejection.subject,
-        cause=Fault(
-            cause.kind, late, overtaker, operation, cause.is_mendable, files[0] if files else None
+        cause=_fault(
+            recording, origins or Origins(recording), cause, operation, files and files[0]
         ),
+        ignore_lines=rejection.ignore_lines,
+    )
+
+
+def _fault(
+    recording: Recording,
+    origins: Origins,
+    cause: Cause,
+    operation: dict[str, Any] | None,
+    image: Path | None,
+) -> Fault:
+    late, overtaker = cause.races[0][:2]
+    is_starting = recording.is_starting(cause.state.step)
+    if cause.change:
+        store = _file_change(recording, cause.change)
+        return Fault(
+            cause.kind,
+            store,
+            None,
+            operation,
+            False,
+            image,
+            is_in_file=True,
+            during_start_up=is_starting,
+        )
+    # A function that persists its own store has the bug itself, whoever calls it.
+    is_own_bug = cause.is_mendable and origins.persists_itself(late)
+    callers = [] if is_own_bug else origins.callers(recording.writes[late].site)
+    places = {(place := origins.place(race.late)).source_line: place for race in cause.races}
+    del places[origins.place(late).source_line]
+    return Fault(
+        cause.kind,
+        _store(recording, [late]),
+        None if overtaker is None else _store(recording, [overtaker]),
+        operation,
+        cause.is_mendable,
+        image,
+        tuple(_named(recording, place) for place in callers),
+        tuple(_named(recording, place) for place in places.values()),
+        None if cause.mended_by is None else _named(recording, origins.place(cause.mended_by)),
+        during_start_up=is_starting,
     )
 
 
 def _restart_line(recording: Recording, folder: Path) -> str | None:
     """The command on the kept image, if its arguments name the pool and it reads the script."""
     images = {pool.path: str(folder / pool.name) for pool in recording.pools.all}
+    images |= {str(recording.pool_names.final[path]): image for path, image in images.items()}
     command = list(recording.trace.header.command)
     words = [images.get(os.path.realpath(word), word) for word in command]
     if words == command or recording.is_served:
@@ -184,12 +270,23 @@ def _store(recording: Recording, run: list[int]) -> CrashStore:
         for values in (recording.writes.old, recording.writes.new)
     )
     offset, size = first.word * WORD - pool.start, len(run) * WORD
-    place, caller = recording.places.of(first.site)
+    places = _places(recording, first.site)
+    return CrashStore(pool.path, offset, size, first.route.noun, first.thread, old, new, *places)
 
-    def named(place: Place) -> Place:
-        return replace(place, module=recording.aliases.get(place.module, place.module))
 
-    place, caller = named(place), caller and named(caller)
+def _file_change(recording: Recording, change: FileChange) -> CrashStore:
+    kind, new = _CHANGES.get(change.kind, "change"), change.content[:_SHOWN_BYTES].hex()
+    offset = change.offset if change.content else 0
+    places = _places(recording, change.site)
     return CrashStore(
-        pool.path, offset, size, first.route.noun, first.thread, old, new, place, caller
+        str(change.path), offset, len(change.content), kind, change.thread, "", new, *places
     )
+
+
+def _places(recording: Recording, site: int) -> tuple[Place, Place | None]:
+    place, caller = recording.places.of(site)
+    return _named(recording, place), caller and _named(recording, caller)
+
+
+def _named(recording: Recording, place: Place) -> Place:
+    return replace(place, module=recording.aliases.get(place.module, place.module))

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from bento.judging.crash.judges.checker import Rejection
+from bento.judging.crash.judges.rejection import Rejection
 from bento.judging.crash.storage.timeline import State, Timeline
 
 _MAX_TRIALS = 400
-_MAX_TIME_OUTS = 4
+_MAX_WAITING_SECONDS = 40
 
 
 class Trials:
@@ -15,18 +15,18 @@ class Trials:
 
     def __init__(self, rejected: Callable[[State], Rejection | None]) -> None:
         self._rejected = rejected
-        self._asked = self._time_outs = 0
+        self._asked, self._waited = 0, 0.0
 
     @property
     def remain(self) -> bool:
-        return self._asked < _MAX_TRIALS and self._time_outs < _MAX_TIME_OUTS
+        return self._asked < _MAX_TRIALS and self._waited < _MAX_WAITING_SECONDS
 
     def fails(self, state: State) -> bool:
         if not self.remain:
             return False
         rejection = self._rejected(state)
         self._asked += 1
-        self._time_outs += bool(rejection and rejection.timed_out)
+        self._waited += rejection.waited if rejection else 0
         return rejection is not None
 
 

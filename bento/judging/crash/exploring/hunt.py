@@ -5,13 +5,14 @@ neither shows again nor hides another.
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bento.judging.crash.diagnosis.causes import Cause, Diagnoser
+from bento.judging.crash.diagnosis.causes import Cause
+from bento.judging.crash.diagnosis.diagnoser import Diagnoser
 from bento.judging.crash.exploring.sampling import Sampler
 from bento.judging.crash.exploring.states import (
     FRUITLESS_DRAWS,
@@ -33,39 +34,48 @@ _MOST_SHARES = 3
 
 
 class Hunt:
-    def __init__(self, oracle: Oracle, sampling: Sampling) -> None:
+    def __init__(self, oracle: Oracle, sampling: Sampling, focus: Collection[int] = ()) -> None:
+        self._focus = focus
         self._oracle, self._sampling, self._recording = oracle, sampling, oracle.recording
-        self._diagnoser = Diagnoser(oracle)
+        self.diagnoser = Diagnoser(oracle)
         self._original = self._timeline = Timeline(oracle.recording, sampling.reading)
         self._added: list[NDArray[np.int64]] = []
         self._seen: set[Hashable] = set()
         self._draws, self._repeats = Counter[Hashable](), Counter[Hashable]()
         self._covered: set[int] = set()
-        self._known: dict[Hashable, Cause] = {}
-        self._overtakers: dict[int, Hashable] = {}
+        self._everything = every_state(self._original, sampling.budget)
+        self._suspect: State | None = None
+        self.causes: list[Cause] = []
         self.tried: list[State] = []
 
-    def run(self, progress: Progress | None) -> tuple[list[Cause], Coverage]:
-        budget = self._sampling.budget
-        everything = every_state(self._original, budget)
+    def run(self, progress: Progress | None) -> None:
+        budget, everything = self._sampling.budget, self._everything
         states = iter(everything) if everything is not None else self._sample()
         while batch := sorted(islice(states, min(_BATCH, budget - len(self.tried)))):
-            self.tried += batch
-            allowed = [state for state in batch if self._is_possible(state)]
-            for index in self._oracle.all_rejected(allowed):
-                if self._is_possible(allowed[index]):
+            # One failure at a time, since what is learnt from it may rule out the next.
+            while batch:
+                allowed = [state for state in batch if self._is_possible(state)]
+                index = self._oracle.first_rejected(allowed)
+                done = len(batch) if index is None else batch.index(allowed[index]) + 1
+                self.tried += batch[:done]
+                del batch[:done]
+                if index is not None:
                     self._learn_from(allowed[index])
             if progress:
                 progress(len(self.tried), len(everything or range(budget)))
-        paths = Sampler(self._original, 0).paths
-        if everything is not None:
-            coverage = coverage_of(len(everything), len(everything), len(paths), len(paths))
-        else:
-            existing = states_at_least(self._original, self._original.state_count.total, self.tried)
-            coverage = coverage_of(
-                existing, len(self.tried), len(paths), len(paths & self._covered)
-            )
-        return list(self._known.values()), coverage
+
+    def conclude(self) -> None:
+        """Diagnose the state that has failed, if that is not done."""
+        if self._suspect is not None:
+            self._learn_from(self._suspect)
+
+    @property
+    def coverage(self) -> Coverage:
+        paths, tried = Sampler(self._original, 0).paths, len(self.tried)
+        if self._everything is not None:
+            return coverage_of(len(self._everything), tried, len(paths), len(paths))
+        existing = states_at_least(self._original, self._original.state_count.total, self.tried)
+        return coverage_of(existing, tried, len(paths), len(paths & self._covered))
 
     def _is_possible(self, state: State) -> bool:
         return self._timeline is self._original or self._timeline.allows(state)
@@ -74,17 +84,20 @@ class Hunt:
         fruitless = 0
         while True:
             timeline = self._timeline
-            sampler = Sampler(timeline, self._sampling.seed + len(self._added))
+            sampler = Sampler(timeline, self._sampling.seed + len(self._added), None, self._focus)
             sampler.covered = self._covered
             for state in with_unsynced_lost(timeline, sampler.draw()):
                 fingerprint, place = self._recording.fingerprint(state), self._place(state)
                 # With a loss, the few crashes that no known bug spoils may show another.
                 part = 0.9 if state.lost else 0.3
                 is_spent = self._repeats[place] >= max(_ENOUGH_REPEATS, part * self._draws[place])
-                share = _BATCH + _MOST_SHARES * len(self._seen) / len(self._diagnoser.records)
+                share = _BATCH + _MOST_SHARES * len(self._seen) / len(
+                    self.diagnoser.origins.records
+                )
                 if (
                     fingerprint in self._seen
                     or is_spent
+                    or self._recording.is_excused(state.step)
                     or (self._draws[place] > share and fruitless < FRUITLESS_DRAWS)
                 ):
                     if (fruitless := fruitless + 1) > 10 * FRUITLESS_DRAWS:
@@ -101,41 +114,52 @@ class Hunt:
 
     def _place(self, state: State) -> Hashable:
         last = self._timeline.last_kept_write(state)
-        return self._diagnoser.lines.item(last) if last >= 0 else None, bool(state.lost)
+        return self.diagnoser.origins.lines.item(last) if last >= 0 else None, bool(state.lost)
 
     def _learn_from(self, state: State) -> None:
-        if self._repeats[self._place(state)] and not self._diagnoser.harm_of_loss(state):
+        if self._repeats[self._place(state)] and not self.diagnoser.harm_of_loss(state):
             self._repeats[self._place(state)] += 1
             return
-        cause = self._diagnoser.diagnose(self._timeline, state, self._known)
-        if (
-            cause.kind == "wrong-order"
-            and cause.is_mendable
-            and (later := cause.races[0].overtaker) is not None
-        ):
-            # All the stores that one store overtakes are one bug.
-            cause.key = self._overtakers.setdefault(self._diagnoser.lines[later], cause.key)
-        first = self._known.setdefault(cause.key, cause)
+        if not self.causes and self._oracle.confirms(state, in_full=False):
+            self._suspect = state
+        cause = self.diagnoser.confirmed_cause(self._timeline, state, self.causes)
+        self._suspect = None
+        if cause is None:
+            return
+        is_new = cause not in self.causes
         if not cause.is_mendable:
             self._repeats[self._place(state)] += 1
+        # A flush keeps a store that was not logged from being lost, if not from persisting early.
+        is_mended = is_new and (cause.is_mendable or cause.kind == "missing-log")
+        if is_mended:
+            self._added.append(self._mending(cause))
+        if is_new:
+            self._add(cause)
+        if not is_mended:
             return
-        self._added.append(self._mending(cause))
-        if first is not cause and first.kind != cause.kind == "wrong-order":
-            cause.races += first.races
-            self._known[cause.key] = cause
-        elif first is not cause:
-            first.races += cause.races
         self._timeline = Timeline(
             self._recording, self._sampling.reading, added=np.concatenate(self._added, axis=1)
         )
 
+    def _add(self, cause: Cause) -> None:
+        same = [*filter(cause.is_same_bug, self.causes), cause]
+        # Where a flush comes late, that says the most about the bug.
+        first = next((each for each in same if each.kind == "wrong-order"), same[0])
+        if first is cause and len(same) > 1 and not self._oracle.confirms(cause.state):
+            first = same[0]
+        for other in same:
+            if other is not first:
+                first.absorb(other)
+        causes = (first if each is same[0] else each for each in [*self.causes, cause])
+        self.causes = list(dict.fromkeys(c for c in causes if c is first or c not in same))
+
     def _mending(self, cause: Cause) -> NDArray[np.int64]:
         """The steps and lines of flushes: at once, or just before each store that would
         overtake."""
-        writes, lines, race = self._recording.writes, self._diagnoser.lines, cause.races[0]
+        writes, lines, race = self._recording.writes, self.diagnoser.origins.lines, cause.races[0]
         is_overtaken = cause.kind == "wrong-order" and race.overtaker is not None
         own = (
-            self._diagnoser.record_of(race)
+            self.diagnoser.record_of(race)
             if is_overtaken
             else np.flatnonzero(lines == lines[race.late])
         )

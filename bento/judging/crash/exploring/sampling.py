@@ -3,8 +3,8 @@
 import random
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from itertools import chain
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from bento.judging.crash.storage.timeline import State, Timeline
 _EFFORT = 1_000_000
 _LATEST_WRITES = 256
 _LONG_WINDOW = 6
+_FOCUSED_DRAWS, _OTHER_DRAWS = 9, 3
 _ROWS_PER_PASS = 1 << 20
 
 _Move = Callable[[int], State]
@@ -35,8 +36,18 @@ class _Group(NamedTuple):
 class Sampler:
     """Draws states about one write at a time, going round the groups of writes."""
 
-    def __init__(self, timeline: Timeline, seed: int, beyond: Timeline | None = None) -> None:
-        """With `beyond`, it draws about the steps at which only `timeline` can lose a write."""
+    def __init__(
+        self,
+        timeline: Timeline,
+        seed: int,
+        beyond: Timeline | None = None,
+        focus: Collection[int] = (),
+    ) -> None:
+        """With `beyond`, it draws about the steps at which only `timeline` can lose a write.
+
+        Most draws are about the writes that a site in `focus` makes, or makes durable.
+        """
+        self._focus = frozenset(focus)
         self._timeline, self._rng, self._effort = timeline, random.Random(seed), _EFFORT
         self._writes = timeline.recording.writes
         self._safe_until = beyond.last_unsafe if beyond else self._writes.step
@@ -62,6 +73,15 @@ class Sampler:
 
     def draw(self) -> Iterator[State]:
         groups, files = self._new_code_first(), self._file_steps()
+        focused = [group for group in groups if not self._focus.isdisjoint(group[:2])]
+        others = self._rounds([g for g in groups if self._focus.isdisjoint(g[:2])], files)
+        chosen = self._rounds(focused, [])
+        while focused:
+            yield from islice(chosen, _FOCUSED_DRAWS)
+            yield from islice(others, _OTHER_DRAWS)
+        yield from others
+
+    def _rounds(self, groups: list[_Group], files: list[list[int]]) -> Iterator[State]:
         # The states of one operation share their reference runs, so a script's come together.
         is_scripted = bool(self._timeline.recording.exchange.request_steps)
         rounds = [self._moves[:3], self._moves[3:]] if is_scripted else [[m] for m in self._moves]
@@ -126,7 +146,7 @@ class Sampler:
         """The changes to ordinary files, by call path."""
         recording = self._timeline.recording
         steps = defaultdict(list)
-        for change in recording.files.changes:
+        for change in (*recording.files.changes, *recording.pool_names.changes):
             if change.step >= recording.first_crash:
                 steps[change.site].append(change.step)
         return list(steps.values())

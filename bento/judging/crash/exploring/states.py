@@ -1,6 +1,6 @@
 """Choosing the crash states to try: all of them, or a seeded sample that spreads over the code."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice, product
 
@@ -25,10 +25,14 @@ class ChosenStates:
 
 
 def select_states(
-    timeline: Timeline, budget: int, seed: int, beyond: Timeline | None = None
+    timeline: Timeline,
+    budget: int,
+    seed: int,
+    beyond: Timeline | None = None,
+    focus: Collection[int] = (),
 ) -> ChosenStates:
     """With `beyond`, choose only among the states that it does not allow."""
-    sampler = Sampler(timeline, seed, beyond)
+    sampler = Sampler(timeline, seed, beyond, focus)
     paths = len(sampler.paths)
     points = sampler.points() if beyond else None
     if (everything := every_state(timeline, budget, points, beyond)) is not None:
@@ -92,7 +96,8 @@ def distinct(
     for state in states:
         repeats += 1
         fingerprint = timeline.recording.fingerprint(state)
-        if fingerprint not in seen and not (beyond and beyond.allows(state)):
+        is_left_out = timeline.recording.is_excused(state.step) or (beyond and beyond.allows(state))
+        if fingerprint not in seen and not is_left_out:
             seen.add(fingerprint)
             repeats = 0
             yield state

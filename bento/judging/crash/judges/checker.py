@@ -4,37 +4,28 @@ import os
 import select
 import shlex
 import shutil
-import signal
-import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import CancelledError
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
+from subprocess import DEVNULL
 from threading import Event
 
+from bento.judging.crash.judges.rejection import Patience, Rejection
+from bento.judging.crash.workload import CheckerCommand
 from bento.running.events import Outcome
+from bento.running.launch import Launch, Process, View
 from bento.support.errors import BentoError
-from bento.support.files import StrPath
 
 PLACEHOLDER = "{}"
 _MESSAGE_BYTES = 4096
 _LONGEST_WAIT = 0.1
 
 
-@dataclass(frozen=True)
-class Rejection:
-    reason: str  # such as "exited with status 1"
-    message: str  # the end of what the checker printed
-    timed_out: bool = False
-    subject: str = "checker"  # who did what `reason` says
-    answers: int | None = None  # a hash of a restarted program's wrong output
-
-
 class Checker:
     def __init__(
-        self, command: str | Sequence[StrPath], timeout: float, env: Mapping[str, str] | None = None
+        self, command: CheckerCommand, timeout: float, env: Mapping[str, str] | None = None
     ) -> None:
         try:
             words = shlex.split(command) if isinstance(command, str) else command
@@ -43,9 +34,7 @@ class Checker:
         self._words = [os.fspath(word) for word in words]
         if not any(PLACEHOLDER in word for word in self._words[1:]):
             raise BentoError("the checker needs {} among its arguments, for the image's path")
-        if not timeout > 0:
-            raise BentoError("the checker's time-out must be above zero")
-        self._timeout = timeout
+        self.patience = Patience(timeout)
         self._env = {**os.environ, **(env or {})}
         self._program = shutil.which(self._words[0], path=self._env.get("PATH"))
         if self._program is None:
@@ -56,32 +45,35 @@ class Checker:
         variables = [f"{name}={shlex.quote(text)}" for name, text in _variables(output).items()]
         return " ".join([*variables, shlex.join(self._arguments(image))])
 
-    def check(self, image: Path, output: Path, cancel: Event | None = None) -> Rejection | None:
+    def launch(self, image: Path, output: Path, view: View) -> Launch:
+        """The view must let the checker write to the image's folder."""
+        environment = {**self._env, **_variables(output)}
+        words, limit = self._arguments(image), self.patience.limit
+        return Launch(
+            words, self._program, environment, stdin=DEVNULL, timeout=limit, grace=0, view=view
+        )
+
+    def check(
+        self, image: Path, output: Path, view: View, seconds: float, cancel: Event
+    ) -> Rejection | None:
+        reader, writer = os.pipe()
         try:
-            process = subprocess.Popen(
-                self._arguments(image),
-                executable=self._program,
-                env={**self._env, **_variables(output)},
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
-        except OSError as error:
-            raise BentoError(
-                f"cannot run the checker {self._words[0]}: {error.strerror}"
-            ) from error
-        with process:
             try:
-                ended, printed = _watch(process, time.monotonic() + self._timeout, cancel)
+                launch = self.launch(image, output, view)
+                process = Process(replace(launch, stdout=writer, stderr=writer))
             finally:
-                # It is not reaped yet, so its number still names its own process group.
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
+                os.close(writer)
+            try:
+                ended, printed = _watch(process, reader, time.monotonic() + seconds, cancel)
+            finally:
+                process.stop()
+                status = process.ending().status
+        finally:
+            os.close(reader)
         message = printed.decode(errors="replace").strip()
         if not ended:
-            return Rejection(f"did not end within {self._timeout:g} s", message, timed_out=True)
-        return Rejection(str(Outcome(process.returncode)), message) if process.returncode else None
+            return Rejection(f"did not end within {seconds:.3g} s", message, timed_out=True)
+        return Rejection(str(Outcome(status)), message) if status else None
 
     def _arguments(self, image: Path) -> list[str]:
         return [
@@ -94,28 +86,20 @@ def _variables(output: Path) -> dict[str, str]:
     return {"BENTO_OUTPUT": str(output), "BENTO_OUTPUT_BYTES": str(output.stat().st_size)}
 
 
-def _watch(
-    process: subprocess.Popen[bytes], deadline: float, cancel: Event | None
-) -> tuple[bool, bytes]:
-    """Whether the process ended in time, and its last output. A child may hold the pipe open."""
-    assert process.stdout is not None
-    pipe, printed = process.stdout.fileno(), b""
-    exit_notice = os.pidfd_open(process.pid)
-    try:
-        events = select.poll()
-        events.register(pipe, select.POLLIN)
-        events.register(exit_notice, select.POLLIN)
-        while (left := deadline - time.monotonic()) > 0:
-            if cancel and cancel.is_set():
-                raise CancelledError
-            ready = dict(events.poll(min(left, _LONGEST_WAIT) * 1000))
-            if pipe in ready:
-                if text := os.read(pipe, 1 << 20):
-                    printed = (printed + text)[-_MESSAGE_BYTES:]
-                else:
-                    events.unregister(pipe)
-            if exit_notice in ready:
-                return True, printed
-        return False, printed
-    finally:
-        os.close(exit_notice)
+def _watch(process: Process, pipe: int, deadline: float, cancel: Event) -> tuple[bool, bytes]:
+    """Whether the process ended in time, and its last output."""
+    events, printed = select.poll(), b""
+    events.register(pipe, select.POLLIN)
+    events.register(process, select.POLLIN)
+    while (left := deadline - time.monotonic()) > 0:
+        if cancel.is_set():
+            raise CancelledError
+        ready = dict(events.poll(min(left, _LONGEST_WAIT) * 1000))
+        if pipe in ready:
+            if text := os.read(pipe, 1 << 20):
+                printed = (printed + text)[-_MESSAGE_BYTES:]
+            else:
+                events.unregister(pipe)
+        if process.fileno() in ready:
+            return True, printed
+    return False, printed

@@ -1,6 +1,6 @@
 """When, among a run's steps, its output was given and the lines of its script were asked for."""
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
@@ -25,6 +25,8 @@ class Exchange:
     output_totals: Sequence[int] = ()  # after each of those steps
     # For each line of the script, and for its end: the step by which all before it was done.
     request_steps: Sequence[int] = ()
+    # The steps at which they were handed over. For a client that may be a little later.
+    handover_steps: Sequence[int] = ()
 
     def output_before(self, step: int) -> int:
         count = bisect_left(self.output_steps, step)
@@ -38,23 +40,31 @@ class Transcript:
     output: bytes = b""
     served: bool = False  # the output is a client's, and the trace is its server's
     line_sizes: Sequence[int] = ()  # of the script
-    # Where bento put a byte of its own into the client's output, as each line was asked for.
-    markers: list[int] = field(default_factory=list)
+    # The requests before which the client slept, and so waited for more than its server.
+    slept_before: set[int] = field(default_factory=set)
     keep_output: bool = True  # without a checker, states that differ only in output are the same
 
     def exchange(
-        self, outputs: Sequence[Transfer], inputs: Sequence[Transfer], sends: Sequence[Transfer]
+        self,
+        outputs: Sequence[Transfer],
+        inputs: Sequence[Transfer],
+        sends: Sequence[Transfer],
+        signals: Sequence[int],
     ) -> Exchange:
+        """`signals` are the steps at which a server may have told its client something."""
         if self.served:
-            output, dated = self._client_output(sends)
-            requests = self._client_requests(sends)
+            dated = self._client_output(sends)
+            marks = [mark.step for mark in inputs]
+            requests = self._client_requests(marks, signals)
+            handovers = [*marks, *requests[len(marks) :]]
         else:
-            output = self.output
-            dated = [(event.step, min(event.offset, len(output))) for event in outputs]
-            requests = self._own_requests(inputs)
+            dated = [(event.step, min(event.offset, len(self.output))) for event in outputs]
+            requests = handovers = self._own_requests(inputs)
         if not self.keep_output:
-            return Exchange(request_steps=requests)
-        return Exchange(output, [step for step, _ in dated], [n for _, n in dated], requests)
+            return Exchange(request_steps=requests, handover_steps=handovers)
+        return Exchange(
+            self.output, [step for step, _ in dated], [n for _, n in dated], requests, handovers
+        )
 
     def _own_requests(self, inputs: Sequence[Transfer]) -> list[int]:
         """A line is asked for by the first read that starts at or after its first byte."""
@@ -64,25 +74,29 @@ class Transcript:
         reads = (bisect_left(starts, start) for start in accumulate(self.line_sizes, initial=0))
         return [inputs[read].step for read in reads if read < len(inputs)]
 
-    def _client_requests(self, sends: Sequence[Transfer]) -> list[int]:
-        """An operation is done at the server's last send before the client asks for the next."""
-        if not sends or not self.markers:
+    def _client_requests(self, marks: Sequence[int], signals: Sequence[int]) -> list[int]:
+        """An operation begins at its mark, and has ended by the next. bento sees the client ask a
+        little late. It could ask as soon as it last heard from the server, so a server that
+        replies first and persists a moment later is held to that."""
+        if not marks or not self.line_sizes:
             return []
-        seen = list(accumulate((send.offset for send in sends), max))
-        counts = [*(bisect_right(seen, marker) for marker in self.markers), len(sends)]
-        # With no send before the first line, start-up cannot be told from the first operation.
-        return [sends[max(count - 1, 0)].step for count in counts]
+        requests = [marks[0]]
+        for number, (begun, asked) in enumerate(pairwise(marks), 1):
+            heard = signals[count - 1] if (count := bisect_left(signals, asked)) else -1
+            requests.append(heard if heard > begun and number not in self.slept_before else asked)
+        # A client may leave after the last line, and never ask for the end.
+        if len(marks) == len(self.line_sizes) and signals and signals[-1] > marks[-1]:
+            requests.append(signals[-1])
+        return requests
 
-    def _client_output(self, sends: Sequence[Transfer]) -> tuple[bytes, list[tuple[int, int]]]:
+    def _client_output(self, sends: Sequence[Transfer]) -> list[tuple[int, int]]:
         """What the client prints between one send and the next dates from the first of them."""
-        cuts = [-1, *self.markers, len(self.output)]
-        output = b"".join(self.output[start + 1 : stop] for start, stop in pairwise(cuts))
-        seen = [send.offset - bisect_left(self.markers, send.offset) for send in sends[1:]]
+        output, seen = self.output, [send.offset for send in sends[1:]]
         totals = list(accumulate([*seen, len(output)], max))
         if 2 * len(set(totals)) <= len(sends):
             totals = list(map(max, totals, _matched_totals(output, sends)))
         changes = zip(sends, pairwise([0, *totals]), strict=False)
-        return output, [(send.step, now) for send, (before, now) in changes if now > before]
+        return [(send.step, now) for send, (before, now) in changes if now > before]
 
 
 def _matched_totals(output: bytes, sends: Sequence[Transfer]) -> list[int]:

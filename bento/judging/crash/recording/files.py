@@ -1,7 +1,7 @@
 """The ordinary files that a run writes, as they stand at any crash."""
 
 from bisect import bisect_left
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -57,20 +57,8 @@ class _File:
 class FileHistory:
     """The changes to files that are not pools. A file starts as the user has it."""
 
-    def __init__(self, changes: Iterable[FileChange], pools: Collection[str]) -> None:
-        self.changes: list[FileChange] = []
-        # Where each pool ends up: a program may rename one once it has formatted it.
-        self.pool_paths = {path: Path(path) for path in pools}
-        owners = {Path(path): path for path in pools}
-        for change in changes:
-            if change.path in owners:
-                if change.kind == Kind.FILE_RENAME and change.new_path:
-                    owners[change.new_path] = owners.pop(change.path)
-                    self.pool_paths[owners[change.new_path]] = change.new_path
-            elif change.new_path not in owners or change.kind == Kind.FILE_SYMLINK:
-                self.changes.append(change)
-            elif change.kind == Kind.FILE_RENAME:
-                self.changes.append(change._replace(kind=Kind.FILE_REMOVE, new_path=None))
+    def __init__(self, changes: Iterable[FileChange]) -> None:
+        self.changes = list(changes)
         self.paths = {
             path
             for c in self.changes

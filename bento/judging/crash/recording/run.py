@@ -3,7 +3,7 @@
 import os
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -12,14 +12,17 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from bento.judging.crash.recording.code import Code
 from bento.judging.crash.recording.columns import Barriers, Writes, count_below, joined
 from bento.judging.crash.recording.exchange import Transcript, Transfer
 from bento.judging.crash.recording.file_events import ChangesByPath
 from bento.judging.crash.recording.files import FILE_KINDS, FileChange, FileHistory
+from bento.judging.crash.recording.pool_names import PoolNames
 from bento.judging.crash.recording.pools import PAGE_WORDS, Pools
 from bento.judging.crash.recording.splitting import StoreSplitter
 from bento.judging.findings.places import Places
-from bento.judging.model.bulk import next_of_thread
+from bento.judging.model import WORD
+from bento.judging.model.bulk import Column, next_of_thread
 from bento.running.events import (
     FENCES,
     FLUSHES,
@@ -32,13 +35,19 @@ from bento.running.events import (
     Kind,
     Trace,
 )
+from bento.running.syscalls import Effect, calls_with, syscalls
 from bento.support.errors import BentoError
 
 MAX_WRITES = 30_000_000
 MAX_STEPS = 100_000_000
 _BARRIERS = (*FLUSHES, *FENCES, Kind.LOCKED, Kind.MSYNC)
 _TRANSFERS = (Kind.OUTPUT, Kind.INPUT, Kind.SEND)
-_SENDING_CALLS = (1, 20, 44, 46)  # write, writev, sendto and sendmsg
+_SENDING_CALLS = list(calls_with(Effect.WRITE))
+# The other ways in which a server can end a client's wait.
+_WAKING_CALLS = [
+    *calls_with(Effect.CLOSE, Effect.COPY, Effect.EXIT, Effect.EXIT_GROUP),
+    *(n for n, call in syscalls().items() if call.name in ("shutdown", "futex", "kill")),
+]
 _ROWS_PER_PASS = 1 << 20
 
 _Steps = NDArray[np.int64]
@@ -58,6 +67,11 @@ class Position(NamedTuple):
     done: int
     interrupted: bool  # the next operation has begun to change things
 
+    @property
+    def rest(self) -> int:
+        """The first line that a restart is given."""
+        return self.done + self.interrupted
+
 
 class Recording:
     """Steps number the events. A crash at step n comes after all events below n."""
@@ -73,26 +87,35 @@ class Recording:
         self.trace = trace
         self.pools = pools
         self.steps = 0
-        self.unrecorded: list[str] = []  # ordinary files whose history is not whole
+        self.code = Code(trace)
+        self.stale_files: list[str] = []  # ordinary files whose history is not whole
+        self.existing_pools: list[str] = []  # that held data before the run
+        self.was_cut_short = False  # a server was stopped within a write
         self.aliases: dict[str, str] = {}  # the names to show for temporary builds
         self.after_streaming: set[int] = set()  # sites of fences after any non-temporal store
         # What the test takes a crash to be. Whoever records the run sets these.
         self.persistent_caches = False
         self.may_lose_unsynced = False
         self.first_crash = 0
+        self.excused: dict[range, str] = {}  # steps, with the PMDK function that makes a pool then
         self.is_served = transcript.served
         self._script_length = len(transcript.line_sizes)
         self._transfers: dict[Kind, list[Transfer]] = {kind: [] for kind in _TRANSFERS}
         self._file_changes: list[FileChange] = []
         self._by_path = ChangesByPath()
         self._flushes_elsewhere: list[_Steps] = []
+        self._signals: list[int] = []
+        self._open_writes: dict[
+            int, int
+        ] = {}  # each thread's write call that has had no effect yet
         self._payloads = trace.payloads()
         self.writes, self.barriers = self._read()
-        self.exchange = transcript.exchange(*(self._transfers.pop(kind) for kind in _TRANSFERS))
-        self.files = FileHistory(
-            (change for change in self._file_changes if str(change.path) not in other_files),
-            [pool.path for pool in pools.all],
-        )
+        outputs, inputs, sends = (self._transfers.pop(kind) for kind in _TRANSFERS)
+        self.exchange = transcript.exchange(outputs, inputs, sends, sorted(self._signals))
+        self.all_file_changes = [c for c in self._file_changes if str(c.path) not in other_files]
+        first_stores = self._first_stores()
+        self.pool_names = PoolNames(self.all_file_changes, first_stores, min(first_stores.values()))
+        self.files = FileHistory(self.pool_names.other_changes)
 
     @cached_property
     def pages(self) -> NDArray[np.int64]:
@@ -112,7 +135,9 @@ class Recording:
     @cached_property
     def places(self) -> Places:
         return Places(
-            self.trace, np.unique(np.append(self.writes.site, self.barriers.site)).tolist()
+            self.trace,
+            np.unique(np.append(self.writes.site, self.barriers.site)).tolist()
+            + [change.site for change in self.all_file_changes],
         )
 
     def writes_before(self, step: int) -> int:
@@ -123,16 +148,59 @@ class Recording:
 
     def changes_before(self, step: int) -> int:
         """To pools and to other files."""
-        return self.writes_before(step) + self.files.changes_before(step)
+        return (
+            self.writes_before(step)
+            + self.files.changes_before(step)
+            + self.pool_names.changes_before(step)
+        )
 
     def position(self, step: int) -> Position | None:
-        """None before the first line is asked for, and without a script."""
-        requests = self.exchange.request_steps
-        done = bisect_left(requests, step) - 1
-        if done < 0:
+        """None without a script. A crash during start-up comes before any line."""
+        if not (requests := self.exchange.request_steps):
             return None
+        if (done := bisect_left(requests, step) - 1) < 0:
+            return Position(0, False)
         has_begun = self.changes_before(step) > self.changes_before(requests[done])
         return Position(done, has_begun and done < self._script_length)
+
+    def is_starting(self, step: int) -> bool:
+        """Whether a crash comes before the script's first line is asked for."""
+        return any(step <= first for first in self.exchange.request_steps[:1])
+
+    def has_named_pools(self, step: int) -> bool:
+        """False until the program gives a pool that it has made under another name its own."""
+        names, final = self.pool_names.at(step), self.pool_names.final
+        return all(names[path] in (None, final[path]) or final[path] is None for path in names)
+
+    def is_excused(self, step: int) -> bool:
+        return any(step in steps for steps in self.excused)
+
+    def operation_at(self, step: int) -> range:
+        """The steps of the script's line, or its start-up or end, that this one is among."""
+        requests = self.exchange.request_steps
+        begun = bisect_left(requests, step)
+        start = requests[begun - 1] + 1 if begun else 0
+        return range(start, requests[begun] + 1 if begun < len(requests) else self.steps + 1)
+
+    def initial_words(self) -> NDArray[np.uint64]:
+        """The `pages`, end to end."""
+        words = np.empty((len(self.pages), PAGE_WORDS), np.uint64)
+        for row, page in enumerate(self.pages.tolist()):
+            words[row] = np.frombuffer(self.pools.initial_page(page), np.uint64)
+        return words.ravel()
+
+    def final_words(self) -> NDArray[np.uint64]:
+        words = self.initial_words()
+        for rows in self._passes():
+            # Where a word repeats, numpy assigns in order.
+            words[self.slots(self.writes.word[rows])] = self.writes.new[rows]
+        return words
+
+    def slots(self, words: Column) -> NDArray[np.int64]:
+        """Where words of the pools lie among the `pages`."""
+        page, word = np.divmod(words.astype(np.int64), PAGE_WORDS)
+        slots: NDArray[np.int64] = self.pages.searchsorted(page) * PAGE_WORDS + word
+        return slots
 
     def fingerprint(self, state: State) -> Hashable:
         """Equal for states that no judge can tell apart. A word's changes cancel out, under XOR."""
@@ -143,6 +211,7 @@ class Recording:
             self.output_before(state.step),
             self.position(state.step),
             self.files.changes_before(state.step),
+            self.pool_names.changes_before(state.step),
             state.loses_unsynced,
         )
 
@@ -180,25 +249,36 @@ class Recording:
         starts = range(0, len(self.writes), _ROWS_PER_PASS)
         return (slice(start, start + _ROWS_PER_PASS) for start in starts)
 
+    def _first_stores(self) -> dict[str, int]:
+        pools, firsts = self.pools.all, dict[str, int]()
+        starts = np.array([pool.start // WORD for pool in pools])
+        for rows in self._passes():
+            owners = starts.searchsorted(self.writes.word[rows], "right") - 1
+            for owner, row in zip(*np.unique(owners, return_index=True), strict=True):
+                firsts.setdefault(pools[owner].path, int(self.writes.step[rows][row]))
+            if len(firsts) == len(pools):
+                break
+        return {pool.path: firsts.get(pool.path, self.steps) for pool in pools}
+
     def _read(self) -> tuple[Writes, Barriers]:
         splitter, writes, barriers, words = StoreSplitter(self.pools), [], [], 0
-        cut_short: dict[int, int | None] = {}
         for batch in chain([Batch.of([])], self.trace.batches()):
             stores = batch.kind == Kind.STORE.value
             # A locked store takes two steps: it is a fence, and then a store.
             is_locked = stores & (batch.flags & Flag.LOCKED.value != 0)
             is_barrier = np.isin(batch.kind, _BARRIERS) | is_locked
             is_external = np.isin(batch.kind, _TRANSFERS + FILE_KINDS)
+            if self.is_served:
+                is_external |= (batch.kind == Kind.SYSCALL.value) & np.isin(
+                    batch.offset, _SENDING_CALLS + _WAKING_CALLS
+                )
             taken = stores.astype(np.int64) + is_barrier + is_external
             steps = self.steps + taken.cumsum() - 1
             self.steps += int(taken.sum())
             writes.append(splitter.split(batch, steps))
             barriers.append(self._barriers(batch, steps - is_locked, np.flatnonzero(is_barrier)))
             self._note_external(batch, steps, np.flatnonzero(is_external))
-            threads, from_end = np.unique(batch.thread[::-1], return_index=True)
-            for thread, row in zip(threads.tolist(), len(batch) - 1 - from_end, strict=True):
-                is_sending = batch.kind[row] == Kind.SYSCALL and batch.offset[row] in _SENDING_CALLS
-                cut_short[thread] = int(steps[row]) if is_sending else None
+            self._forget_finished_writes(batch)
             words += len(writes[-1])
             if words > MAX_WRITES or self.steps > MAX_STEPS:
                 raise BentoError(
@@ -207,13 +287,25 @@ class Recording:
                 )
         if self.trace.damage:
             raise BentoError(self.trace.damage)
-        self._add_last_sends(filter(None, cut_short.values()))
+        self._add_last_sends()
         return joined(writes), joined(barriers)
 
-    def _add_last_sends(self, steps: Iterable[int]) -> None:
+    def _forget_finished_writes(self, batch: Batch) -> None:
+        """A thread that has gone on to something else was not writing to a socket or a file."""
+        for thread in list(self._open_writes):
+            own = np.flatnonzero((batch.thread == thread) & (batch.kind != Kind.INPUT.value))[-1:]
+            is_writing = (batch.kind[own] == Kind.SYSCALL.value) & np.isin(
+                batch.offset[own], _SENDING_CALLS
+            )
+            if not is_writing.all():
+                del self._open_writes[thread]
+
+    def _add_last_sends(self) -> None:
         """A server that is stopped within a send has delivered it, but not yet recorded it."""
         sends = self._transfers[Kind.SEND]
-        for step in sorted(steps):
+        self.was_cut_short = bool(self._open_writes)
+        self._signals += self._open_writes.values()
+        for step in sorted(self._open_writes.values()):
             if not sends or step >= sends[-1].step:
                 sends.append(Transfer(step, 0, sends[-1].offset if sends else 0))
 
@@ -241,6 +333,17 @@ class Recording:
         for step, kind, thread, site, mapping, offset, size in zip(
             *(column[rows].tolist() for column in (*columns, batch.size)), strict=True
         ):
+            call = self._open_writes.pop(thread, None)
+            if kind == Kind.SYSCALL:
+                if offset in _SENDING_CALLS:
+                    self._open_writes[thread] = step
+                else:
+                    self._signals.append(step)
+                continue
+            if kind == Kind.INPUT and call is not None:
+                self._open_writes[thread] = call  # a mark is no event of that thread's
+            elif kind == Kind.SEND and call is not None:
+                self._signals.append(call)
             content = self._payloads.take(size) if kind in WITH_PAYLOAD else b""
             if kind in _TRANSFERS:
                 self._transfers[kind].append(Transfer(step, size, offset))

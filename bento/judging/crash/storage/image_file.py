@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import os
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -24,21 +25,20 @@ class ImageFile:
     def __init__(self, pool: Pool, path: Path, pages: dict[int, NDArray[np.uint64]]) -> None:
         """`pages` are live views of what the run stores to, by offset. The rest is the initial."""
         self._size, self._path, self._pages = pool.size, path, pages
+        self._initial = pool.initial
         self._numbers = np.array(list(pages), np.int64) // PAGE
         self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o644)
         self._watch = WriteWatch(path, self._file)
         with pool.initial.open("rb") as initial:
             copy_data(initial.fileno(), self._file)
-            self._initial = mmap.mmap(initial.fileno(), 0, access=mmap.ACCESS_READ)
             self._initial_data = self._pages_with_data(initial.fileno())
-        self._image = mmap.mmap(self._file, 0, access=mmap.ACCESS_READ)
         self._identity = _identity(os.fstat(self._file))
         self.update(pages)
 
     def close(self) -> None:
         self._watch.close()
-        self._image.close()
-        self._initial.close()
+        for mapping in vars(self).get("_mappings", ()):
+            mapping.close()
         os.close(self._file)
 
     def update(self, offsets: Iterable[int]) -> None:
@@ -60,21 +60,31 @@ class ImageFile:
     def _wanted(self, offset: int) -> bytes:
         if offset in self._pages:
             return self._pages[offset].tobytes()[: self._size - offset]
-        return self._initial[offset : offset + PAGE]
+        with self._initial.open("rb", buffering=0) as initial:
+            return os.pread(initial.fileno(), PAGE, offset)
 
     def _changed_pages(self) -> Iterator[int]:
-        suspects = [*self._pages]
-        # Where both files have a hole, they are equal.
-        others = self._pages_with_data(self._file) | self._initial_data
+        # Where both files have a hole, they are equal. A hole is never read through a mapping:
+        # that takes a page of a tmpfs, and gives SIGBUS if there is none.
+        has_data = self._pages_with_data(self._file)
+        suspects = {*self._pages, *(np.flatnonzero(has_data ^ self._initial_data) * PAGE).tolist()}
+        others = has_data & self._initial_data
         others[self._numbers] = False
         edges = np.flatnonzero(np.diff(others, prepend=False, append=False)) * PAGE
-        image, initial = _address(self._image), _address(self._initial)
+        image, initial = map(_address, self._mappings) if len(edges) else (0, 0)
         for start, stop in edges.clip(max=self._size).reshape(-1, 2).tolist():
             for at in range(start, stop, _PIECE):
                 size = min(_PIECE, stop - at)
                 if _memcmp(image + at, initial + at, size):
-                    suspects += range(at, at + size, PAGE)
-        return (at for at in suspects if self._image[at : at + PAGE] != self._wanted(at))
+                    suspects.update(range(at, at + size, PAGE))
+        return (at for at in suspects if os.pread(self._file, PAGE, at) != self._wanted(at))
+
+    @cached_property
+    def _mappings(self) -> list[mmap.mmap]:
+        """Of the image and of the initial contents. Each holds a descriptor, so they come late."""
+        with self._initial.open("rb", buffering=0) as initial:
+            files = self._file, initial.fileno()
+            return [mmap.mmap(file, 0, access=mmap.ACCESS_READ) for file in files]
 
     def _pages_with_data(self, descriptor: int) -> NDArray[np.bool_]:
         found = np.zeros(-(-self._size // PAGE), np.bool_)

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -29,8 +29,7 @@ class _Contents:
 
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
-        initial = b"".join(map(recording.pools.initial_page, recording.pages.tolist()))
-        self._words = np.frombuffer(initial, np.uint64).copy()
+        self._words = recording.initial_words()
         self.rows = self._words.reshape(-1, PAGE_WORDS)
         self._executed = 0
         self._lost: NDArray[np.int64] = np.empty(0, np.int64)
@@ -52,9 +51,7 @@ class _Contents:
         return changed
 
     def _slots(self, writes: NDArray[np.int64]) -> NDArray[np.int64]:
-        page, word = np.divmod(self._recording.writes.word[writes].astype(np.int64), PAGE_WORDS)
-        slots: NDArray[np.int64] = self._recording.pages.searchsorted(page) * PAGE_WORDS + word
-        return slots
+        return self._recording.slots(self._recording.writes.word[writes])
 
     def _redo(self, writes: NDArray[np.int64]) -> None:
         self._assign(writes[::-1], self._recording.writes.new)
@@ -69,8 +66,7 @@ class _Contents:
 
 
 class _PoolFiles:
-    def __init__(self, recording: Recording, locate: Callable[[Pool], Path]) -> None:
-        self._pools, self._locate = recording.pools.all, locate
+    def __init__(self, recording: Recording) -> None:
         self._contents = _Contents(recording)
         self._files: dict[Pool, ImageFile] = {}
         self._places = [
@@ -88,13 +84,14 @@ class _PoolFiles:
             self.close()
         return bool(self._files)
 
-    def show(self, state: State) -> None:
-        for pool in () if self._files else self._pools:
+    def show(self, state: State, paths: Mapping[Pool, Path]) -> None:
+        """The paths may differ from the last ones only after `close`."""
+        for pool in () if self._files else paths:
             rows = enumerate(self._places)
             pages = {
                 offset: self._contents.rows[row] for row, (owner, offset) in rows if owner is pool
             }
-            self._files[pool] = ImageFile(pool, self._locate(pool), pages)
+            self._files[pool] = ImageFile(pool, paths[pool], pages)
         changed = [self._places[row] for row in self._contents.move_to(state)]
         for pool, file in self._files.items():
             file.update(offset for owner, offset in changed if owner is pool)
@@ -105,7 +102,7 @@ class ImageFolder:
 
     def __init__(self, recording: Recording, folder: Path) -> None:
         self._recording, self.folder = recording, folder
-        self._pools = _PoolFiles(recording, lambda pool: folder / pool.name)
+        self._pools = _PoolFiles(recording)
         self._files = FileReplay(recording.files)
         # The checker is given the pool that the run stores to first.
         first = recording.pools.containing(recording.writes[0].word * WORD)
@@ -134,7 +131,7 @@ class ImageFolder:
         for entry in list(os.scandir(self.folder)):
             if entry.name not in kept:
                 (shutil.rmtree if entry.is_dir(follow_symlinks=False) else os.unlink)(entry.path)
-        self._pools.show(state)
+        self._pools.show(state, {p: self.folder / p.name for p in self._recording.pools.all})
         contents = self._files.contents(state.step, state.loses_unsynced)
         for path in self._files.folders(state.step):
             self._place_of(path).mkdir(parents=True, exist_ok=True)
@@ -154,22 +151,31 @@ class ImageView:
 
     def __init__(self, recording: Recording, scratch: Path) -> None:
         self._view, self._files = View(scratch), FileReplay(recording.files)
-        self._paths = paths = recording.files.pool_paths
-        self._pools = _PoolFiles(recording, lambda pool: self._view.private_path(paths[pool.path]))
+        self._recording, self._pools = recording, _PoolFiles(recording)
+        self._names: dict[Pool, Path] = {}
 
     def close(self) -> None:
         self._pools.close()
+        self._view.close()
 
     def show(self, state: State) -> View:
-        view = self._view
-        view.clear(frozenset(map(str, self._paths.values()) if self._pools.repair() else ()))
+        view, pools = self._view, self._recording.pools.all
+        current = self._recording.pool_names.at(state.step)
+        names = {pool: name for pool in pools if (name := current[pool.path])}
+        if names != self._names:
+            self._pools.close()
+            self._names = names
+        view.clear(frozenset(map(str, names.values()) if self._pools.repair() else ()))
+        for pool, name in names.items():
+            if name != Path(pool.path):
+                view.hide(pool.path)
         contents = self._files.contents(state.step, state.loses_unsynced)
         folders = self._files.folders(state.step)
         for path in sorted(path for path, content in contents.items() if content is None):
             view.hide(path)
         for path in folders:
             view.private_path(path).mkdir(exist_ok=True)
-        self._pools.show(state)
+        self._pools.show(state, {pool: view.private_path(name) for pool, name in names.items()})
         write_contents(
             {
                 view.private_path(path): content

@@ -49,7 +49,7 @@ class Timeline:
     def external_steps(self) -> list[int]:
         """Events that change what a judge is given, or expects, though the pools stay the same."""
         recording = self.recording
-        return sorted({*recording.exchange.output_steps, *self._ends, *recording.files.steps})
+        return sorted({*recording.exchange.output_steps, *self._ends, *self._file_steps})
 
     @cached_property
     def crash_points(self) -> NDArray[np.int32]:
@@ -57,9 +57,12 @@ class Timeline:
         recording = self.recording
         is_point = np.zeros(recording.steps + 1, np.bool_)
         is_point[self.last_unsafe] = is_point[recording.steps] = True
-        is_point[[*recording.exchange.output_steps, *recording.files.steps]] = True
-        is_point[[step + 1 for step in (*self._ends, *recording.files.steps)]] = True
+        is_point[[*recording.exchange.output_steps, *self._file_steps]] = True
+        is_point[[step + 1 for step in (*self._ends, *self._file_steps)]] = True
         is_point[: recording.first_crash] = False
+        for excused in recording.excused:
+            is_point[excused.start : excused.stop] = False
+            is_point[excused.stop] = excused.stop >= recording.first_crash
         steps = np.flatnonzero(is_point).astype(np.int32)
         external = np.array(self.external_steps, np.int32)
         progress = recording.writes.step.searchsorted(steps) + external.searchsorted(steps)
@@ -129,11 +132,16 @@ class Timeline:
         )
 
     @cached_property
+    def _file_steps(self) -> list[int]:
+        return [*self.recording.files.steps, *self.recording.pool_names.steps]
+
+    @cached_property
     def _ends(self) -> list[int]:
         """Of the script's start-up, and of each of its operations that changes anything."""
-        requests, changes = self.recording.exchange.request_steps, self.recording.changes_before
-        changing = [end for start, end in pairwise(requests) if changes(end) > changes(start)]
-        return [*requests[:1], *changing]
+        exchange, changes = self.recording.exchange, self.recording.changes_before
+        requests, operations = exchange.request_steps, pairwise(exchange.handover_steps)
+        ends = zip(requests[1:], operations, strict=True)
+        return [*requests[:1], *(end for end, (a, b) in ends if changes(b) > changes(a))]
 
     @cached_property
     def _block_ends(self) -> NDArray[np.int32]:

@@ -1,0 +1,57 @@
+"""What a judge has against an image, and how long it waits before it calls a run hung."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from time import monotonic
+
+# A run has probably hung when it takes this many times as long as the slowest that ended.
+_PATIENCE_FACTOR = 5
+_FIRST_PATIENCE, _LATER_PATIENCE = 1.5, 0.25  # seconds, before and after a hang is confirmed
+
+
+@dataclass(frozen=True)
+class Rejection:
+    reason: str  # such as "exited with status 1"
+    message: str  # the end of what the checker printed
+    timed_out: bool = False
+    subject: str = "checker"  # who did what `reason` says
+    answers: int | None = None  # a hash of a restarted program's wrong output
+    ignore_lines: tuple[str, ...] = ()  # patterns that would leave no difference
+    waited: float = 0  # the seconds after which it timed out
+    is_tentative: bool = False  # it was stopped sooner than the time-out allows
+
+
+class Patience:
+    """A slow recovery is no hang, so the first gets all the time that the user allows. Later ones
+    are stopped early, or a few of them would take longer than the rest of the test."""
+
+    def __init__(self, limit: float) -> None:
+        self.limit = limit
+        self._slowest = 0.0
+        self._has_hung = False
+
+    def note(self, seconds: float) -> None:
+        """The time of a run that ended."""
+        self._slowest = max(self._slowest, seconds)
+
+    def judge(self, run: Callable[[float], Rejection | None], in_full: bool) -> Rejection | None:
+        """`run` takes its time-out."""
+        least = _LATER_PATIENCE if self._has_hung else _FIRST_PATIENCE
+        brief = max(least, _PATIENCE_FACTOR * self._slowest)
+        if not in_full and brief < self.limit and self._slowest:
+            rejection = self._timed(run, brief)
+            if not (rejection and rejection.timed_out):
+                return rejection
+            if self._has_hung:
+                return replace(rejection, is_tentative=True)
+        rejection = self._timed(run, self.limit)
+        self._has_hung |= bool(rejection and rejection.timed_out)
+        return rejection
+
+    def _timed(self, run: Callable[[float], Rejection | None], seconds: float) -> Rejection | None:
+        started = monotonic()
+        rejection = run(seconds)
+        if rejection and rejection.timed_out:
+            return replace(rejection, waited=seconds)
+        self.note(min(monotonic() - started, seconds))
+        return rejection
