@@ -154,7 +154,7 @@ void leave_syscall(struct task *task) {
         return; /* the registers are no longer the call's */
     if (result == RESTARTS_IF_ASKED && !may_wait(watched))
         set_result(task, ALWAYS_RESTARTS);
-    if (found_no_space(call, result))
+    if (found_no_space(watched, result))
         record_loss(LOST_SPACE);
     if (is_error(result))
         return;

@@ -217,7 +217,8 @@ uint64_t run_system_call(struct context *context, struct point *point, uint64_t 
                                         : dispatch(context, call, next_pc);
     if (result == INTERRUPTED)
         return next_pc - SYSCALL_LENGTH;
-    if (found_no_space(call, result))
+    context->watched.has_succeeded = !is_error(result);
+    if (found_no_space(&context->watched, result))
         log_loss(context, LOST_SPACE);
     r[RAX] = result;
     return next_pc;

@@ -43,7 +43,7 @@ struct surroundings {
     struct identity input, output, errors; /* the command's standard streams */
     bool has_client;
     int32_t client_output;  /* a descriptor */
-    uint32_t names_version; /* counts the changes to folders */
+    uint32_t names_version; /* changes whenever a descriptor's path may have */
 };
 
 #endif

@@ -11,6 +11,7 @@
 
 /* RWF_NOAPPEND and FALLOC_FL_WRITE_ZEROES are newer than some systems' headers. */
 enum { IGNORES_APPEND = 0x20, WRITES_ZEROES = 0x80 };
+enum { LONGEST_WRITE = 0x7ffff000 };
 
 static int descriptor_of(const struct watched *watched) {
     return argument(&watched->call, ROLE_FD);
@@ -20,6 +21,10 @@ static int descriptor_of(const struct watched *watched) {
 static bool is_ordinary(const struct stat *status) {
     return S_ISREG(status->st_mode) && !is_same(identity_in(status), surroundings->output) &&
            !is_same(identity_in(status), surroundings->errors);
+}
+
+static void forget_names(void) {
+    __atomic_fetch_add(&surroundings->names_version, 1, __ATOMIC_RELAXED);
 }
 
 /* Looks the path up only if the recorder may not have it. `size` bytes follow the note. */
@@ -239,7 +244,6 @@ static void log_open(struct watched *watched, int descriptor) {
              is_new ? (struct record){.kind = EVENT_FILE_CREATE, .offset = place.status.st_mode}
                     : (struct record){.kind = EVENT_FILE_RESIZE},
              &place, "");
-    surroundings->names_version += is_new;
 }
 
 /* Others are held from before a change until its record, so that records are in the true order.
@@ -274,8 +278,11 @@ void before_file_call(struct watched *watched) {
     case EFFECT_MKDIR ... EFFECT_RENAME:
     case EFFECT_BIND ... EFFECT_REMOVEXATTR:
         return hold_others(watched, true);
-    default:
+    case EFFECT_SYNC ... EFFECT_WRITEBACK:
         watched->started = __builtin_ia32_rdtsc();
+        return;
+    default:
+        return;
     }
 }
 
@@ -293,6 +300,8 @@ void after_file_call(struct watched *watched, long result) {
             log_input(watched, argument(call, ROLE_SOURCE), result);
         return result ? log_write(watched, result) : (void)0;
     case EFFECT_OPEN:
+        /* It may be a known file by another name, or a new one with an old inode. */
+        forget_names();
         return log_open(watched, result);
     case EFFECT_TRUNCATE:
         if (has_argument(call, ROLE_PATH))
@@ -311,7 +320,7 @@ void after_file_call(struct watched *watched, long result) {
             log_mapped(watched, EVENT_FILE_ZERO);
         return;
     case EFFECT_MKDIR ... EFFECT_BIND:
-        surroundings->names_version++;
+        forget_names();
         return log_name_change(watched);
     case EFFECT_CHMOD ... EFFECT_REMOVEXATTR:
         return log_name_change(watched);
@@ -324,4 +333,22 @@ void after_file_call(struct watched *watched, long result) {
     default:
         return;
     }
+}
+
+bool found_no_space(struct watched *watched, long result) {
+    const struct call *call = &watched->call;
+    /* Calls that concern no file give ENOSPC for other things, such as protection keys. */
+    if (result == -ENOSPC || result == -EDQUOT)
+        return has_argument(call, ROLE_FD) || has_argument(call, ROLE_PATH);
+    /* The write that fills a disk is only cut short. */
+    if (effect_of(call) != EFFECT_WRITE || result <= 0 || result == LONGEST_WRITE)
+        return false;
+    uint64_t parts = argument(call, ROLE_VECTOR), count = parts ? argument(call, ROLE_SIZE) : 0;
+    uint64_t given = has_argument(call, ROLE_DATA) ? argument(call, ROLE_SIZE) : 0;
+    for (struct iovec part; count-- && read_caller(watched, &part, parts, sizeof part);
+         parts += sizeof part)
+        given += part.iov_len;
+    struct stat status;
+    return (uint64_t)result < given && stat_descriptor(watched, descriptor_of(watched), &status) &&
+           S_ISREG(status.st_mode);
 }

@@ -76,6 +76,9 @@ static void localise(const struct watched *watched, int folder, const char *give
         end = append_proc(end, watched->tid);
         for (given += sizeof "/proc/"; *given != '/';)
             given++;
+    } else if (watched->tid && starts_with(given, "/dev/fd/")) {
+        end = append_proc(end, watched->tid);
+        given += strlen("/dev");
     }
     for (end = append_text(end, given); end > local->text + 1 && end[-1] == '/';)
         *--end = 0;

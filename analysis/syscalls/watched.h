@@ -60,6 +60,7 @@ void confirm_outputs(struct watched *watched, long result);
 void before_file_call(struct watched *watched);
 /* For a call that has succeeded. */
 void after_file_call(struct watched *watched, long result);
+bool found_no_space(struct watched *watched, long result);
 
 /* names.c */
 struct file_place {
@@ -91,12 +92,6 @@ static inline uint64_t clone_flags(struct watched *watched) {
     if (call->number == SYS_clone3)
         read_caller(watched, &flags, call->arguments[0], sizeof flags);
     return call->number == SYS_vfork ? CLONE_VM | CLONE_VFORK : flags;
-}
-
-/* Calls that concern no file give ENOSPC for other things, such as protection keys. */
-static inline bool found_no_space(const struct call *call, long result) {
-    return (result == -ENOSPC || result == -EDQUOT) &&
-           (has_argument(call, ROLE_FD) || has_argument(call, ROLE_PATH));
 }
 
 static inline struct identity identity_in(const struct stat *status) {

@@ -34,5 +34,14 @@ def test_a_run_is_stopped_when_it_has_stored_too_much(build, tmp_path):
     assert not play(build(), "basic", tmp_path, detail=Detail.STORES, most_stored_words=100).gaps
 
 
-def test_a_call_that_finds_no_space_is_stated(tmp_path):
-    assert gaps(record(Run(["sh", "-c", "echo > /dev/full"]), tmp_path / "trace")) == ["space"]
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [
+        ("echo > /dev/full", ["space"]),
+        ("ulimit -f 1; dd if=/dev/zero of=short bs=5000 count=1", ["space"]),
+        ("dd if=/dev/zero of=whole bs=5000 count=1", []),
+    ],
+)
+def test_a_call_that_finds_no_space_is_stated(engine, tmp_path, script, expected):
+    run = Run(["sh", "-c", script], cwd=tmp_path, engine=engine)
+    assert gaps(record(run, tmp_path / "trace")) == expected
