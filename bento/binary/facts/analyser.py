@@ -8,6 +8,7 @@ from typing import NamedTuple
 from iced_x86 import Mnemonic, OpKind
 
 from bento.binary.facts.calls import PMEM_CALLS, Calls
+from bento.binary.facts.clocks import Clocks
 from bento.binary.facts.constants import Decisions, decided_branches, specialised
 from bento.binary.facts.graph import Graph, Likely, Node
 from bento.binary.facts.liveness import Liveness
@@ -47,6 +48,7 @@ class FunctionFacts(NamedTuple):
     values: Numbering
     liveness: Liveness
     callees: Persisters
+    clocks: Clocks
 
 
 class _Summary(NamedTuple):
@@ -71,10 +73,12 @@ class Analyser:
         self.liveness = Liveness(program)
         self.pointers = PointerTargets(program, self.calls, cache(self._persisting_helpers))
         self.persisters = Persisters(program, linked, is_kept)
+        self.clocks = Clocks(program, self.calls)
         self._opaque = set(opaque)
         self._in_progress: list[int] = []
         self.helper_at = cache(self._find_helper)
         self.persists_at = cache(self._is_persisting_helper)
+        self.stores_at = cache(self._is_storing_helper)
         self._summary_at = cache(self._summarise)
 
     def analyse(self, function: Function, entries: list[int], depth: Depth) -> FunctionFacts:
@@ -93,7 +97,7 @@ class Analyser:
                 transfers.decisions.setdefault(key, {}).update(branches)
         if depth.summaries:
             self._apply_summaries(graph, graph.having(Effect.FLUSH))
-        return FunctionFacts(graph, values, self.liveness, self.persisters)
+        return FunctionFacts(graph, values, self.liveness, self.persisters, self.clocks)
 
     def flushing_functions(self, depth: Depth) -> list[Function]:
         """Those with a flush of their own, or one in a helper or a library that they may call."""
@@ -178,6 +182,13 @@ class Analyser:
             )
             for instruction in helper.instructions.values()
         )
+
+    def _is_storing_helper(self, address: int) -> bool:
+        helper = self.helper_at(address)
+        if helper is None:
+            return False
+        self._number(graph := self._look_into(helper))
+        return any(not node.is_dram_store for node in graph.having(Effect.STORE))
 
     def _callee(self, address: int, max_bytes: int) -> Function | None:
         bounds = self.program.layout.bounds_at(address)
@@ -305,6 +316,12 @@ class _Transfers:
             likely = Likely(targets) if is_wanted else Likely()
         elif depth.pointers and depth.helpers and not self.contract(instruction):
             likely = analyser.pointers.likely(function, instruction)
+            if (
+                analyser.calls.slot(instruction) is None
+                and address not in analyser.pointers.expected
+            ):
+                # A helper that stores shares no window with its caller, and a wrong guess costs.
+                likely = Likely(tuple(t for t in likely.targets if not analyser.stores_at(t)))
         else:
             return Likely()
         if not likely.targets or not _can_compare(analyser.program, function, instruction, likely):

@@ -12,18 +12,18 @@ from bento.binary.facts import signatures
 from bento.binary.facts.accesses import Accesses, Range, Summary, is_call
 from bento.binary.facts.calls import Calls
 from bento.binary.facts.dominators import Dominators
-from bento.binary.facts.expressions import likeness, substituted
+from bento.binary.facts.expressions import birth, likeness, substituted
 from bento.binary.facts.graph import Graph, Likely, Node
 from bento.binary.facts.guesses import ARGUMENTS, Guesses
 from bento.binary.facts.operands import Operation, form_of
+from bento.binary.facts.pointer_calls import is_searchable, pointer_callers
 from bento.binary.facts.pointers import PointerTargets
 from bento.binary.facts.semantics import RAX, Memory
 from bento.binary.facts.signatures import FLUSHING_NAMES, GETTERS, SIGNATURES, Signature
 from bento.binary.facts.values import ZERO, Value
 from bento.binary.flow import Flow, Function, Instruction, Program
 
-_MAX_BYTES, _MAX_RANGES, _MAX_WRAPPERS = 1200, 8, 4
-_MAX_SEARCHED_CODE = 8 << 20
+_MAX_BYTES, _MAX_RANGES, _MAX_WRAPPERS, _MAX_CALLERS = 1200, 8, 4, 32
 _THROUGH_POINTER = re.compile(
     rb"\xff[\x10-\x17\x20-\x27\x50-\x57\x60-\x67\x90-\x97\xa0-\xa7\xd0-\xe7]"
 )
@@ -43,6 +43,7 @@ class Persisters:
         self._calls = Calls(program, can_move=True)
         self._imports = PointerTargets(program, self._calls, list)
         self._flushers: dict[int, Summary] = {}
+        self._calls_in_loops = cache(self._find_calls_in_loops)
         self._writer_at = cache(self._find_writer)
 
     @cached_property
@@ -54,7 +55,8 @@ class Persisters:
             if symbol.name in FLUSHING_NAMES and (callee := program.function_at(symbol.address)):
                 found.update(program.callers(callee))
         found.update(self._pointer_users)
-        front = found | {site.home for site in program.sites if site.kind.is_flush}
+        homes = {site.home for site in program.sites if site.kind.is_flush}
+        front = {function for function in found | homes if not self.is_copying_routine(function)}
         for _ in range(_MAX_WRAPPERS):
             wrappers = [f for f in sorted(front, key=lambda f: f.start) if self._note_flusher(f)]
             front = {caller for wrapper in wrappers for caller in program.callers(wrapper)}
@@ -69,6 +71,22 @@ class Persisters:
         if instruction.target is None and function in self._pointer_users:
             return True
         return self._name(instruction) in FLUSHING_NAMES or bool(self._flusher(instruction))
+
+    def is_copying_routine(self, function: Function) -> bool:
+        return self._is_libpmem or bool(signatures.COPYING_ROUTINE.match(function.name))
+
+    def is_always_given(self, function: Function, register: int) -> bool:
+        """Whether loops call it, and each passes the same value in that register every round."""
+        program, calls = self._program, []
+        callers = set(program.callers(function))
+        if is_taken := program.is_taken(function):
+            nearest = sorted(self._pointer_callers, key=lambda start: abs(start - function.start))
+            callers.update(filter(None, map(program.function_at, nearest[:_MAX_CALLERS])))
+        for caller in sorted(callers, key=lambda caller: caller.start)[:_MAX_CALLERS]:
+            for target, steady in self._calls_in_loops(caller):
+                if target == function.start or (target is None and is_taken):
+                    calls.append(register in steady)
+        return bool(calls) and all(calls)
 
     def exported(self) -> dict[str, Summary]:
         """The summaries that other files can use, by name."""
@@ -104,6 +122,31 @@ class Persisters:
         assert node.instruction is not None
         start = self._own_callee(node.instruction)
         return None if start is None else self._writer_at(start)
+
+    @cached_property
+    def _is_libpmem(self) -> bool:
+        return any(
+            map(signatures.LIBPMEM.match, self._program.image.dynamic_strings(abi.DT_SONAME))
+        )
+
+    @cached_property
+    def _pointer_callers(self) -> list[int]:
+        program = self._program
+        return [code[0].ip for code in pointer_callers(program)] if is_searchable(program) else []
+
+    def _find_calls_in_loops(self, function: Function) -> list[tuple[int | None, set[int]]]:
+        """The target of each, and the arguments that its loop does not change."""
+        if function.start not in function.instructions:
+            return []
+        dominators = Dominators(_plain_graph(function))
+        guesses, found = Guesses(dominators, lambda node: False), []
+        for node in filter(is_call, dominators.order):
+            assert node.instruction is not None
+            if (loops := dominators.loops(node)) and not self._calls.imported(node.instruction):
+                registers, head = guesses.before(node), dominators.rank[loops[0]]
+                steady = {number for number in ARGUMENTS if birth(registers[number]) < head}
+                found.append((node.instruction.target, steady))
+        return found
 
     def _name(self, instruction: Instruction) -> str:
         layout, target = self._program.layout, instruction.target
@@ -182,7 +225,7 @@ class Persisters:
     @cached_property
     def _pointer_users(self) -> set[Function]:
         image, layout = self._program.image, self._program.layout
-        if not self._pointer_signature or sum(e - s for s, e in image.code) > _MAX_SEARCHED_CODE:
+        if not self._pointer_signature or not is_searchable(self._program):
             return set()
         bounds = {
             layout.bounds_at(start + match.start())

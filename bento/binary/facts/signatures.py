@@ -53,5 +53,8 @@ GETTERS = {
     **_each("pmem2_get_{}_fn", _PERSISTENT_COPY._replace(flags=RCX)),
 }
 FLUSHING_NAMES = frozenset(name for name, signature in SIGNATURES.items() if signature.flushes)
+# These hold the copying routines themselves, whose callers know better what to prefetch.
+LIBPMEM = re.compile(r"libpmem2?\.so")
+COPYING_ROUTINE = re.compile(r"mem(move|set)_(mov|movnt|small|nodrain)_")
 # It flushes through a table of pointers, each of which takes the pool first.
 LIBPMEMOBJ = re.compile(r"libpmemobj\.so")

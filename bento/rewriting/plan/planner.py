@@ -86,6 +86,7 @@ class Planner:
             linked=linked,
             is_kept=lambda flush: bool(self._skip_reason(flush)),
         )
+        self.analyser.pointers.expected = self.invalidation.writers_behind_pointers
         functions = self.analyser.flushing_functions(self._depth(self._rules))
         self._attempts = {function: _Attempt(FunctionPlan(function)) for function in functions}
         for attempt in self._attempts.values():
@@ -170,6 +171,8 @@ class Planner:
         attempt.prefetched = set()
         if function.pinned or attempt.form is _Form.STAYS:
             return
+        if self.analyser.persisters.is_copying_routine(function):
+            rules -= {PREFETCH}
         depth = self._depth(rules)
         goals = self.analyser.points_of_interest(function, depth)
         note = f"a stronger form is used: {attempt.why}" if attempt.form else None

@@ -13,8 +13,9 @@ from bento.binary.facts.accesses import Accesses, Range, covers
 from bento.binary.facts.dominators import is_rare
 from bento.binary.facts.expressions import birth
 from bento.binary.facts.graph import Node
+from bento.binary.facts.guesses import ARGUMENTS
 from bento.binary.facts.semantics import Effect
-from bento.binary.facts.values import LINE
+from bento.binary.facts.values import LINE, Value
 from bento.binary.facts.windows import BACKWARD, FORWARD, is_quiet, spread, window
 from bento.binary.flow import SiteKind
 from bento.rewriting.rules.clwb import is_trailing_fence
@@ -40,7 +41,7 @@ def leave_alone(draft: Draft) -> Iterator[Step]:
     unfenced = [node for node in flushes if node in before_barriers]
     if not unfenced:
         return
-    evidence = _Evidence(Accesses(draft.graph, draft.facts.callees))
+    evidence = _Evidence(draft)
     for node in unfenced:
         if evidence.pays_anywhere(node):
             continue
@@ -57,8 +58,9 @@ def leave_alone(draft: Draft) -> Iterator[Step]:
 
 
 class _Evidence:
-    def __init__(self, accesses: Accesses) -> None:
-        self._accesses = accesses
+    def __init__(self, draft: Draft) -> None:
+        self._graph, self._callees = draft.graph, draft.facts.callees
+        self._accesses = accesses = Accesses(draft.graph, self._callees)
         self._dominators = accesses.dominators
 
     def pays_anywhere(self, node: Node) -> bool:
@@ -80,7 +82,7 @@ class _Evidence:
         if not _is_one_line(flush):
             return False
         loops, rank = self._dominators.loops(flush.node), self._dominators.rank
-        if self._accesses.is_steady(flush.start):
+        if self._accesses.is_steady(flush.start) or self._is_steady_argument(flush.start):
             return True
         if loops and birth(flush.start) < rank[loops[0]]:
             return True
@@ -89,6 +91,14 @@ class _Evidence:
             and other.start.offset // LINE == flush.start.offset // LINE
             for node in self._around(flush.node)
             for other in self._accesses.flushes.get(node, ())
+        )
+
+    def _is_steady_argument(self, address: Value) -> bool:
+        entry, function = self._graph.entries[0], self._graph.function
+        registers = self._accesses.guesses.before(entry)
+        return entry.place in (function.start, function.body) and any(
+            registers[n].terms == address.terms and self._callees.is_always_given(function, n)
+            for n in ARGUMENTS
         )
 
     def _is_soon_fenced(self, node: Node) -> bool:
