@@ -88,9 +88,18 @@ static long read_link(struct context *context, const struct call *call) {
 /* /proc/self/exe leads to the probe. */
 static long call_with_path(struct context *context, struct call call) {
     uint64_t *path = &call.arguments[place_of(call.number, ROLE_PATH)];
-    if (!(lookup_flags(&call) & AT_SYMLINK_NOFOLLOW) && names_own_program(context, *path))
+    if (!lookup_flags(&call) && names_own_program(context, *path))
         *path = (uint64_t)program_path;
     return call_for_program(&call);
+}
+
+/* A path that the kernel has read costs no call to check, so the rare one is looked up twice. */
+static long stat_file(struct context *context, const struct call *call) {
+    long result = call_for_program(call);
+    context->watched.has_succeeded = !result;
+    return result || lookup_flags(call) || !names_own_program(context, argument(call, ROLE_PATH))
+               ? result
+               : call_with_path(context, *call);
 }
 
 static bool is_kept(uint32_t descriptor) { return descriptor - kept_base < KEPT_DESCRIPTORS; }
@@ -141,8 +150,9 @@ static long dispatch(struct context *context, const struct call *call, uint64_t 
     case EFFECT_READLINK:
         return read_link(context, call);
     case EFFECT_OPEN:
-    case EFFECT_STAT:
         return call_with_path(context, *call);
+    case EFFECT_STAT:
+        return stat_file(context, call);
     case EFFECT_CLOSE:
     case EFFECT_FCNTL:
         if (call->number == SYS_close_range)

@@ -8,6 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from bento.running.events import Mapping, TraceWriter
+from bento.running.tracers.maps import JVM_COUNTERS
 from bento.running.tracers.pools import OpenPools
 
 _QUESTION = struct.Struct("<3Q")
@@ -37,7 +38,7 @@ class Files:
             self._numbers.pop((device, inode), None)
             self._pools.forget((device, inode))
         pool, number = self._pools.mapping_of((device, inode)), self.number((device, inode))
-        if number and path.startswith(_NOT_STORED):
+        if number and (path.startswith(_NOT_STORED) or JVM_COUNTERS.search(path)):
             return 0, pool
         if (path, number) not in self._mappings:
             index = self._writer.define(Mapping(path, pm=False, shared=False, file=number))

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
@@ -14,6 +15,8 @@ _DELETED = " (deleted)"
 _PROTECTIONS = {"r": mmap.PROT_READ, "w": mmap.PROT_WRITE, "x": mmap.PROT_EXEC}
 # Shared memory that /proc shows under a file's name.
 _NOT_FILES = ("/dev/zero", "/SYSV", "/anon_hugepage", "/[")
+# Where a JVM publishes its counters, in a shared mapping that is no part of the program's data.
+JVM_COUNTERS = re.compile(r"/hsperfdata_[^/]+(/\d+)?$")
 
 
 class Region(NamedTuple):

@@ -307,7 +307,9 @@ class Session(ABC):
         if not (region.shared and region.is_file):
             return False
         folder = os.path.abspath(self.run.cwd or ".")
-        return not self.run.pm or maps.matches(region.path, self.run.pm, folder)
+        if not self.run.pm:
+            return not maps.JVM_COUNTERS.search(region.path)
+        return maps.matches(region.path, self.run.pm, folder)
 
     def _path_in_process(self, pid: int, tid: int, callee: int, pc: int) -> Sequence[int]:
         region = self.region_at(pid, pc)

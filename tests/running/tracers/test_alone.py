@@ -69,9 +69,15 @@ def test_runtimes(alone, tmp_path, runtime):
     assert traced.stdout == run(*command, cwd=folders[0]).stdout != ""
     assert (folders[1] / "pool").read_bytes() == (folders[0] / "pool").read_bytes()
     summary = json.loads((folders[1] / "json").read_text())
+    assert summary["pools"] == [str(folders[1] / "pool")]
     assert summary["counts"]["store"] and {gap["kind"] for gap in summary["gaps"]} <= {"async"}
     bento(*CRASHTEST, *command, cwd=folders[2])
     assert not os.listdir(folders[2])
+
+
+def test_a_program_finds_its_own_file(tmp_path):
+    script = "import os, sys; print(os.path.samefile('/proc/self/exe', sys.executable))"
+    assert bento("trace", "-o", tmp_path / "t", sys.executable, "-Sc", script).stdout == "True\n"
 
 
 def test_prefetches_are_no_events(alone, engine, tmp_path):

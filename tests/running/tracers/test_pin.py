@@ -33,6 +33,18 @@ def test_the_tools_log_becomes_a_trace(tmp_path):
     assert trace.mappings[1].path == "/mnt/pool"
 
 
+def test_pin_is_told_to_follow_wrapper_scripts(tmp_path, monkeypatch):
+    """With a stand-in for the kit, which prints the arguments that Pin would get."""
+    (config := tmp_path / "source/tools/Config").mkdir(parents=True)
+    (config / "makefile.config").touch()
+    (tmp_path / "pin").write_text('#!/bin/sh\necho "$@"\n')
+    (tmp_path / "pin").chmod(0o700)
+    monkeypatch.setenv("PIN_ROOT", str(tmp_path))
+    monkeypatch.setattr("bento.running.tracers.pin.build_tool", lambda folder: folder / "tool.so")
+    play("true", "basic", tmp_path, engine="pin")
+    assert (tmp_path / "output").read_text().startswith("-follow_execv -t ")
+
+
 @pytest.mark.parametrize("scene", ["basic", "threads", "forks"])
 def test_pin_agrees_with_ptrace(kit, build, tmp_path, scene):
     if not (kit / "intel64/bin/pinbin").exists():
