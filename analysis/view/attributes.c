@@ -49,12 +49,14 @@ long handle_readlink(void) {
         return answer;
     if (!S_ISLNK(place.status.st_mode))
         return answer ? answer : -EINVAL;
-    int link = for_this_call(open(handle_of(&place), O_PATH));
+    const char *other = true_link(&place);
+    int link =
+        for_this_call(other ? open(other, O_PATH | O_NOFOLLOW) : open(handle_of(&place), O_PATH));
     if (readlinkat(link, "", target, sizeof target - 1) < 0)
         return answer ? answer : -errno;
     /* The tracer needs the private path, and the command its usual one. */
     const char *shown = caller.tid == view.tracer ? NULL : behind_private(target);
-    if (answer && !shown)
+    if (answer && !shown && !other)
         return answer;
     shown = shown ? shown : target;
     long size = (long)strlen(shown) < room ? (long)strlen(shown) : room;

@@ -12,9 +12,10 @@ struct caller caller;
 static struct process *processes;
 static bool any_change_of_user;
 
-/* From /proc, which is slow, so only once it is needed. */
+/* From /proc, which is slow, so only once they are needed. */
+static pid_t known_pid;
 static struct {
-    pid_t pid;
+    bool is_read;
     mode_t umask;
     uid_t uid;
     gid_t gid, groups[MAX_GROUPS];
@@ -95,14 +96,14 @@ static char *field(char *status, const char *name) {
 
 static void read_status(void) {
     static char status[16384];
-    if (known.pid)
+    if (known.is_read)
         return;
     snprintf(status, sizeof status, "/proc/%d/status", caller.tid);
     int file = open(status, O_RDONLY);
     ssize_t size = read(file, status, sizeof status - 1);
     close(file);
     status[size > 0 ? size : 0] = 0;
-    known.pid = size > 0 ? atoi(field(status, "\nTgid:")) : caller.tid;
+    known.is_read = true;
     known.umask = strtol(field(status, "\nUmask:"), NULL, 8);
     sscanf(field(status, "\nUid:"), "%*u %*u %*u %u", &known.uid);
     sscanf(field(status, "\nGid:"), "%*u %*u %*u %u", &known.gid);
@@ -115,10 +116,7 @@ static void read_status(void) {
     }
 }
 
-pid_t caller_pid(void) {
-    read_status();
-    return known.pid;
-}
+pid_t caller_pid(void) { return known_pid ? known_pid : (known_pid = process_of(caller.tid)); }
 
 mode_t caller_umask(void) {
     read_status();
@@ -127,7 +125,8 @@ mode_t caller_umask(void) {
 
 void meet_caller(uint64_t id, pid_t tid, const struct call *call) {
     caller = (struct caller){id, *call, tid, geteuid(), false};
-    known.pid = 0;
+    known_pid = 0;
+    known.is_read = false;
     if (any_change_of_user) {
         read_status();
         caller.is_other_user = known.uid != caller.uid || known.gid != getegid();

@@ -19,10 +19,11 @@ static void *copies;
 
 const char *descriptor_link(int descriptor) {
     static char path[48];
+    int folder = descriptor == AT_FDCWD ? working_folder(caller.tid) : AT_FDCWD;
+    if (folder != AT_FDCWD)
+        return own_link(folder);
     if (descriptor != AT_FDCWD)
         snprintf(path, sizeof path, "/proc/%d/fd/%d", caller.tid, descriptor);
-    else if (working_folder() != AT_FDCWD)
-        return own_link(working_folder());
     else
         snprintf(path, sizeof path, "/proc/%d/cwd", caller.tid);
     return path;
@@ -48,7 +49,7 @@ long give_descriptor(uint64_t id, int file, bool close_on_exec) {
 
 void note_open(const struct stat *file) { was_opened[file->st_ino % INODE_BITS] = true; }
 
-bool may_be_open(const struct stat *file) { return was_opened[file->st_ino % INODE_BITS]; }
+static bool may_be_open(const struct stat *file) { return was_opened[file->st_ino % INODE_BITS]; }
 
 static int by_original(const void *one, const void *other) {
     return memcmp(one, other, sizeof(dev_t) + sizeof(ino_t));
@@ -98,6 +99,20 @@ static void add_if_stale(int descriptor, void *context) {
     stale->all[stale->count++].replacement = -1;
 }
 
+static struct stale find_stale(const struct stat *original) {
+    struct stale stale = {.original = original};
+    char folder[32];
+    snprintf(folder, sizeof folder, "/proc/%d/fd", caller.tid);
+    each_number(folder, add_if_stale, &stale);
+    return stale;
+}
+
+bool is_open_in_caller(const struct stat *file) {
+    struct stale stale = may_be_open(file) ? find_stale(file) : (struct stale){0};
+    free(stale.all);
+    return stale.count;
+}
+
 /* Descriptors that share a position go on sharing one. Those that bento's caller opened for
  * writing stay as they are. */
 static void open_replacement(struct stale *stale, size_t index, int copy) {
@@ -118,10 +133,7 @@ static void open_replacement(struct stale *stale, size_t index, int copy) {
 
 /* What the caller already has open for reading must show what it is about to change. */
 static void point_at_copy(const struct stat *original, int copy) {
-    struct stale stale = {.original = original};
-    char folder[32];
-    snprintf(folder, sizeof folder, "/proc/%d/fd", caller.tid);
-    each_number(folder, add_if_stale, &stale);
+    struct stale stale = find_stale(original);
     for (size_t i = 0; i < stale.count; i++)
         open_replacement(&stale, i, copy);
     for (size_t i = 0; i < stale.count; i++) {
@@ -135,6 +147,20 @@ static void point_at_copy(const struct stat *original, int copy) {
         close(file);
     }
     free(stale.all);
+}
+
+static void point_if_stale(int descriptor, void *unused) {
+    struct stat opened;
+    (void)unused;
+    if (!stat(descriptor_link(descriptor), &opened) && find_copy(&opened) >= 0)
+        point_at_copy(&opened, find_copy(&opened));
+}
+
+void catch_up_with_copies(void) {
+    char folder[32];
+    snprintf(folder, sizeof folder, "/proc/%d/fd", caller.tid);
+    if (copies)
+        each_number(folder, point_if_stale, NULL);
 }
 
 void follow_copy(const struct stat *original, const struct place *copy) {

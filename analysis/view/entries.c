@@ -51,7 +51,7 @@ static void prepare_to_lose_name(struct place *place) {
     if (place->owner == USERS &&
         (S_ISDIR(status->st_mode) ||
          ((S_ISLNK(status->st_mode) || (S_ISREG(status->st_mode) && !access(place->path, R_OK))) &&
-          (status->st_nlink > 1 || may_be_open(status)))))
+          (status->st_nlink > 1 || is_open_in_caller(status)))))
         make_private(place, true);
 }
 

@@ -19,17 +19,28 @@ void each_number(const char *folder, void (*visit)(int number, void *context), v
     closedir(stream);
 }
 
-pid_t parent_of(pid_t pid) {
-    char text[512];
-    snprintf(text, sizeof text, "/proc/%d/stat", pid);
+static const char *read_start(pid_t pid, const char *name, char *text, size_t room) {
+    snprintf(text, room, "/proc/%d/%s", pid, name);
     int file = open(text, O_RDONLY);
-    if (file < 0)
-        return 0;
-    ssize_t size = read(file, text, sizeof text - 1);
+    ssize_t size = read(file, text, room - 1);
     close(file);
     text[size > 0 ? size : 0] = 0;
-    const char *after_name = strrchr(text, ')');
+    return text;
+}
+
+pid_t parent_of(pid_t pid) {
+    char text[512];
+    const char *after_name = strrchr(read_start(pid, "stat", text, sizeof text), ')');
     return after_name ? atoi(after_name + 4) : 0;
+}
+
+pid_t process_of(pid_t tid) {
+    char text[512];
+    /* Signal 0 only asks whether the thread is the first of its process. */
+    if (!syscall(SYS_tgkill, tid, tid, 0) || errno == EPERM)
+        return tid;
+    const char *field = strstr(read_start(tid, "status", text, sizeof text), "\nTgid:");
+    return field ? atoi(field + strlen("\nTgid:")) : tid;
 }
 
 struct child_visit {

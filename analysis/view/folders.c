@@ -148,11 +148,11 @@ long handle_getdents(void) {
     return send_entries(listing, ARGUMENT(DATA), (unsigned)ARGUMENT(SIZE));
 }
 
-int working_folder(void) {
+int working_folder(pid_t tid) {
     if (!any_working_folder)
         return AT_FDCWD;
     /* A forebear that has moved since the fork has left its children a record of their own. */
-    for (pid_t pid = caller_pid(); pid > 1 && pid != getpid(); pid = parent_of(pid)) {
+    for (pid_t pid = process_of(tid); pid > 1 && pid != getpid(); pid = parent_of(pid)) {
         const struct process *process = find_process(pid);
         if (process && process->folder != -1)
             return process->folder;
@@ -161,7 +161,7 @@ int working_folder(void) {
 }
 
 static void inherit_working_folder(pid_t child) {
-    int folder = working_folder();
+    int folder = working_folder(caller.tid);
     struct process *process = record_process(child);
     if (process->folder == -1)
         process->folder = folder == AT_FDCWD ? folder : dup(folder);

@@ -261,6 +261,7 @@ long handle_flock(void) {
 long handle_exec(void) {
     struct place place;
     char name[PATH_MAX];
+    catch_up_with_copies();
     int error = read_name(ARGUMENT(PATH), name);
     if (error || !*name)
         return RUN_IN_KERNEL;

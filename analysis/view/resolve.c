@@ -56,12 +56,13 @@ static int start_at_open(const char *link, struct place *place) {
 }
 
 static int start_at_descriptor(int descriptor, struct place *place) {
-    if (descriptor == AT_FDCWD && working_folder() != AT_FDCWD) {
+    int folder = descriptor == AT_FDCWD ? working_folder(caller.tid) : AT_FDCWD;
+    if (folder != AT_FDCWD) {
         struct stat ours, kernels;
         char link[32];
         sprintf(link, "/proc/%d/cwd", caller.tid);
-        place->kernel_agrees &= !fstat(working_folder(), &ours) && !stat(link, &kernels) &&
-                                is_same_file(&ours, &kernels);
+        place->kernel_agrees &=
+            !fstat(folder, &ours) && !stat(link, &kernels) && is_same_file(&ours, &kernels);
     }
     int error = start_at_open(descriptor_link(descriptor), place);
     if ((error == -EACCES || error == -EPERM) && access(descriptor_link(descriptor), F_OK))
@@ -71,11 +72,18 @@ static int start_at_descriptor(int descriptor, struct place *place) {
     return error == -ENOENT ? -EBADF : error;
 }
 
+const char *true_link(const struct place *link) {
+    const char *rest = under(link->path, "/proc");
+    if (!rest || strcmp(last_name(link->path), "cwd"))
+        return NULL;
+    int folder = working_folder(atoi(rest + 1));
+    return folder == AT_FDCWD ? NULL : own_link(folder);
+}
+
 static int follow_process_link(struct place *link) {
-    char *name;
-    bool is_own = strtol(link->path + strlen("/proc/"), &name, 10) == caller_pid();
-    return is_own && !strcmp(name, "/cwd") ? start_at_descriptor(AT_FDCWD, link)
-                                           : start_at_open(link->path, link);
+    const char *other = true_link(link);
+    link->kernel_agrees &= !other;
+    return start_at_open(other ? other : link->path, link);
 }
 
 static int read_link(const struct place *link, char target[PATH_MAX]) {

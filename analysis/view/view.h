@@ -58,6 +58,7 @@ void start_thread(void *(*run)(void *), void *argument);
 void each_number(const char *folder, void (*visit)(int number, void *context), void *context);
 void each_child(pid_t parent, void (*visit)(pid_t child));
 pid_t parent_of(pid_t pid);
+pid_t process_of(pid_t tid);
 void kill_descendants(void);
 /* Runs the program once for each message on `requests`, which holds further variables, and answers
  * with its wait status. Returns only if it cannot, with errno set. */
@@ -194,6 +195,8 @@ int resolve(int folder, uint64_t address, int flags, struct place *place);
 int resolve_descriptor(int descriptor, struct place *place);
 /* What the call acts on, by its path or its descriptor. It exists. */
 int resolve_subject(struct place *place);
+/* What stands in for a link under /proc/PID, or NULL if the kernel's is right. */
+const char *true_link(const struct place *link);
 
 /* descriptors.c */
 
@@ -205,11 +208,13 @@ int borrow_descriptor(int descriptor);
 long give_descriptor(uint64_t id, int file, bool close_on_exec);
 /* Notes that a process may have this file of the user's open. */
 void note_open(const struct stat *file);
-bool may_be_open(const struct stat *file);
+bool is_open_in_caller(const struct stat *file);
 /* From now on, descriptors of `original` stand for `copy`, wherever that moves. */
 void follow_copy(const struct stat *original, const struct place *copy);
 /* A descriptor of the copy, or -1. */
 int find_copy(const struct stat *original);
+/* Points the caller's descriptors at the copies that other processes have made. */
+void catch_up_with_copies(void);
 void forget_copies(void);
 /* Points the caller's descriptors of this one's file at a private copy, if there can be one. */
 bool make_descriptor_private(int descriptor);
@@ -245,8 +250,8 @@ struct listing {
 struct listing *list_folder(const struct place *folder);
 void free_listings(struct listing *listing);
 void forget_closed_listings(void);
-/* A descriptor of the caller's working folder, where the kernel has another. Else AT_FDCWD. */
-int working_folder(void);
+/* A descriptor of a thread's working folder, where the kernel has another. Else AT_FDCWD. */
+int working_folder(pid_t tid);
 void set_working_folder(const struct place *folder);
 void pass_on_working_folder(void);
 long handle_chdir(void), handle_getcwd(void), handle_getdents(void), handle_rewind(void);

@@ -1,8 +1,18 @@
 """What the kernel says about this machine."""
 
 import ctypes
+import os
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+
+# Where sysfs lists them, how their names begin, and the way from one to its region.
+_PM_DEVICES = [
+    ("bus/nd/devices", "reg", "."),
+    ("bus/cxl/devices", "reg", "."),
+    ("bus/dax/devices", "dax", "../.."),
+    ("class/dax", "dax", "../../.."),
+]
 
 
 class Host(NamedTuple):
@@ -34,12 +44,27 @@ def landlock_version() -> int:
     return max(int(ctypes.CDLL(None).syscall(create_ruleset, None, 0, ask_version)), 0)
 
 
-def persistence_domains(devices: Path = Path("/sys/bus/nd/devices")) -> dict[str, str]:
-    """For each PM region: `cpu_cache`, `memory_controller`, or `unknown`."""
-    files = {
-        region.name: region / "persistence_domain" for region in sorted(devices.glob("region*"))
-    }
-    return {
-        name: (file.is_file() and file.read_text().strip()) or "unknown"
-        for name, file in files.items()
-    }
+def persistence_domains(system: Path = Path("/sys")) -> dict[str, str]:
+    """For each PM region, and each device outside one: `cpu_cache`, `memory_controller`, or
+    `unknown`. It asks what a file patched with persistent-caches asks when it starts."""
+    domains = {}
+    for listing, prefix, region in _PM_DEVICES:
+        try:
+            names = sorted(name for name in os.listdir(system / listing) if name.startswith(prefix))
+        except FileNotFoundError:
+            continue
+        except OSError:
+            names, domains[listing] = [], "unknown"
+        for name in names:
+            domain = "unknown"
+            with suppress(OSError):
+                file = system / listing / name / region / "persistence_domain"
+                domain = file.read_text().strip() or domain
+            if domain == "unknown" or region == ".":
+                domains[f"cxl/{name}" if "cxl" in listing else name] = domain
+    return domains
+
+
+def shows_devices(system: Path = Path("/sys")) -> bool:
+    """False in a sandbox, whose host may have PM that it hides."""
+    return any(os.path.exists(system / sign) for sign in ("bus/nd/devices", "bus/cpu/devices/cpu0"))

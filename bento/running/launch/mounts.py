@@ -49,7 +49,9 @@ def _home_on(mount: _Mount, usual: Path) -> str | None:
         return MEMORY_FOLDER if is_usable and os.stat(MEMORY_FOLDER).st_dev != own else None
     top = Path(mount.point)
     for folder in chain([top, Path.cwd()], top.glob("*/"), top.glob("*/*/")):
-        is_usable = os.access(folder, os.W_OK | os.X_OK) and SCRATCH_PREFIX not in str(folder)
+        is_usable = os.access(folder, os.W_OK | os.X_OK) and SCRATCH_PREFIX not in str(
+            folder
+        ).removeprefix(mount.point)
         if is_usable and folder.is_dir() and folder.stat().st_dev == device:
             return str(folder)
     return None

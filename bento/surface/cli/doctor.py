@@ -6,7 +6,7 @@ from bento.rewriting.device.measurement import Measurement, measurement_path
 from bento.rewriting.device.payoffs import REWRITES
 from bento.support.text import printable
 from bento.surface.cli.output import SUCCESS, paint, print_json, progress, warn
-from bento.surface.commands.doctor import doctor
+from bento.surface.commands.doctor import Diagnosis, doctor
 
 _USES = {
     "llvm-symbolizer": "source lines",
@@ -34,7 +34,7 @@ def command(measure: bool, pool: str | None, as_json: bool) -> int:
         click.echo(f"  {name:<16} {paint('yes', 'green') if is_there else paint('no', 'red')}")
     if not diagnosis.instructions["clwb"]:
         click.echo("  This CPU lacks clwb: a patched file runs its original code here.")
-    click.echo(printable(f"Persistence domain: {_domain(diagnosis.persistence_domains)}"))
+    click.echo(printable(f"Persistence domain: {_domain(diagnosis)}"))
     click.echo(f"Private view: {_guard(diagnosis.landlock)}")
     click.echo("Optional tools")
     for name, path in diagnosis.tools.items():
@@ -67,7 +67,12 @@ def _guard(landlock: int) -> str:
     return f"the kernel guards your files with Landlock{but}"
 
 
-def _domain(regions: dict[str, str]) -> str:
+def _domain(diagnosis: Diagnosis) -> str:
+    regions = diagnosis.persistence_domains
+    if not diagnosis.shows_devices:
+        return (
+            "the host's devices cannot be seen; --assume persistent-caches runs the safe code here"
+        )
     if not regions:
         return "the kernel knows no PM region, so --assume persistent-caches rests on your word"
     listed = ", ".join(f"{name} is {domain}" for name, domain in regions.items())

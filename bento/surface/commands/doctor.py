@@ -15,7 +15,7 @@ from bento.rewriting.device.stopwatch import stopwatch
 from bento.rewriting.rules.cpu import cpu_named
 from bento.support.errors import BentoError
 from bento.support.files import StrPath, shipped
-from bento.support.host import landlock_version, persistence_domains, read_host
+from bento.support.host import landlock_version, persistence_domains, read_host, shows_devices
 from bento.support.version import __version__
 
 SCHEMA = 1
@@ -35,6 +35,7 @@ class Diagnosis:
     measurement: Measurement | None
     warnings: list[str]
     persistence_domains: dict[str, str]  # by PM region
+    shows_devices: bool  # false in a sandbox that hides the host's
     landlock: int  # the kernel's version of it, or zero
 
     def to_json(self) -> dict[str, Any]:
@@ -80,5 +81,6 @@ def doctor(
         measurement,
         warnings,
         persistence_domains(),
+        shows_devices(),
         landlock_version(),
     )

@@ -17,15 +17,6 @@ from tests import tools
 ROOT_ONLY = pytest.mark.skipif(os.geteuid() != 0, reason="only root can change its user")
 
 
-@pytest.fixture(scope="session")
-def builds(tmp_path_factory):
-    source = Path(__file__).parent / "programs/counter.c"
-    program = tools.compile_program(
-        tmp_path_factory.mktemp("c") / "counter", "-O1", "-pthread", source
-    )
-    return program, bento.patch(program).output
-
-
 @pytest.fixture(autouse=True)
 def pool(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
