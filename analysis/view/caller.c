@@ -124,7 +124,9 @@ mode_t caller_umask(void) {
 }
 
 void meet_caller(uint64_t id, pid_t tid, const struct call *call) {
-    caller = (struct caller){id, *call, tid, geteuid(), false};
+    static uid_t own = -1;
+    own = own == (uid_t)-1 ? geteuid() : own;
+    caller = (struct caller){id, *call, tid, own, false};
     known_pid = 0;
     known.is_read = false;
     if (any_change_of_user) {

@@ -5,7 +5,6 @@
 #include <linux/seccomp.h>
 #include <sched.h>
 #include <stddef.h>
-#include <sys/file.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -238,15 +237,7 @@ static const struct rule *rule_for(uint64_t number) {
     return &rules[number < SYSCALLS ? number : SYSCALLS];
 }
 
-bool waits_only_in_view(const struct call *call) {
-    enum syscall_effect effect = effect_of(call);
-    if (effect == EFFECT_LOCK)
-        return argument(call, ROLE_FLAGS) & (LOCK_NB | LOCK_UN);
-    if (effect == EFFECT_WRITE)
-        return argument(call, ROLE_FLAGS) & MSG_DONTWAIT;
-    return rule_for(call->number)->handle && effect != EFFECT_WAIT && effect != EFFECT_CONNECT &&
-           effect != EFFECT_FCNTL;
-}
+bool is_handled(uint64_t number) { return rule_for(number)->handle; }
 
 void send_answer(uint64_t id, long result) {
     struct seccomp_notif_resp answer = {.id = id};

@@ -248,7 +248,7 @@ int main(int argc, char **argv) {
     read_options(argc, argv);
     if (view.store_count) {
         prepare_filter();
-        serve_fifos();
+        serve_streams();
         /* Before the fork: Landlock lets no process look into one that is less confined. */
         confine();
     }

@@ -9,21 +9,22 @@
 
 #include "view.h"
 
-struct fifo_open {
+struct stream_open {
     uint64_t id;
     int handle, flags;
 };
-static int fifo_requests[2];
+static int stream_requests[2];
 
 /* A FIFO's open waits for its other end, whose open must be answered meanwhile. */
-static void *open_fifo(void *argument) {
-    struct fifo_open *call = argument;
+static void *open_stream(void *argument) {
+    struct stream_open *call = argument;
     struct stat status;
     char link[32];
     sprintf(link, "/proc/self/fd/%d", call->handle);
+    bool is_allowed =
+        !fstat(call->handle, &status) && (S_ISFIFO(status.st_mode) || is_harmless(&status));
     errno = ENXIO;
-    int file =
-        !fstat(call->handle, &status) && S_ISFIFO(status.st_mode) ? open(link, call->flags) : -1;
+    int file = is_allowed ? open(link, call->flags | O_NOCTTY) : -1;
     send_answer(call->id, give_descriptor(call->id, file, call->flags & O_CLOEXEC));
     close(call->handle);
     free(call);
@@ -31,22 +32,22 @@ static void *open_fifo(void *argument) {
 }
 
 /* Landlock takes the user's FIFO for a file, though writing to one changes nothing. */
-static void *take_fifo_requests(void *unused) {
-    for (struct fifo_open *call; read(fifo_requests[0], &call, sizeof call) > 0;)
-        start_thread(open_fifo, call);
+static void *take_stream_requests(void *unused) {
+    for (struct stream_open *call; read(stream_requests[0], &call, sizeof call) > 0;)
+        start_thread(open_stream, call);
     return unused;
 }
 
-void serve_fifos(void) {
-    if (pipe2(fifo_requests, O_CLOEXEC))
+void serve_streams(void) {
+    if (pipe2(stream_requests, O_CLOEXEC))
         refuse("the private view cannot make a pipe: %s", strerror(errno));
-    start_thread(take_fifo_requests, NULL);
+    start_thread(take_stream_requests, NULL);
 }
 
-static long request_fifo(const struct place *place, int flags) {
-    struct fifo_open *call = resize(NULL, sizeof *call);
-    *call = (struct fifo_open){caller.id, open(handle_of(place), O_PATH), flags};
-    return write(fifo_requests[1], &call, sizeof call) < 0 ? -errno : ANSWERED;
+static long request_stream(const struct place *place, int flags) {
+    struct stream_open *call = resize(NULL, sizeof *call);
+    *call = (struct stream_open){caller.id, open(handle_of(place), O_PATH), flags};
+    return write(stream_requests[1], &call, sizeof call) < 0 ? -errno : ANSWERED;
 }
 
 static int access_for(int flags) {
@@ -63,14 +64,22 @@ static long open_as_caller(int folder, const char *name, int flags, mode_t mode,
     return give_descriptor(caller.id, file, flags & O_CLOEXEC);
 }
 
+/* A FIFO, or a harmless device that confine.c does not list, such as a serial line. */
+static bool is_stream(const struct place *place) {
+    enum { TERMINAL = 4 };
+    return S_ISFIFO(place->status.st_mode) ||
+           (is_harmless(&place->status) &&
+            (major(place->status.st_rdev) == TERMINAL || !under(place->path, "/dev")));
+}
+
 static long open_existing(const struct place *place, int flags) {
     if (flags & O_PATH) /* Such a descriptor cannot be handed over. */
         flags = (flags & (O_CLOEXEC | O_DIRECTORY)) | O_RDONLY | O_NONBLOCK;
     flags &= ~(O_CREAT | O_NOFOLLOW);
-    if (!S_ISFIFO(place->status.st_mode))
+    if (!is_stream(place))
         return open_as_caller(AT_FDCWD, handle_of(place), flags, 0, place->path);
     int error = check_access(place, access_for(flags));
-    return error ? error : request_fifo(place, flags);
+    return error ? error : request_stream(place, flags);
 }
 
 static long open_new(const struct place *place, int flags, mode_t mode) {
@@ -105,7 +114,7 @@ static long open_users(struct place *place, int flags) {
         make_private(place, !(flags & O_TRUNC));
     }
     note_open(&place->status);
-    bool is_kernels = place->kernel_agrees && !(writes && S_ISFIFO(place->status.st_mode));
+    bool is_kernels = place->kernel_agrees && !(writes && is_stream(place));
     return is_kernels ? RUN_IN_KERNEL : open_existing(place, flags);
 }
 

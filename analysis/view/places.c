@@ -161,6 +161,24 @@ int look_up(struct place *place) {
     return look_up_where_possible(place);
 }
 
+bool look_up_plain_folder(struct place *place) {
+    const struct open_how how = {O_PATH | O_DIRECTORY, 0, RESOLVE_NO_SYMLINKS};
+    if (is_system(place->path) ||
+        for_this_call(syscall(SYS_openat2, AT_FDCWD, place->path, &how, sizeof how)) < 0)
+        return false;
+    int private =
+        for_this_call(open_beneath(store_of(place->path)->files, place->path, how.flags, 0));
+    if (private < 0 && errno != ENOENT)
+        return false;
+    bool agreed = place->kernel_agrees;
+    place->has_private = private >= 0;
+    place->has_marks = true;
+    if (!look_up_where_possible(place) && place->owner == USERS)
+        return true;
+    place->kernel_agrees = agreed;
+    return false;
+}
+
 int descend(struct place *place, const char *name) {
     size_t length = strlen(place->path);
     const struct store *store = store_of(place->path);

@@ -127,6 +127,17 @@ static int enter(struct place *place, const char *name) {
     return place->final_dots == 2 ? ascend(place) : place->final_dots ? 0 : descend(place, name);
 }
 
+/* Most names lead through the user's folders, and the kernel can check that in one go. Returns
+ * what is left of an absolute name, or NULL. */
+static char *skip_users_folders(char *name, struct place *place) {
+    char *slash = strrchr(name, '/');
+    if (slash == name || caller.is_other_user || strstr(name, "/.") || strstr(name, "//") ||
+        !slash[1])
+        return NULL;
+    *(char *)mempcpy(place->path, name, slash - name) = 0;
+    return look_up_plain_folder(place) ? slash : NULL;
+}
+
 /* `flags` are for the last component, and `is_last` says that this name holds it. */
 static int walk(char *name, int flags, bool is_last, int *links, struct place *place) {
     int error = 0;
@@ -134,7 +145,9 @@ static int walk(char *name, int flags, bool is_last, int *links, struct place *p
         const char *shown = behind_private(name);
         place->kernel_agrees &= !shown;
         name += shown ? shown - name : 0;
-        error = start_at("/", place);
+        char *rest = skip_users_folders(name, place);
+        error = rest ? 0 : start_at("/", place);
+        name = rest ? rest : name;
     }
     for (name += strspn(name, "/"); !error && *name;) {
         char *component = name, *end = strchrnul(name, '/'), target[PATH_MAX];

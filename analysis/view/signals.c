@@ -1,9 +1,12 @@
 /* A signal that comes before the supervisor has taken up a call cuts that call short, so a handler
  * without SA_RESTART would make stat or open fail with EINTR. A process that installs one is traced
  * until its next exec, only to have such calls restarted. */
+#include <poll.h>
 #include <signal.h>
 #include <stddef.h>
+#include <sys/file.h>
 #include <sys/ptrace.h>
+#include <sys/socket.h>
 #include <sys/user.h>
 #include <sys/wait.h>
 
@@ -68,11 +71,27 @@ long handle_ptrace(void) {
     return is_own ? -RESTART_ALWAYS : ANSWERED;
 }
 
+/* Whether the call could have been waiting even with no supervisor. */
+static bool may_wait(void) {
+    enum syscall_effect effect = effect_of(&caller.call);
+    if (effect == EFFECT_LOCK)
+        return !(ARGUMENT(FLAGS) & (LOCK_NB | LOCK_UN));
+    if (effect != EFFECT_WRITE && effect != EFFECT_CONNECT)
+        return effect == EFFECT_WAIT || effect == EFFECT_FCNTL;
+    struct pollfd socket = {borrow_descriptor(ARGUMENT(FD)), POLLOUT, 0};
+    bool is_blocking = socket.fd < 0 || !(fcntl(socket.fd, F_GETFL) & O_NONBLOCK);
+    return is_blocking && !(ARGUMENT(FLAGS) & MSG_DONTWAIT) && poll(&socket, 1, 0) < 1;
+}
+
 static void restart_if_cut_short(pid_t tid) {
     struct user_regs_struct r;
-    if (!ptrace(PTRACE_GETREGS, tid, 0, &r) && (long)r.rax == -RESTART_IF_ASKED &&
-        waits_only_in_view(&(struct call){r.orig_rax, {r.rdi, r.rsi, r.rdx, r.r10, r.r8, r.r9}}))
+    if (ptrace(PTRACE_GETREGS, tid, 0, &r) || (long)r.orig_rax < 0 ||
+        (long)r.rax != -RESTART_IF_ASKED || !is_handled(r.orig_rax))
+        return;
+    meet_caller(0, tid, &(struct call){r.orig_rax, {r.rdi, r.rsi, r.rdx, r.r10, r.r8, r.r9}});
+    if (!may_wait())
         ptrace(PTRACE_POKEUSER, tid, offsetof(struct user_regs_struct, rax), -(long)RESTART_ALWAYS);
+    leave_caller();
 }
 
 void resume_tracee(pid_t tid, int status) {

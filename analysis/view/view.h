@@ -83,8 +83,7 @@ void prepare_filter(void);
 int install_filter(void);
 void answer_one_call(void);
 void send_answer(uint64_t id, long result);
-/* Whether the call waits for this supervisor, though no signal could cut it short otherwise. */
-bool waits_only_in_view(const struct call *call);
+bool is_handled(uint64_t number);
 static inline long or_error(long result) { return result < 0 ? -errno : result; }
 
 /* signals.c */
@@ -173,8 +172,10 @@ const char *key_of(const struct stat *status);
 static inline bool is_same_file(const struct stat *one, const struct stat *other) {
     return one->st_ino == other->st_ino && one->st_dev == other->st_dev;
 }
-/* Fills in the rest from `path`. Returns 0 or minus an error number, as the next three do. */
+/* Fills in the rest from `path`. Returns 0 or minus an error number. */
 int look_up(struct place *place);
+/* Does the same, if that is a user's folder with no link and nothing private on the way to it. */
+bool look_up_plain_folder(struct place *place);
 /* Moves from a folder to one of its entries. */
 int descend(struct place *place, const char *name);
 int ascend(struct place *place);
@@ -258,8 +259,8 @@ long handle_chdir(void), handle_getcwd(void), handle_getdents(void), handle_rewi
 
 /* opening.c */
 
-/* Starts the one thread that is not confined. It opens nothing but FIFOs. */
-void serve_fifos(void);
+/* Starts the one thread that is not confined. It opens nothing but FIFOs and harmless devices. */
+void serve_streams(void);
 long handle_open(void), handle_truncate(void), handle_allocate(void), handle_mmap(void),
     handle_flock(void), handle_exec(void);
 

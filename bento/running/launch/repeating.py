@@ -24,16 +24,22 @@ class Repeater:
         self._launch = launch
         self._supervised: tuple[Process, socket.socket] | None = None
 
-    def run(self, variables: Mapping[str, str] = {}, cancel: Event | None = None) -> Ending:
+    def run(
+        self,
+        variables: Mapping[str, str] = {},
+        cancel: Event | None = None,
+        timeout: float | None = None,
+    ) -> Ending:
         """Returns or raises only once the command and all its descendants have ended.
 
-        Every run sets the same `variables`, each to a value of its own.
+        Every run sets the same `variables`, each to a value of its own. `timeout` replaces the
+        launch's.
         """
         _, channel = self._supervised or self._start(variables)
         started = time.monotonic()
         try:
             request = "".join(f"{name}={text}\0" for name, text in variables.items())
-            answer = self._ask(channel, os.fsencode(request + "\0"), cancel)
+            answer = self._ask(channel, os.fsencode(request + "\0"), cancel, timeout)
         except BaseException:
             self.close()
             raise
@@ -61,9 +67,11 @@ class Repeater:
         self._supervised = process, ours
         return self._supervised
 
-    def _ask(self, channel: socket.socket, request: bytes, cancel: Event | None) -> bytes | None:
+    def _ask(
+        self, channel: socket.socket, request: bytes, cancel: Event | None, timeout: float | None
+    ) -> bytes | None:
         """Empty if the supervisor has ended, and None if time has run out."""
-        deadline = time.monotonic() + (self._launch.timeout or float("inf"))
+        deadline = time.monotonic() + (timeout or self._launch.timeout or float("inf"))
         answers = select.poll()
         answers.register(channel, select.POLLIN)
         try:

@@ -1,8 +1,12 @@
 """The `bento` command: finds the subcommand, and turns errors into one line and a status."""
 
 import gc
+import os
+import resource
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from types import FrameType
 from typing import NoReturn
@@ -31,6 +35,9 @@ COMMANDS = [
     "minimize",
     "window",
 ]
+_BLAS_THREADS = "OPENBLAS_NUM_THREADS"
+# With less, numpy ends the process as it loads, with the status of a finding.
+_LEAST_ADDRESS_SPACE = 160 << 20
 _ENDING_SIGNALS = [
     signal.SIGTERM,
     signal.SIGHUP,
@@ -42,6 +49,18 @@ _ENDING_SIGNALS = [
 ]
 
 
+@contextmanager
+def _one_blas_thread() -> Iterator[None]:
+    """numpy would reserve memory for a thread on each core, which `ulimit -v` may not allow."""
+    is_ours = _BLAS_THREADS not in os.environ
+    os.environ.setdefault(_BLAS_THREADS, "1")
+    try:
+        yield
+    finally:
+        if is_ours:
+            del os.environ[_BLAS_THREADS]
+
+
 class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return COMMANDS
@@ -49,7 +68,7 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        with collector_paused():
+        with collector_paused(), _one_blas_thread():
             command: click.Command = import_module(f"bento.surface.cli.{cmd_name}").command
             gc.freeze()
         return command
@@ -81,7 +100,10 @@ def main() -> None:
     for number in _ENDING_SIGNALS:
         if number == signal.SIGTERM or signal.getsignal(number) == signal.SIG_DFL:  # as nohup asks
             signal.signal(number, _terminate)
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
     try:
+        if 0 <= limit < _LEAST_ADDRESS_SPACE:
+            raise MemoryError
         sys.exit(cli.main(prog_name="bento", standalone_mode=False))
     except click.ClickException as error:
         error.show()
@@ -90,6 +112,8 @@ def main() -> None:
         sys.exit(128 + signal.SIGINT)
     except BentoError as error:
         _fail(str(error))
+    except MemoryError:
+        _fail("out of memory" + f": ulimit -v allows only {limit >> 20} MiB" * (limit >= 0))
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     finally:

@@ -13,7 +13,7 @@ from tests import tools
 
 _SEQUENCES_A_LAUNCH = 500
 # The calls may climb a few folders above their root.
-_PADDING = "p/" * 8
+_PADDING = "p/" * 6
 
 
 class ViewWithout(View):

@@ -61,7 +61,7 @@ def test_random_file_calls_answer_as_on_a_copy(file_calls, tmp_path):
 @NEEDS_LANDLOCK
 @pytest.mark.parametrize(
     "call",
-    "openat truncate renameat renameat2 linkat symlinkat mkdirat unlinkat "  # noqa: SIM905
+    "openat truncate renameat renameat2 linkat symlinkat mkdirat unlinkat "
     "fchmod fchmodat utimensat setxattr fsetxattr ioctl mmap chdir".split(),
 )
 def test_a_missing_handler_lets_no_change_through(file_calls, tmp_path, call):

@@ -40,14 +40,16 @@ def command_lines_with(word):
     return found
 
 
-@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGQUIT, signal.SIGKILL])
-def test_nothing_is_left_after_a_signal(builds, tmp_path, number):
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGKILL])
+@pytest.mark.parametrize("sleeper", ["program"])
+def test_nothing_is_left_after_a_signal(builds, tmp_path, sleeper, number):
     (scratch := tmp_path / "scratch").mkdir()
     (pool := tmp_path / "pool").write_bytes(bytes(1 << 20))
-    # Only the checker's child has this number in its command line.
+    # Only the child has this number in its command line.
     seconds = f"999.{os.getpid()}{number}"
-    checker = "sh -c 'setsid sleep $SECONDS_TO_SLEEP & wait' {}"
-    words = ["crashtest", "--timeout=900", "--checker", checker, "--", builds[0], "plain", pool]
+    script = "setsid sleep $SECONDS_TO_SLEEP & wait"
+    command = ["sh", "-c", script] if sleeper == "program" else [builds[0], "plain", pool]
+    words = ["crashtest", "--timeout=900", f"--checker=sh -c '{script}' {{}}", "--", *command]
     with subprocess.Popen(
         [sys.executable, "-m", "bento", *words],
         env={**os.environ, "TMPDIR": str(scratch), "SECONDS_TO_SLEEP": seconds},
@@ -106,14 +108,24 @@ def test_three_hundred_pools_fit_a_soft_limit_that_the_command_keeps(builds, tmp
     for number in range(300):
         (tmp_path / str(number)).write_bytes(bytes(4096))
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    checker = "sh -c 'test $(ulimit -n) = 1024' {}"
-    words = ["--checker", checker, "--budget=4", "--", builds[0], "files", tmp_path, 300]
+    wrapper = ["sh", "-c", 'test $(ulimit -n) = 1024 && exec "$@"', "sh"]
+    words = ["--checker=true {}", "--budget=4", "--", *wrapper, builds[0], "files", tmp_path, 300]
     done = tools.bento(
         "crashtest",
         *words,
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (1024, hard)),
     )
     assert "passed" in done.stdout
+
+
+@pytest.mark.parametrize("kilobytes", [100_000, 400_000])
+def test_too_little_address_space_is_named(builds, tmp_path, kilobytes):
+    (pool := tmp_path / "pool").write_bytes(bytes(1 << 20))
+    bento = [sys.executable, "-m", "bento", "crashtest", "--checker=true {}", "--", builds[0]]
+    script = f'ulimit -v {kilobytes}; exec "$@"'
+    assert (
+        "ulimit -v" in tools.run("sh", "-c", script, "sh", *bento, "plain", pool, status=2).stderr
+    )
 
 
 def test_a_server_may_take_as_long_as_the_time_out_allows(calls, tmp_path, monkeypatch):

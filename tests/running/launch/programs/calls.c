@@ -112,11 +112,14 @@ static void tick(int number) { (void)number; }
 
 static void fast_timer(void) {
     struct stat status;
-    int failures = 0, ends[2];
+    struct msghdr empty = {0};
+    int failures = 0, ends[2], pair[2];
+    socketpair(AF_UNIX, SOCK_DGRAM, 0, pair);
     sigaction(SIGALRM, &(struct sigaction){.sa_handler = tick}, NULL);
     setitimer(ITIMER_REAL, &(struct itimerval){{0, 500}, {0, 500}}, NULL);
     for (int i = 0; i < 3000; i++)
-        failures += stat("a", &status) || close(open("a", O_RDONLY));
+        failures += stat("a", &status) || close(open("a", O_RDONLY)) ||
+                    sendmsg(pair[0], &empty, 0) || recv(pair[1], NULL, 0, 0);
     printf("%d failures\n", failures);
     SAY(pipe(ends) + read(ends[0], &status, 1));
     setitimer(ITIMER_REAL, &(struct itimerval){0}, NULL);
