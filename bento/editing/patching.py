@@ -23,6 +23,7 @@ from bento.rewriting.rewriter.results import (
     PatchResult,
     SiteList,
     call_reports,
+    prefetch_reports,
     site_reports,
 )
 from bento.rewriting.rules.draft import Draft
@@ -104,7 +105,11 @@ def _rewrite(
         result.sites = site_reports(program, planner)
         return _record(result, program.layout.record)
 
-    planning = {"has_gates": writer.has_gates, "after_pass": dump, "linked": options.linked}
+    planning = {
+        "has_gates": writer.has_gates,
+        "after_pass": dump if options.dump_after else None,
+        "linked": options.linked,
+    }
     planner = RedirectingPlanner(program, request, redirects, **planning)
     # The paper's rule is a baseline, and sound for one thread only.
     is_baseline = "paper" in request.rule_set.rules and not request.settings.one_thread
@@ -115,6 +120,7 @@ def _rewrite(
     if proof is not None and written.placed:
         result.is_proved, result.trusted = proof.passed and not is_baseline, proof.trusted
     result.sites, result.calls = site_reports(program, planner), call_reports(program, planner)
+    result.prefetches = prefetch_reports(planner)
     result.is_changed = bool(written.placed)
     result.requires = _requires(result) if written.placed else []
     result.warnings = [*request.warnings(program, planner), *written.warnings, *planner.warnings]

@@ -27,6 +27,7 @@ from bento.judging.crash import (
     new_folder,
     recorded,
 )
+from bento.judging.crash.growing import with_script
 from bento.judging.findings.binaries import Binary
 from bento.judging.findings.places import Place
 from bento.running.events import FENCES, FLUSHES, Kind
@@ -46,13 +47,14 @@ class Minimizer:
     settings: Sampling
     keep: StrPath | None
     progress: Progress | None
+    first_grown: int  # the jobs from here on have scripts that the user has not seen
 
     def test_afresh(self, build: Path, name: str, seed: int) -> Counter[Kind]:
         """Run and crash-test every workload. Return how often the build flushed and fenced."""
         settings = replace(self.settings, seed=seed)
         executed: Counter[Kind] = Counter()
         self.result.tests = []
-        for job in self.jobs:
+        for number, job in enumerate(self.jobs):
             with self._recorded(job, build) as oracle:
                 test, _ = crash_test(oracle, settings, self.keep, progress=self.progress)
                 run, module = oracle.recording, oracle.recording.module_of(build)
@@ -65,7 +67,7 @@ class Minimizer:
             self.result.tests.append(test)
             self.result.warnings += [w for w in test.warnings if w not in self.result.warnings]
             if test.failure:
-                self._fail(name, test.failure)
+                self._fail(name, self._with_script(test.failure, number))
         return executed
 
     def minimize(self, start: Path, output: Path, skipped: Mapping[int, str]) -> None:
@@ -160,7 +162,10 @@ class Minimizer:
             if decisions.inherent:
                 index, state, _ = decisions.inherent
                 folder = new_folder(self.keep or default_folder())
-                self._fail("patched", self._explain(workloads[index], {}, state, folder))
+                self._fail(
+                    "patched",
+                    self._with_script(self._explain(workloads[index], {}, state, folder), index),
+                )
             failed = write_edited(
                 program, decisions.edits, output, self.result.assume, basis, calls.values()
             )
@@ -193,6 +198,7 @@ class Minimizer:
                 workload, folder = objection.workload, new_folder(self.keep) if self.keep else None
                 choices = {**decisions.edits, address: objection.form}
                 needed_by = self._explain(workloads[workload], choices, objection.state, folder)
+                needed_by = self._with_script(needed_by, workload)
             action, reason = decisions.outcome(address, kinds[address], address in calls)
             if action == "weakened" and address in calls and calls[address].replicates:
                 reason = f"a flush is enough, and must stay: {REPLICATES}"
@@ -216,6 +222,9 @@ class Minimizer:
         oracle, timeline = subject.oracle, subject.timeline(self.settings.reading, choices)
         cause = Diagnoser(oracle).diagnose(timeline, state, {})
         return explain(oracle, cause, folder)
+
+    def _with_script(self, failure: Failure, job: int) -> Failure:
+        return with_script(failure, self.jobs[job]) if job >= self.first_grown else failure
 
     def _recorded(self, job: Workload, build: Path) -> AbstractContextManager[Oracle]:
         return recorded(replace(job, builds={self.result.binary: build}), self.settings.jobs)

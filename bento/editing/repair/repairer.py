@@ -1,6 +1,5 @@
 """The steps of `repair`: find the bugs, add what mends them, and test again with a fresh seed."""
 
-import tempfile
 from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
@@ -18,10 +17,9 @@ from bento.judging.crash import (
     Failure,
     Progress,
     Sampling,
-    Workload,
     crash_test,
-    recorded,
 )
+from bento.judging.crash.growing import Growth, Series
 from bento.judging.findings.binaries import Binary
 from bento.judging.findings.places import Place
 from bento.support.errors import BentoError
@@ -32,7 +30,9 @@ CAVEAT = (
     "original, but bugs that this workload does not show are still there."
 )
 _MOST_ROUNDS = 12
+_NO_FLUSH = "no flush can mend it"
 _NO_FLUSH_HELPS = {
+    "missing-log": "no flush can mend it: add the range to the transaction before the store",
     "not-atomic": "no flush can mend it: the update needs a log, or a single store that commits it",
     "wrong-order": "no flush can mend it: the program must make these two in the other order",
 }
@@ -75,63 +75,65 @@ class RepairResult:
         }
 
 
-@dataclass
 class Repairer:
-    result: RepairResult
-    workload: Workload
-    sampling: Sampling
-    keep: StrPath | None
-    progress: Progress | None
-
-    def repair(self, folder: Path) -> Path:
-        """Returns the last build that was tested: one in `folder`, or the binary itself."""
-        result, repairs = self.result, Repairs()
-        build, program = result.binary, Program(load_image(result.binary))
-        require_writable(program.image)
-        if program.layout.record is not None:
+    def __init__(
+        self,
+        result: RepairResult,
+        sampling: Sampling,
+        keep: StrPath | None,
+        progress: Progress | None,
+    ) -> None:
+        self.result, self.sampling, self._keep, self._progress = result, sampling, keep, progress
+        self._program, self._repairs = Program(load_image(result.binary)), Repairs()
+        require_writable(self._program.image)
+        if self._program.layout.record is not None:
             raise BentoError(
-                f"{build}: bento has rewritten it; repair the original, and then patch"
+                f"{result.binary}: bento has rewritten it; repair the original, and then patch"
             )
+
+    def repair(self, growth: Growth, folder: Path) -> Path:
+        """Returns the last build that was tested: one in `folder`, or the binary itself."""
+        result, build = self.result, self.result.binary
         for number in range(_MOST_ROUNDS):
-            sampling, size = replace(self.sampling, seed=self.sampling.seed + number), len(repairs)
+            sampling = replace(self.sampling, seed=self.sampling.seed + number)
+            series = Series(growth, sampling, {result.binary: build})
+            mended, tested = folder / str(number) / result.binary.name, deepcopy(self._repairs)
+            mended.parent.mkdir()
             result.unmended = []
-            with recorded(
-                replace(self.workload, builds={result.binary: build}), sampling.jobs
-            ) as oracle:
-                test, causes = crash_test(
-                    oracle, sampling, self.keep, progress=self.progress, find_all=True
-                )
-                run = oracle.recording
-                mender = Mender(
-                    program,
-                    Diagnoser(oracle),
-                    run,
-                    run.module_of(build),
-                    read_record(load_image(build)),
-                )
-                mended = Path(tempfile.mkdtemp(dir=folder), result.binary.name)
-                tested = deepcopy(repairs)
-                for cause, failure in zip(causes, test.failures, strict=True):
-                    try:
-                        if not cause.is_mendable:
-                            raise UnmendableError(_NO_FLUSH_HELPS[cause.kind])
-                        if number + 1 == _MOST_ROUNDS:
-                            raise UnmendableError(f"new bugs still showed after {number} rounds")
-                        mender.mend(cause, own := deepcopy(tested))
-                        self._write(program, own | repairs, mended)
-                        repairs = own | repairs
-                        result.mended.append(failure)
-                    except UnmendableError as error:
-                        result.unmended.append((failure, str(error)))
-            result.tests.append(test)
-            if len(repairs) == size:
+            while series:
+                self._mend_next(series, build, tested, mended, number + 1 == _MOST_ROUNDS)
+            result.tests.append(series.result)
+            if len(self._repairs) == len(tested):
                 break
-            self._write(program, repairs, build := mended)
-        result.edits = list(_mends(program, repairs))
+            self._write(self._repairs, build := mended)
+        result.edits = list(_mends(self._program, self._repairs))
         return build
 
-    def _write(self, program: Program, repairs: Repairs, path: Path) -> None:
-        record = new_record("none")
+    def _mend_next(
+        self, series: Series, build: Path, tested: Repairs, mended: Path, is_last_round: bool
+    ) -> None:
+        """Tests `build`, which has the `tested` repairs, with the series' next script."""
+        with series.next_turn() as (oracle, share, focus):
+            test, causes = crash_test(
+                oracle, share, self._keep, progress=self._progress, find_all=True, focus=focus
+            )
+            run, record = oracle.recording, read_record(load_image(build))
+            mender = Mender(self._program, Diagnoser(oracle), run, run.module_of(build), record)
+            for cause, failure in zip(causes, series.add(test), strict=True):
+                try:
+                    if not cause.is_mendable:
+                        raise UnmendableError(_NO_FLUSH_HELPS.get(cause.kind, _NO_FLUSH))
+                    if is_last_round:
+                        raise UnmendableError(f"new bugs still showed after {_MOST_ROUNDS} rounds")
+                    mender.mend(cause, own := deepcopy(tested))
+                    self._write(own | self._repairs, mended)
+                    self._repairs |= own
+                    self.result.mended += filter(None, [failure])
+                except UnmendableError as error:
+                    self.result.unmended += [(failure, str(error))] if failure else []
+
+    def _write(self, repairs: Repairs, path: Path) -> None:
+        program, record = self._program, new_record("none")
         changes = [
             {"address": e.place.address, "adds": e.kind} for e in _mends(program, repairs, False)
         ]

@@ -9,6 +9,10 @@ from bento.surface.cli.crashes import crash_options, result_lines
 from bento.surface.cli.output import FINDING, SUCCESS, print_json, progress, warn
 from bento.surface.commands.crashtest import crashtest
 
+explore_option = click.option(
+    "--explore", is_flag=True, help="Grow the --script, to reach the code that its lines miss."
+)
+
 
 @click.command("crashtest", context_settings={"allow_interspersed_args": False})
 @click.option(
@@ -17,6 +21,7 @@ from bento.surface.commands.crashtest import crashtest
     help="Judges the image at {}. Status 0 means consistent.",
 )
 @crash_options
+@explore_option
 @click.option("--all", is_flag=True, help="Go on after a failure, and report each bug once.")
 @click.option(
     "--assume",

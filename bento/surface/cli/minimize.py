@@ -9,11 +9,13 @@ import click
 from bento.editing.minimize.result import MinimizedSite, MinimizeResult
 from bento.editing.minimize.sites import CAVEAT
 from bento.judging.findings.places import describe
+from bento.support.assumptions import names_of
 from bento.support.errors import BentoError
 from bento.support.text import counted, printable
 from bento.surface.cli.crashes import crash_options, failure_lines, result_lines, tried_of
+from bento.surface.cli.crashtest import explore_option
 from bento.surface.cli.output import FINDING, SUCCESS, paint, print_json, progress, warn
-from bento.surface.commands.minimize import minimize
+from bento.surface.commands.minimize import ASSUMPTIONS, minimize
 
 _COLOURS = {"removed": "green", "weakened": "cyan", "kept": None}
 _FAILURES = {
@@ -46,11 +48,12 @@ _FAILURES = {
 @click.option(
     "--assume",
     multiple=True,
-    type=click.Choice(["single-threaded", "line-order"]),
+    type=click.Choice(names_of(ASSUMPTIONS)),
     help="As for patch. With single-threaded, an mfence may go too.",
 )
 @click.option("--force", is_flag=True, help="Assume one thread, whatever BINARY imports.")
 @crash_options
+@explore_option
 @click.argument("words", metavar="[-- ARGS...]", nargs=-1)
 def command(
     binary: str,

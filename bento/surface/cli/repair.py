@@ -8,6 +8,7 @@ import click
 from bento.editing.repair.repairer import CAVEAT, RepairResult
 from bento.support.text import counted, printable
 from bento.surface.cli.crashes import crash_options, failure_lines, tried_of
+from bento.surface.cli.crashtest import explore_option
 from bento.surface.cli.output import FINDING, SUCCESS, paint, print_json, progress, warn
 from bento.surface.commands.repair import repair
 
@@ -17,6 +18,7 @@ from bento.surface.commands.repair import repair
 @click.option("-o", "--output", required=True, metavar="OUT", help="The file to write.")
 @click.option("--checker", metavar="'COMMAND {}'", help="As for crashtest.")
 @crash_options
+@explore_option
 @click.argument("arguments", metavar="[-- ARGS...]", nargs=-1)
 def command(as_json: bool, **options: Any) -> int:
     """Add the flushes and fences that BINARY lacks.

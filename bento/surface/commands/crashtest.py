@@ -17,7 +17,6 @@ from bento.judging.crash import (
     Script,
     Workload,
     crash_test,
-    recorded,
     require_usable,
 )
 from bento.judging.crash.diagnosis.known_bugs import (
@@ -25,9 +24,10 @@ from bento.judging.crash.diagnosis.known_bugs import (
     which_are_known,
     write_known_bugs,
 )
+from bento.judging.crash.growing import EXPLORING_FACTOR, Series, grow, ungrown
 from bento.judging.model import Reading
 from bento.running.launch import Server
-from bento.support.documents import unknown_name
+from bento.support.assumptions import PERSISTENT_CACHES, parse_assumptions
 from bento.support.errors import BentoError
 from bento.support.files import StrPath, write_atomically
 from bento.support.userfiles import refuse_to_overwrite
@@ -46,6 +46,7 @@ def crashtest(
     env: Mapping[str, str] | None = None,
     server: Server | None = None,
     lose_unsynced: bool = False,
+    explore: bool = False,
     budget: int | None = None,
     seed: int = 0,
     reading: Reading = "px86",
@@ -72,13 +73,11 @@ def crashtest(
     if time_limit is not None and not time_limit > 0:
         raise BentoError("the time limit must be above zero")
     deadline = time_limit and time.monotonic() + time_limit
-    for name in set(assume) - {"persistent-caches"}:
-        raise BentoError(unknown_name("assumption", name, ["persistent-caches"]))
+    assumed = parse_assumptions(assume, [PERSISTENT_CACHES])
     if update and baseline is None:
         raise BentoError("--update needs --baseline FILE")
     find_all = all or baseline is not None
-    usual = DEFAULT_BUDGET_FOR_ALL if find_all else DEFAULT_BUDGET
-    sampling = Sampling(usual if budget is None else budget, seed, reading, jobs)
+    sampling = Sampling(budget_of(budget, find_all, explore), seed, reading, jobs)
     workload = workload_of(
         command,
         checker,
@@ -91,7 +90,7 @@ def crashtest(
         server=server,
         lose_unsynced=lose_unsynced,
     )
-    workload = replace(workload, persistent_caches=bool(assume))
+    workload = replace(workload, persistent_caches=bool(assumed))
     reports = {sarif: crashes.as_sarif, junit: crashes.as_junit, html: crashes.as_html}
     require_usable(keep)
     require_usable(keep_all)
@@ -114,27 +113,48 @@ def crashtest(
         return result
 
     def interrupted(partial: CrashTestResult) -> None:
-        result = conclude(partial)
+        series.add(partial)
+        result = conclude(series.result)
         if on_interrupt:
             on_interrupt(result)
 
-    with recorded(workload, jobs) as oracle:
-        inputs = [baseline, script, *(pool.path for pool in oracle.recording.pools.all)]
-        for report in filter(None, reports):
-            refuse_to_overwrite(report, filter(None, inputs))
-        result, _ = crash_test(
-            oracle,
-            sampling,
-            keep,
-            keep_all,
-            progress,
-            find_all,
-            deadline=deadline,
-            on_interrupt=interrupted,
-        )
+    def shown(done: int, _total: int) -> None:
+        if progress:
+            progress(series.tried + done, sampling.budget)
+
+    # Most of a time limit is left for the images.
+    growing = time_limit and time.monotonic() + time_limit / 3
+    series = Series(
+        grow(workload, seed, progress, growing) if explore else ungrown(workload), sampling
+    )
+    while series:
+        with series.next_turn() as (oracle, share, focus):
+            inputs = [baseline, script, *(pool.path for pool in oracle.recording.pools.all)]
+            for report in filter(None, reports):
+                refuse_to_overwrite(report, filter(None, inputs))
+            test, _ = crash_test(
+                oracle,
+                share,
+                keep,
+                keep_all,
+                shown if explore else progress,
+                find_all,
+                focus=focus,
+                deadline=deadline,
+                on_interrupt=interrupted,
+            )
+            series.add(test)
+        if test.stopped or (test.failures and not find_all):
+            break
+    result = series.result
     if not result.tried and not result.failures:
         raise BentoError("the time limit had passed before any image was tried")
     return conclude(result)
+
+
+def budget_of(given: int | None, find_all: bool, explore: bool) -> int:
+    usual = DEFAULT_BUDGET_FOR_ALL if find_all else DEFAULT_BUDGET
+    return usual * (EXPLORING_FACTOR if explore else 1) if given is None else given
 
 
 def workload_of(

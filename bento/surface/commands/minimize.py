@@ -2,27 +2,41 @@
 
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from subprocess import DEVNULL
-from tempfile import TemporaryDirectory
-from typing import Any
 
 from bento.editing.minimize.minimizer import CrashTestFailed, Minimizer
 from bento.editing.minimize.result import MinimizeResult
-from bento.judging.crash import DEFAULT_BUDGET, CheckerCommand, Progress, Sampling, require_usable
+from bento.judging.crash import (
+    DEFAULT_TIMEOUT,
+    CheckerCommand,
+    Progress,
+    Sampling,
+    require_usable,
+)
+from bento.judging.crash.growing import grow
 from bento.judging.model import Reading
 from bento.rewriting.rewriter.results import PatchResult
-from bento.running.launch import command_for
+from bento.running.launch import Server, command_for
+from bento.support.assumptions import (
+    FENCES_FOR_FLUSHES,
+    LINE_ORDER,
+    SINGLE_THREADED,
+    names_of,
+    parse_assumptions,
+)
 from bento.support.errors import BentoError
 from bento.support.files import StrPath, atomic_output
+from bento.support.scratch import scratch_folder
 from bento.support.userfiles import refuse_to_overwrite
-from bento.surface.commands.crashtest import workload_of
+from bento.surface.commands.crashtest import budget_of, workload_of
 from bento.surface.commands.patch import patch
 
 NO_RULES = "none"
+ASSUMPTIONS = (SINGLE_THREADED, LINE_ORDER, FENCES_FOR_FLUSHES)
 
 
 def minimize(
@@ -35,13 +49,21 @@ def minimize(
     rules: StrPath = "safe",
     assume: Sequence[str] = (),
     force: bool = False,
+    script: StrPath | None = None,
+    ignore_lines: Sequence[str] | str = (),
+    pm: Sequence[StrPath] = (),
+    timeout: float = DEFAULT_TIMEOUT,
+    start_from: StrPath | None = None,
+    env: Mapping[str, str] | None = None,
+    server: Server | None = None,
+    lose_unsynced: bool = False,
+    explore: bool = False,
     budget: int | None = None,
     seed: int = 0,
     reading: Reading = "px86",
     jobs: int | None = None,
     keep: StrPath | None = None,
     progress: Progress | None = None,
-    **options: Any,
 ) -> MinimizeResult:
     """Patch `binary`, then remove each flush and fence whose loss no judge minds.
 
@@ -52,25 +74,38 @@ def minimize(
     judges: Sequence[CheckerCommand | None] = [checker] if checker or not checkers else checkers
     if not workloads or len(judges) not in (1, len(workloads)):
         raise BentoError("give at least one workload, and one checker for all or one for each")
-    work = [
-        replace(
-            workload_of(command_for(binary, words), judges[n % len(judges)], **options),
-            stdin=DEVNULL,
+    given = [
+        workload_of(
+            command_for(binary, words),
+            judges[n % len(judges)],
+            script=script,
+            ignore_lines=ignore_lines,
+            pm=pm,
+            timeout=timeout,
+            start_from=start_from,
+            env=env,
+            server=server,
+            lose_unsynced=lose_unsynced,
         )
         for n, words in enumerate(workloads)
     ]
-    settings = Sampling(DEFAULT_BUDGET if budget is None else budget, seed, reading, jobs)
+    work = [replace(each, stdin=DEVNULL) for each in given]
+    assumed = parse_assumptions(assume, ASSUMPTIONS)
+    settings = Sampling(budget_of(budget, False, False), seed, reading, jobs)
     require_usable(keep)
-    result = MinimizeResult(binary, os.fspath(rules), sorted(assume))
-    minimizer = Minimizer(result, work, settings, keep, progress)
+    result = MinimizeResult(binary, os.fspath(rules), sorted(names_of(assumed)))
 
     with suppress(CrashTestFailed), ExitStack() as stack:
         draft = stack.enter_context(atomic_output(output))
-        folder = Path(stack.enter_context(TemporaryDirectory(prefix="bento-")))
+        folder = stack.enter_context(scratch_folder())
         start, minimized = folder / "patched", folder / "minimized"
         # Even with no rules, this refuses a false assumption, and finds flushes that invalidate.
         rule_set = "safe" if rules == NO_RULES else rules
-        patched = patch(binary, start, rules=rule_set, assume=assume, force=force)
+        # Every flush is converted, since it is the search that decides which of them go.
+        patched = patch(binary, start, rules=rule_set, assume=assume, cpu="intel", force=force)
+        if explore:
+            work += [more for each in work for more in grow(each, seed, progress).workloads[1:]]
+        minimizer = Minimizer(result, work, settings, keep, progress, first_grown=len(given))
         minimizer.test_afresh(binary, "original", seed)
         refuse_to_overwrite(output, [pool for test in result.tests for pool in test.pools])
         minimizer.minimize(binary if rules == NO_RULES else start, minimized, _skipped(patched))
