@@ -71,7 +71,7 @@ void forget_copies(void) {
     copies = NULL;
 }
 
-static bool read_position(int descriptor, long long *position, unsigned *flags) {
+bool read_position(int descriptor, long long *position, unsigned *flags) {
     char path[64];
     snprintf(path, sizeof path, "/proc/%d/fdinfo/%d", caller.tid, descriptor);
     FILE *info = fopen(path, "r");

@@ -40,6 +40,8 @@ static long refuse_other_paths(void) {
            describe_syscall(caller.call.number)->name);
 }
 
+static long leave_to_kernel(void) { return RUN_IN_KERNEL; }
+
 static long withhold(void) {
     char mark[64];
     const char *name = describe_syscall(caller.call.number)->name;
@@ -211,6 +213,8 @@ void prepare_filter(void) {
         const struct syscall *call = describe_syscall(number);
         if (!rules[number].handle && !(rules[number].handle = handlers[call->effect]))
             rules[number] = pinning_rule(number);
+        if (view.write_log && changes_bytes(number) && !rules[number].handle)
+            rules[number].handle = leave_to_kernel;
         if (view.unhandled && !strcmp(view.unhandled, call->name))
             rules[number].handle = NULL;
         if (!number || has_tests(number) || has_tests(number - 1) ||
@@ -261,6 +265,8 @@ void answer_one_call(void) {
     struct call call = {.number = (unsigned)notice.data.nr};
     memcpy(call.arguments, notice.data.args, sizeof call.arguments);
     meet_caller(notice.id, notice.pid, &call);
+    if (view.write_log)
+        log_write();
     send_answer(notice.id, rule_for(call.number)->handle());
     leave_caller();
 }

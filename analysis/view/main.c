@@ -194,7 +194,7 @@ static int own_descriptor(const char *number) {
 static void read_options(int argc, char **argv) {
     view.stores = resize(NULL, argc * sizeof *view.stores);
     view.writable = resize(NULL, argc * sizeof *view.writable);
-    for (int option; (option = getopt(argc, argv, "+e:b:n:ta:l:s:w:u:d:p:r:m:")) != -1;) {
+    for (int option; (option = getopt(argc, argv, "+e:b:n:ta:l:s:jw:u:d:p:r:m:")) != -1;) {
         if (option == 'e')
             options.report = own_descriptor(optarg);
         else if (option == 'b')
@@ -209,6 +209,9 @@ static void read_options(int argc, char **argv) {
             options.requests = own_descriptor(optarg);
         else if (option == 's')
             add_store(argv[optind++], optarg);
+        else if (option == 'j')
+            view.write_log =
+                openat(view.folder, "writes", O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
         else if (option == 'w')
             view.writable[view.writable_count++] = optarg;
         else if (option == 'u')
@@ -246,6 +249,9 @@ int main(int argc, char **argv) {
     prctl(PR_SET_CHILD_SUBREAPER, 1);
     mode_t mask = umask(0);
     read_options(argc, argv);
+    /* Only a traced command gets the terminal's signals, and can send one to bento's group. */
+    if (!options.is_tracer)
+        setpgid(0, 0);
     if (view.store_count) {
         prepare_filter();
         serve_streams();

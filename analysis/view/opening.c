@@ -76,6 +76,8 @@ static long open_existing(const struct place *place, int flags) {
     if (flags & O_PATH) /* Such a descriptor cannot be handed over. */
         flags = (flags & (O_CLOEXEC | O_DIRECTORY)) | O_RDONLY | O_NONBLOCK;
     flags &= ~(O_CREAT | O_NOFOLLOW);
+    if (flags & O_TRUNC)
+        log_truncation(place, 0);
     if (!is_stream(place))
         return open_as_caller(AT_FDCWD, handle_of(place), flags, 0, place->path);
     int error = check_access(place, access_for(flags));
@@ -124,6 +126,8 @@ static long open_system(const struct place *place, int flags, mode_t mode) {
     if (access_for(flags) & W_OK && !place->is_nameless &&
         (under(place->path, "/sys") || (rest && *rest && !isdigit(rest[1]))))
         return -EACCES;
+    if (flags & O_TRUNC)
+        log_truncation(place, 0);
     if (place->kernel_agrees)
         return RUN_IN_KERNEL;
     return place->status.st_mode ? open_existing(place, flags)
@@ -186,6 +190,7 @@ long handle_truncate(void) {
         return error;
     refuse_if_locked(&place);
     make_private(&place, ARGUMENT(SIZE));
+    log_truncation(&place, ARGUMENT(SIZE));
     return or_error(truncate(handle_of(&place), ARGUMENT(SIZE)));
 }
 

@@ -44,18 +44,19 @@ int open_beneath(int root, const char *path, int flags, mode_t mode) {
     return syscall(SYS_openat2, root, relative(path), &how, sizeof how);
 }
 
-int folder_beneath(int root, const char *path) {
-    if (!*path)
-        return root;
-    char *above = strndupa(path, strrchr(path, '/') - path);
+static int open_holder(int root, const char *path) {
+    char *above = strndupa(path, *path ? strrchr(path, '/') - path : 0);
     int folder = open_beneath(root, above, O_PATH | O_DIRECTORY, 0);
-    if (folder < 0 && errno == ENOENT) {
-        if (mkdirat(folder_beneath(root, above), last_name(above), 0777) && errno == ENOSPC)
-            refuse_for_room(above);
-        folder = open_beneath(root, above, O_PATH | O_DIRECTORY, 0);
-    }
-    return for_this_call(folder);
+    if (folder >= 0 || errno != ENOENT || !*above)
+        return folder;
+    int outer = open_holder(root, above);
+    if (mkdirat(outer, last_name(above), 0777) && errno == ENOSPC)
+        refuse_for_room(above);
+    close(outer);
+    return open_beneath(root, above, O_PATH | O_DIRECTORY, 0);
 }
+
+int folder_beneath(int root, const char *path) { return for_this_call(open_holder(root, path)); }
 
 const char *own_link(int descriptor) {
     static char paths[4][32];

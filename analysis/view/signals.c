@@ -77,7 +77,7 @@ static bool may_wait(void) {
     if (effect == EFFECT_LOCK)
         return !(ARGUMENT(FLAGS) & (LOCK_NB | LOCK_UN));
     if (effect != EFFECT_WRITE && effect != EFFECT_CONNECT)
-        return effect == EFFECT_WAIT || effect == EFFECT_FCNTL;
+        return effect == EFFECT_WAIT || effect == EFFECT_COPY || effect == EFFECT_FCNTL;
     struct pollfd socket = {borrow_descriptor(ARGUMENT(FD)), POLLOUT, 0};
     bool is_blocking = socket.fd < 0 || !(fcntl(socket.fd, F_GETFL) & O_NONBLOCK);
     return is_blocking && !(ARGUMENT(FLAGS) & MSG_DONTWAIT) && poll(&socket, 1, 0) < 1;

@@ -9,6 +9,7 @@
  *                  link to its copy for each name that is not in files/ yet; for a folder, a mark
  *                  that the one in files/ gives its attributes. Otherwise that only holds entries.
  *   withheld-NAME  a command made this call, and got ENOSYS
+ *   writes         if asked for, the log of writes.c
  * A store is such a folder. Further ones hold files/ and links/ for tmpfs and DAX mounts. */
 #ifndef BENTO_VIEW_H
 #define BENTO_VIEW_H
@@ -32,6 +33,7 @@ enum pin { PIN_RANDOM = 1, PIN_TIME = 2, PIN_PID = 4 };
 
 extern struct view {
     int folder, hidden, listener;
+    int write_log; /* or zero */
     struct store {
         const char *mount; /* it holds the paths under this, unless a later store does */
         int folder, files, links;
@@ -205,6 +207,7 @@ const char *true_link(const struct place *link);
 const char *descriptor_link(int descriptor);
 /* A copy of one of the caller's descriptors for this call, or -1. */
 int borrow_descriptor(int descriptor);
+bool read_position(int descriptor, long long *position, unsigned *flags);
 /* Closes `file`, and makes it the result of the call `id`. */
 long give_descriptor(uint64_t id, int file, bool close_on_exec);
 /* Notes that a process may have this file of the user's open. */
@@ -263,6 +266,12 @@ long handle_chdir(void), handle_getcwd(void), handle_getdents(void), handle_rewi
 void serve_streams(void);
 long handle_open(void), handle_truncate(void), handle_allocate(void), handle_mmap(void),
     handle_flock(void), handle_exec(void);
+
+/* writes.c */
+
+bool changes_bytes(int number);
+void log_write(void);
+void log_truncation(const struct place *file, uint64_t length);
 
 /* entries.c */
 

@@ -69,7 +69,8 @@ class Process:
                 stdout=launch.stdout,
                 stderr=launch.stderr,
                 pass_fds=[*inherited, *passed.values(), *(tracer.descriptors if tracer else ())],
-                start_new_session=tracer is None,
+                # A mere group could not read the terminal, but a session escapes `nice`.
+                start_new_session=tracer is None and launch.stdin is None and os.isatty(0),
             )
         except OSError as error:
             os.close(self._report)

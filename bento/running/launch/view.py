@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import struct
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -21,6 +22,7 @@ class View:
         """`writable` are folders of bento's own, which a command changes in place."""
         self._cleanup = ExitStack()
         self.writable = [os.path.realpath(folder) for folder in writable]
+        self.logs_writes = False  # for `take_writes`; it slows each write
         self.builds: dict[str, str] = {}  # the file that stands at each swapped path
         try:
             self.folder = self._add_store(parent, "hidden")
@@ -52,7 +54,19 @@ class View:
 
     def supervisor_options(self) -> list[str]:
         stores = (word for point, store in self._store_of.items() for word in (f"-s{store}", point))
-        return [*stores, *(f"-w{folder}" for folder in self.writable)]
+        return [*stores, *["-j"] * self.logs_writes, *(f"-w{folder}" for folder in self.writable)]
+
+    def take_writes(self) -> dict[int, list[range]] | None:
+        """By inode, the bytes that commands may have changed since the last call.
+
+        None if that is not known.
+        """
+        writes: dict[int, list[range]] = {}
+        with suppress(FileNotFoundError), open(self.folder / "writes", "r+b", buffering=0) as log:
+            for inode, start, stop in struct.iter_unpack("<3Q", log.readall()):
+                writes.setdefault(inode, []).append(range(start, stop))
+            log.truncate(0)
+        return writes if self.logs_writes and 0 not in writes else None
 
     def require_room(self) -> None:
         for store in self._stores:

@@ -100,11 +100,15 @@ def test_calls_answer_as_alone(calls, tree, case):
         "echo one > /dev/null; echo name > /proc/self/comm; echo two >> /dev/stdout",
         "cd d/inner; mv ../../d ../../f; echo new > state; cat ../../f/inner/state; ls ..",
         "mkdir n; cd n; echo text > f; cat /proc/$$/cwd/f; readlink /proc/self/cwd",
+        "cd $(seq -s / 30); echo more >> f; ln f g; cat h; mv g $OLDPWD/d",
         "exec 3< a; (echo more >> a); cat <&3",
         "chmod 700 d; stat -c %a d; echo new > d/b; cat d/b; flock d ls d",
     ],
 )
 def test_scripts_run_as_alone(tree, script):
+    (deep := tree.joinpath(*map(str, range(1, 31)))).mkdir(parents=True)
+    (deep / "f").touch()
+    os.link(deep / "f", deep / "h")
     command = ["sh", "-c", script]
     assert seen_in(View(), command, tree) == tools.run(*command, cwd=tree).stdout
 
@@ -157,6 +161,32 @@ def test_a_device_is_refused_with_no_help_from_sys(tree):
         pytest.skip("only root can make a device")
     with pytest.raises(BentoError, match=r"dax0\.0 is a device"):
         seen_in(View(), ["sh", "-c", "exec 3<> dax0.0"], tree)
+
+
+def test_the_log_of_writes_covers_each_change(tree):
+    script = (
+        "import mmap, os; os.pwrite(os.open('a', os.O_RDWR), b'xy', 3); os.truncate('core', 5); "
+        "open('d/b', 'a').write('z'); open('e/b', 'w'); open('e/inner/state').read(); "
+        "mmap.mmap(os.open('d/inner/state', os.O_RDWR), 1)"
+    )
+    end = (1 << 63) - 1
+    with View() as view:
+        assert view.take_writes() is None
+        view.logs_writes = True
+        run(
+            Launch([sys.executable, "-BSc", script], cwd=tree, view=view, stdout=subprocess.DEVNULL)
+        )
+        names = {
+            copy.stat().st_ino: os.path.relpath(path, tree) for path, copy in view.written().items()
+        }
+        assert {names[inode]: spans for inode, spans in view.take_writes().items()} == {
+            "a": [range(3, 5)],
+            "core": [range(5, end)],
+            "d/b": [range((tree / "d/b").stat().st_size, end)],
+            "e/b": [range(end)],
+            "d/inner/state": [range(end)],
+        }
+        assert view.take_writes() == {}
 
 
 def test_withheld_calls_are_named(calls):
