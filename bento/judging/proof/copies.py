@@ -1,12 +1,9 @@
 """The walk over one version of a patched function, with all that only new code may do."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
-
 from iced_x86 import ConditionCode, Mnemonic
 
 from bento.judging.proof import pasted, sequences
+from bento.judging.proof.additions import LEFT_OVER, AdditionsWalker, Surroundings
 from bento.judging.proof.callees import CHANGED_BY_A_CALL, Callees
 from bento.judging.proof.flush_fences import Place
 from bento.judging.proof.instructions import (
@@ -15,66 +12,34 @@ from bento.judging.proof.instructions import (
     RETURNING,
     RSP,
     SFENCE,
-    Code,
     ControlFlow,
     DecodedInstruction,
     Operand,
 )
-from bento.judging.proof.listings import REGISTERS
 from bento.judging.proof.loops import idle_round
-from bento.judging.proof.ordering import HELD, OVERWRITTEN, STREAMING
-from bento.judging.proof.original import Original
+from bento.judging.proof.ordering import OVERWRITTEN, STREAMING
 from bento.judging.proof.results import Risk, Unproved
-from bento.judging.proof.scratch import Scratch
 from bento.judging.proof.sequences import (
-    R10,
-    R11,
     Alternative,
-    GuardedFlush,
-    Sequences,
-    StreamedFlush,
 )
-from bento.judging.proof.state import PathState
-from bento.judging.proof.values import ANYWHERE, Base, Value, unknown
-from bento.judging.proof.walker import Cursor, Event, Walker
+from bento.judging.proof.values import Base
+from bento.judging.proof.walker import Cursor
 from bento.support.assumptions import FENCES_FOR_FLUSHES, PERSISTENT_CACHES
+
+__all__ = ["CopyWalker", "Surroundings"]
 
 _RAX, _RDI = 0, 7
 _CALLS = (ControlFlow.CALL, ControlFlow.INDIRECT_CALL)
 _ROUTINES = {"memcpy": "stream_copy", "memmove": "stream_copy", "memset": "stream_set"}
 _FLUSHING_CALLS = ("pmem_flush", "pmem_persist")
 _MAX_INLINED_DEPTH = 16
-# A register holds its line in an encoded form, so this is no address of that line.
-_HOLDING = unknown()
-# What a copying function leaves in the registers that it may change. No program can rely on it.
-_LEFT_OVER: dict[int, Value] = {number: (Base(), 0) for number in CHANGED_BY_A_CALL}
 
 
-class Surroundings(NamedTuple):
-    """What the walks over one function have in common."""
-
-    original: Original
-    scratch: Scratch
-    function: range
-    new: Code
-    sequences: Sequences
-    labels: set[int]
-    special: set[int]
-    overwritten: set[int]  # the bytes of every detour but its first
-    may_stream: bool
-    trusted: set[str]
-
-
-class CopyWalker(Walker):
+class CopyWalker(AdditionsWalker):
     def __init__(self, around: Surroundings, callees: Callees, detour: int, has_clwb: bool) -> None:
-        budget = 20_000 + 60 * len(around.new.within)
-        super().__init__(around.original, around.new, around.labels, around.special, budget)
-        self._around = around
-        self._sequences = around.sequences
+        super().__init__(around, has_clwb)
         self._callees = callees
         self._detour = detour
-        self._has_clwb = has_clwb
-        self._old_flushes: set[int] = set()
         self._flush_fences = around.scratch.flush_fences
         self._surveyed: set[Place] | None = None  # the mfences met, in a walk that excuses all
 
@@ -86,13 +51,6 @@ class CopyWalker(Walker):
             if all(place in self._flush_fences for place in mfences):
                 return
         super().walk(cursor)
-
-    def change_flags(self, cursor: Cursor) -> None:
-        if not self._around.scratch.are_flags_dead(
-            cursor.old, cursor.returns, self._around.function
-        ):
-            raise Unproved(Risk.RESULT, "the new code changes flags that may be in use")
-        cursor.state.comparison = None
 
     def _run_old(self, cursor: Cursor, at: int, instruction: DecodedInstruction) -> None:
         self._old_flushes.add(instruction.mnemonic)
@@ -115,108 +73,6 @@ class CopyWalker(Walker):
     def _keep_eviction(self, cursor: Cursor) -> None:
         if self._surveyed is not None:
             self._flush_fences.note_eviction(cursor.state.ordering)
-
-    def _require_cpu(self, mnemonic: int = Mnemonic.CLWB) -> None:
-        if not (self._has_clwb or mnemonic in self._old_flushes):
-            raise Unproved(Risk.PORTABILITY, "a CPU without clwb may reach code that needs it")
-
-    def _silent_sequence(self, cursor: Cursor) -> Event | None:
-        at, state = cursor.new, cursor.state
-        ordering = state.ordering
-
-        def fence(holds_timers: bool = False) -> None:
-            if not self._has_stack(cursor):
-                raise Unproved(Risk.RESULT, "rsp may not point to a stack, for a locked no-op")
-            self.change_flags(cursor)
-            ordering.barrier(holds_timers)
-
-        def flush(find: Callable[[int, PathState], GuardedFlush | StreamedFlush | None]) -> None:
-            # Its address is read now, since a sequence before it may have borrowed a register.
-            found = find(at, state)
-            if found is None:
-                raise Unproved(Risk.RESULT, "a flush has a borrowed register in its operand")
-            if isinstance(found, StreamedFlush):
-                self._require_streamed_lines(cursor, found.scratch)
-            self._require_cpu()
-            self.change_flags(cursor)
-            where = found.where if isinstance(found, GuardedFlush) else ANYWHERE
-            self._flush(state, found.address, False, where)
-
-        if self._new[at].data == sequences.LOCKED_NO_OP:
-            cursor.new += len(sequences.LOCKED_NO_OP)
-            return fence
-        if self._new.image.read(at, len(sequences.TIMER_BARRIER)) == sequences.TIMER_BARRIER:
-            cursor.new += len(sequences.TIMER_BARRIER)
-            return lambda: fence(holds_timers=True)
-        if overwritten := self._sequences.overwritten_register(at):
-            cursor.new += self._new[at].length
-            return lambda: self._borrow(cursor, overwritten[0], holds_line=not overwritten[1])
-        if held := self._sequences.release_line(at) or self._sequences.hold_line(at, state):
-            cursor.new = held.end
-            return lambda: self._flush_held_line(cursor, at)
-        for find in (self._sequences.guarded_flush, self._sequences.streamed_flush):
-            if found := find(at, state):
-                cursor.new = found.end
-                return partial(flush, find)
-        if end := self._sequences.prefetches(at):
-            cursor.new = end
-            return lambda: self.change_flags(cursor)
-        store = cursor.last_instruction
-        if store and (routine := pasted.flushed_element(self._new, at, store)):
-            cursor.new = routine.end
-            return lambda: self._flush_after_store(cursor, routine)
-        return None
-
-    def _borrow(self, cursor: Cursor, register: int, *, holds_line: bool = False) -> None:
-        """From here on, the original must overwrite the register before it needs any."""
-        state, name = cursor.state, REGISTERS[register]
-        if self._around.scratch.is_needed_to_unwind(register, self._around.function):
-            raise Unproved(Risk.RESULT, f"the new code changes {name}, which an unwinder may need")
-        if holds_line and HELD in state.ordering.owed:
-            raise Unproved(Risk.DURABILITY, "a line that a register holds is never flushed")
-        if holds_line:
-            state.registers = [(Base(), 0) if v == _HOLDING else v for v in state.registers]
-        state.borrowed |= 1 << register
-        state.registers[register] = _HOLDING if holds_line else (Base(), 0)
-
-    def _flush_held_line(self, cursor: Cursor, at: int) -> None:
-        state = cursor.state
-        held = self._sequences.release_line(at) or self._sequences.hold_line(at, state)
-        if held is None or state.registers[held.register] != _HOLDING:
-            raise Unproved(Risk.RESULT, "it flushes through a register that may not hold a line")
-        self._require_cpu()
-        self.change_flags(cursor)
-        if held.following is not None:
-            self._require_mapped(state, held.following)
-            state.ordering.put_off(held.following)
-            return
-        state.ordering.flush(HELD, False)
-        state.ordering.fresh.pop(HELD, None)
-        state.registers[held.register] = Base(), 0
-
-    def _flush_after_store(self, cursor: Cursor, routine: pasted.Pasted) -> None:
-        """The flushes of a pasted routine only add to the original's, so they pay no debt."""
-        store = cursor.last_instruction
-        if store and cursor.state.borrowed & store.register_use[0]:
-            raise Unproved(Risk.RESULT, "a flush has a borrowed register in its operand")
-        if routine.uses_stack and not self._has_stack(cursor):
-            raise Unproved(Risk.RESULT, "rsp may not point to a stack, to save a register on")
-        if routine.changes is not None:
-            self._borrow(cursor, routine.changes)
-        self.change_flags(cursor)
-        self._trust(routine)
-
-    def _trust(self, routine: pasted.Pasted) -> None:
-        if routine.needs_clwb:
-            self._require_cpu()
-        self._around.trusted.add(routine.name)
-
-    def _require_streamed_lines(self, cursor: Cursor, scratch: int | None) -> None:
-        state, free = cursor.state, {R10, R11, R11 if scratch is None else scratch}
-        if any(state.registers[number] != _LEFT_OVER.get(number) for number in free):
-            raise Unproved(Risk.DURABILITY, "registers in use are taken to tell what was streamed")
-        if state.ordering.flags & OVERWRITTEN or scratch in (R10, R11):
-            raise Unproved(Risk.DURABILITY, "a streamed line may have been stored to again")
 
     def _step(self, cursor: Cursor) -> bool:
         if cursor.state.borrowed and not self._passes_inlined_transfer(cursor):
@@ -364,7 +220,7 @@ class CopyWalker(Walker):
         self._around.trusted.add(found.routine)
         destination = state.registers[_RDI]
         self._call_trusted(cursor, name)
-        for number, value in _LEFT_OVER.items():
+        for number, value in LEFT_OVER.items():
             state.registers[number] = destination if number == _RAX else value
         state.ordering.flags = state.ordering.flags & ~OVERWRITTEN | STREAMING
         cursor.new = found.end

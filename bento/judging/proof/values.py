@@ -76,7 +76,9 @@ def add(first: Value, second: Value, factor: int = 1) -> Value:
     if len(terms) == 1 and terms[0][1] == 1:
         return terms[0][0], offset
     if len(terms) > _MAX_TERMS:
-        return unknown(first[0].frames | second[0].frames)
+        opaque = terms[-1][0].derived(("sum", *terms))
+        opaque.frames = first[0].frames | second[0].frames
+        return opaque, offset
     total = terms[-1][0].derived(tuple(terms))
     if total.summands is None:
         total.summands, total.alignment = tuple(terms), LINE

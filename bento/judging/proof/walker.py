@@ -9,6 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 from iced_x86 import Mnemonic
 
@@ -18,7 +19,6 @@ from bento.judging.proof.instructions import (
     Code,
     ControlFlow,
     DecodedInstruction,
-    Operand,
 )
 from bento.judging.proof.listings import REGISTERS
 from bento.judging.proof.loops import OPPOSITES
@@ -37,7 +37,14 @@ _EVICTING = (Mnemonic.CLFLUSH, Mnemonic.CLFLUSHOPT)
 _Key = tuple[int, int, tuple[int, ...], object]
 # The last step, and the trail before it.
 _Trail = tuple[int, int, "_Trail"] | None
-Event = Callable[[], None]
+
+
+class Event(NamedTuple):
+    """A flush, a fence or a sequence of the new code, which is yet to be weighed."""
+
+    run: Callable[[], None]
+    flushes: Value | None = None
+    instruction: DecodedInstruction | None = None  # unless it is a sequence
 
 
 @dataclass(slots=True)
@@ -131,7 +138,7 @@ class Walker:
 
     def _reach_next_instruction(self, cursor: Cursor) -> bool:
         """Passes both sides' jumps, flushes and fences. False if the path ends in a meeting."""
-        ours: list[tuple[int, DecodedInstruction, Event]] = []
+        ours: list[Event] = []
         meets, passed = False, set[int]()
         while cursor.new not in passed:
             passed.add(at := cursor.new)
@@ -141,10 +148,13 @@ class Walker:
                 is_jump = instruction.flow is ControlFlow.JUMP
                 cursor.new += instruction.distance if is_jump else instruction.length
             elif instruction.is_silent:
-                ours.append((at, instruction, partial(self._run_new, cursor, at, instruction)))
+                address = instruction.memory and cursor.state.address(instruction.memory, at)
+                ours.append(
+                    Event(partial(self._run_new, cursor, at, instruction), address, instruction)
+                )
                 cursor.new += instruction.length
             elif at in self._special and (event := self._silent_sequence(cursor)):
-                ours.append((at, instruction, event))
+                ours.append(event)
             else:
                 break
         else:
@@ -152,7 +162,7 @@ class Walker:
             return False
         exit_ = None if cursor.new in self._new.within else self._old.landing(cursor.new)
         # A sequence may change the flags, so a branch that the new code omits is decided first.
-        has_sequence = cursor.new in self._special or any(not i.is_silent for _, i, _ in ours)
+        has_sequence = cursor.new in self._special or any(not each.instruction for each in ours)
         decides = has_sequence and not self._new[cursor.new].condition
         theirs = self._pass_old(cursor, exit_, decides)
         if ours or theirs:
@@ -180,9 +190,7 @@ class Walker:
                 break
         return silent
 
-    def _weigh(
-        self, cursor: Cursor, theirs: list[int], ours: list[tuple[int, DecodedInstruction, Event]]
-    ) -> None:
+    def _weigh(self, cursor: Cursor, theirs: list[int], ours: list[Event]) -> None:
         """The original goes first, since that leaves the most for the new code to cover. A
         clflush that both have divides the two."""
         old, state, done = self._old, cursor.state, 0
@@ -191,16 +199,16 @@ class Walker:
         for at, address in flushes.items():
             self._use_registers(state, old[at])
             state.ordering.reach(address, 1)
-        same_operand = defaultdict[Operand, deque[int]](deque)
-        for index, (at, instruction, _) in enumerate(ours if flushes else ()):
-            if instruction.is_flush and instruction.memory:
-                same_operand[instruction.memory.at(at)].append(index)
+        same_address = defaultdict[Value | None, deque[int]](deque)
+        for index, event in enumerate(ours):
+            if event.flushes:
+                same_address[event.flushes].append(index)
         for at in theirs:
-            instruction = old[at]
-            later = same_operand[instruction.memory.at(at)] if instruction.memory else deque()
+            instruction, later = old[at], same_address[flushes.get(at)]
             while later and later[0] < done:
                 later.popleft()
-            is_kept = bool(later) and ours[later[0]][1].mnemonic == instruction.mnemonic
+            twin = ours[later[0]].instruction if later else None
+            is_kept = twin is not None and twin.mnemonic == instruction.mnemonic
             if is_kept and instruction.mnemonic in _EVICTING:
                 self._keep_eviction(cursor)
             if is_kept and instruction.mnemonic == Mnemonic.CLFLUSH:
@@ -208,11 +216,11 @@ class Walker:
             else:
                 self._run_old(cursor, at, instruction)
                 turn = later[0] + 1 if later and len(state.ordering.owed) > _MANY_DEBTS else done
-            for _, _, event in ours[done:turn]:
-                event()
+            for event in ours[done:turn]:
+                event.run()
             done = turn
-        for _, _, event in ours[done:]:
-            event()
+        for event in ours[done:]:
+            event.run()
 
     def _use_registers(self, state: PathState, instruction: DecodedInstruction) -> None:
         """The original runs this instruction, and may overwrite a register that was borrowed."""
@@ -307,7 +315,7 @@ class Walker:
         cursor.old, cursor.new = cursor.old + old.length, cursor.new + ways[0]
         return True
 
-    def _spin(self, cursor: Cursor, ours: list[tuple[int, DecodedInstruction, Event]]) -> None:
+    def _spin(self, cursor: Cursor, ours: list[Event]) -> None:
         """The new code jumps in a circle, with flushes and fences at most."""
         theirs = self._pass_old(cursor, None, False)
         if cursor.old != SPIN:
