@@ -2,6 +2,7 @@
 
 from iced_x86 import ConditionCode, Mnemonic
 
+from bento.binary.elf.library_names import CLOCK_FUNCTION
 from bento.judging.proof import pasted, sequences
 from bento.judging.proof.additions import LEFT_OVER, AdditionsWalker, Surroundings
 from bento.judging.proof.callees import CHANGED_BY_A_CALL, Callees
@@ -17,7 +18,7 @@ from bento.judging.proof.instructions import (
     Operand,
 )
 from bento.judging.proof.loops import idle_round
-from bento.judging.proof.ordering import OVERWRITTEN, STREAMING
+from bento.judging.proof.ordering import OVERWRITTEN, STREAMING, TIMER_LAG
 from bento.judging.proof.results import Risk, Unproved
 from bento.judging.proof.sequences import (
     Alternative,
@@ -267,6 +268,8 @@ class CopyWalker(AdditionsWalker):
                 return True
         elif old.flow is not ControlFlow.INVALID and self._is_same_transfer(cursor.old, cursor.new):
             self._read_pointer(cursor)
+            if state.ordering.flags & TIMER_LAG and self._calls_a_clock(cursor.old):
+                state.ordering.read_clock()
             if old.flow in _CALLS:
                 self._call(cursor, old, new)
                 return True
@@ -287,6 +290,11 @@ class CopyWalker(AdditionsWalker):
             Risk.RESULT,
             f"the original runs `{old.text(max(cursor.old, 0))}`, and the new code `{text}`",
         )
+
+    def _calls_a_clock(self, address: int) -> bool:
+        is_direct = self._old[address].flow is ControlFlow.CALL
+        name = self._original.callee_name if is_direct else self._original.imported
+        return bool(CLOCK_FUNCTION.fullmatch(name(address)))
 
     def _drop_call(self, cursor: Cursor) -> bool:
         name, ordering = self._original.imported(cursor.old), cursor.state.ordering

@@ -255,7 +255,8 @@ class Ordering:
             where &= ~touches_line(start, size, address)
         if where:
             message = "it flushes a line that the original may not flush or store to, and may fault"
-            raise Unproved(Risk.RESULT, message)
+            # In place of a flush that is owed, it also loses that one.
+            raise Unproved(Risk.DURABILITY if self.owed else Risk.RESULT, message)
 
     def flush(self, address: Value, is_strong: bool, where: int = ANYWHERE) -> None:
         """It happens only at the residues of `address` that are in `where`."""

@@ -8,6 +8,7 @@ import pytest
 
 import bento
 from bento.binary.elf import abi, load_image
+from bento.binary.facts.clocks import Clocks
 from tests import tools
 from tests.judging.proof.pairs import CLWB, FULL, MFENCE, NOP, SFENCE, patched_function, tamper
 
@@ -144,3 +145,11 @@ def test_a_program_header_that_points_elsewhere_is_not_proved(pair, kind, field)
     data[image.header.segments_offset + number * abi.SEGMENT.size + field] ^= 8
     (damaged := pair[1].with_name("damaged")).write_bytes(data)
     assert not bento.verify(pair[0], damaged, static=True).passed
+
+
+@pytest.mark.parametrize(("callee", "is_proved"), [("clock_gettime", False), ("getpid", True)])
+def test_an_mfence_also_orders_a_call_for_the_time(tmp_path, monkeypatch, callee, is_proved):
+    monkeypatch.setattr(Clocks, "is_read_after", lambda *_: False)
+    body = f"push rax; clflush [rdi]; mfence; call {callee}@plt; pop rax; ret"
+    warnings = " ".join(bento.patch(patched_function(tmp_path, body)[0]).warnings)
+    assert ("read of the clock" in warnings) != is_proved

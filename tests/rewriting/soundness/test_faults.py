@@ -56,3 +56,11 @@ def test_an_added_flush_must_name_what_was_stored_to(tmp_path, before, added, is
     proof = bento.verify(*pair, static=True)
     assert proof.passed == is_proved
     assert is_proved or "may fault" in proof.unproved[0].message
+
+
+def test_one_flipped_bit_that_gives_a_wild_flush_is_a_violation(tmp_path):
+    """The flush takes the sfence and the ret for its displacement, and runs into the other arm."""
+    body = "test esi, esi; nop dword ptr [rax]; jnz 1f; clflush [rdi]; ret; "
+    pair = patched_function(tmp_path, body + "1: mfence; clflush [rdi]; mfence; ret")
+    tamper(pair[1], "660fae37 0faef8 c3", "660fae35 0faef8 c3")
+    assert bento.verify(*pair, static=True).verdict == "violation"
