@@ -2,6 +2,8 @@
 
 import ctypes
 import re
+import struct
+from collections.abc import Iterator
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -43,12 +45,7 @@ class Symbols:
     def __init__(self, image: Image) -> None:
         self._image = image
         self._tables = []
-        for kind in (abi.SHT_SYMTAB, abi.SHT_DYNSYM):
-            section = next((s for s in image.sections if s.type == kind), None)
-            if section is None or not image.code:
-                continue
-            if section.link >= len(image.sections):
-                raise image.damaged(f"{section.name} has no string table")
+        for section, strings in _symbol_tables(image) if image.code else ():
             count = section.size // _SYMBOL.itemsize
             entries = np.frombuffer(image.data, _SYMBOL, count, section.offset)
             entries = entries[
@@ -59,7 +56,7 @@ class Symbols:
                 & np.isin(entries["info"] & 15, _CODE_TYPES)
             ]
             entries = entries[np.argsort(entries["at"], kind="stable")]
-            self._tables.append(_Table(entries, entries["at"].copy(), image.sections[section.link]))
+            self._tables.append(_Table(entries, entries["at"].copy(), strings))
 
     def between(self, start: int, end: int) -> list[Symbol]:
         """Those that start in the range, by address, with sized functions first."""
@@ -134,6 +131,41 @@ class Symbols:
                 if (entries["name"] == start - 1 - strings.offset).any():
                     return True
         return False
+
+
+def _symbol_tables(image: Image) -> Iterator[tuple[abi.Section, abi.Section]]:
+    """Each with its strings. A file with no section headers still has its exports."""
+    for kind in (abi.SHT_SYMTAB, abi.SHT_DYNSYM):
+        if section := next((s for s in image.sections if s.type == kind), None):
+            if section.link >= len(image.sections):
+                raise image.damaged(f"{section.name} has no string table")
+            yield section, image.sections[section.link]
+    table, names = (image.offset_of(image.dynamic_value(t)) for t in (abi.DT_SYMTAB, abi.DT_STRTAB))
+    if table and names and not image.sections:
+        size = len(image.file_bytes(table, _export_count(image) * abi.SYMBOL.size, "symbols"))
+        strings = abi.Section("", flags=abi.SHF_ALLOC, offset=names)
+        yield (
+            abi.Section("", offset=table, size=size),
+            strings._replace(size=image.dynamic_value(abi.DT_STRSZ)),
+        )
+
+
+def _export_count(image: Image) -> int:
+    """Only the hash table tells. In GNU's, the last chain ends with an odd word."""
+    if address := image.dynamic_value(abi.DT_HASH):
+        return int.from_bytes(image.read(address + 4, 4), "little")
+    if not (address := image.dynamic_value(abi.DT_GNU_HASH)):
+        return 0
+    bucket_count, first, filter_size = struct.unpack(
+        "<3I", image.read(address, 12).ljust(12, b"\0")
+    )
+    buckets = image.read(address := address + 16 + 8 * filter_size, 4 * bucket_count)
+    last = int(np.frombuffer(buckets, "<u4", len(buckets) // 4).max(initial=0))
+    if last < first:
+        return 0
+    while (word := image.read(address + len(buckets) + 4 * (last - first), 1)) and not word[0] & 1:
+        last += 1
+    return last + 1
 
 
 def relocations(image: Image) -> NDArray[Any]:

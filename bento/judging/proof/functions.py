@@ -28,6 +28,7 @@ from bento.support.assumptions import (
 )
 
 _MAX_CODE, _MAX_TESTS = 16 << 20, 8
+_LONGEST_SEQUENCE = 4096  # the search among a large switch's targets
 # A gate may compare with these values. Each larger one then goes the way of the next two.
 _STATES_TRIED = 4
 _COPIED_ROLES = ("", "jump", "gate")
@@ -57,7 +58,7 @@ class FunctionProver:
             address
             for run in record.moved
             if run.role not in _COPIED_ROLES
-            for address in range(run.start, run.start + min(run.size, 256))
+            for address in range(run.start, run.start + min(run.size, _LONGEST_SEQUENCE))
         }
         self._deep_detours: set[int] = set()
         self._drops_flushes = False
@@ -66,8 +67,8 @@ class FunctionProver:
     @property
     def unguarded_deep_flushes(self) -> list[str]:
         """Once every function has been judged: those that may now reach code without flushes."""
-        if self._drops_flushes and self._original.hides_deep_flushes:
-            return ["pmem_deep_flush, which has no symbol here,"]
+        if self._drops_flushes and (hidden := self._original.hidden_deep_flush):
+            return [f"{hidden}, which has no symbol here,"]
         deep = self._original.deep_flushes if self._drops_flushes else {}
         return [
             name
@@ -126,6 +127,8 @@ class FunctionProver:
 
     def _check_movable(self, function: range) -> None:
         original = self._original
+        if original.is_relocated(function):
+            raise Unproved(Risk.RESULT, "the dynamic linker writes to code that moves")
         inner = range(original.body(function.start) + 1, function.stop)
         for address in original.stored_pointers(inner):
             if address in original.sweep(function):

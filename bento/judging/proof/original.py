@@ -9,7 +9,8 @@ import numpy as np
 from iced_x86 import Decoder, Mnemonic
 
 from bento.binary.elf import Image, Symbols, abi, frames
-from bento.binary.elf.symbols import imports
+from bento.binary.elf.library_names import deep_flush_names, unnamed_deep_flush
+from bento.binary.elf.symbols import imports, relocations
 from bento.binary.elf.unwind import UnwindTable
 from bento.binary.elf.words import Words, offset_table_address, relocated_pointers
 from bento.judging.proof.addresses import Addresses
@@ -26,7 +27,6 @@ from bento.judging.proof.instructions import (
 from bento.judging.proof.state import Action, SymbolicMemory
 
 ENDBR64 = bytes.fromhex("f30f1efa")
-_DEEP_FLUSH = re.compile(rb"pmem_deep_|pmem2_deep_flush|pmem_msync")
 _MAX_FUNCTION = 4 << 20
 _LONGEST, _PROLOGUE = 15, 32
 
@@ -83,22 +83,12 @@ class Original:
     @cached_property
     def deep_flushes(self) -> dict[int, str]:
         """The functions that must keep their flushes when caches are persistent."""
-        return {
-            symbol.address: symbol.name
-            for symbol in self.symbols.matching(_DEEP_FLUSH)
-            if symbol.is_function and _DEEP_FLUSH.match(symbol.name.encode())
-            if "." not in symbol.name
-        }
+        return deep_flush_names(self.symbols)
 
     @cached_property
-    def hides_deep_flushes(self) -> bool:
-        """It holds libpmem's code, and has lost the names that tell which functions those are."""
-        is_stripped = self.image.section(".symtab") is None and not self.deep_flushes
-        return (
-            is_stripped
-            and not self.links_libpmem
-            and self.image.data.find(b"PMEM_NO_GENERIC_MEMCPY\0") >= 0
-        )
+    def hidden_deep_flush(self) -> str | None:
+        """One that the file holds, and that has lost the name which tells where it is."""
+        return unnamed_deep_flush(self.image, self.symbols)
 
     def function_around(self, address: int) -> range | None:
         entry, _ = self.unwind.around(address)
@@ -158,6 +148,14 @@ class Original:
         swept = self.sweep(stretch)
         start = next((at for at in range(place, place - _LONGEST, -1) if at in swept), place)
         return address in self._operands(start) or (False if self._is_all_code(stretch) else None)
+
+    def is_relocated(self, within: range) -> bool:
+        first, last = self._relocated.searchsorted([within.start, within.stop])
+        return bool(first < last)
+
+    @cached_property
+    def _relocated(self) -> Words:
+        return np.sort(relocations(self.image)["at"])
 
     def stored_pointers(self, within: range) -> list[int]:
         """The addresses in a range that relocations or writable data hold."""

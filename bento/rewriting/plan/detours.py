@@ -57,7 +57,7 @@ class Detours:
         if self._is_in_one(start) or (drafts and not any(d.ops for d in drafts((start,)).values())):
             return [start]
         if inner and self._cut_off(inner, goals):
-            if drafts and _edits(drafts((start,))) == _edits(drafts(tuple(inner))):
+            if not drafts or _edits(drafts((start,))) == _edits(drafts(tuple(inner))):
                 return inner
         return [start] if self._is_only_way_in(start) else inner
 

@@ -11,8 +11,9 @@ from typing import ClassVar, NamedTuple
 from unittest import mock
 
 from bento.binary.elf import load_image
-from bento.binary.facts.analyser import Analyser, Depth
-from bento.binary.facts.graph import Edge, Likely
+from bento.binary.facts.analyser import Analyser, Depth, FunctionFacts, _Transfers
+from bento.binary.facts.graph import Edge, Graph, Likely
+from bento.binary.facts.pointers import PointerTargets
 from bento.binary.facts.semantics import Effect
 from bento.binary.flow import Flow, Program
 from bento.editing.writing import new_record, require_writable
@@ -62,11 +63,17 @@ class _AtEntries(Detours):
     def _cut_off(self, detours, goals):
         return False
 
+    def _within(self, instruction):
+        """A jump to another part leads to nothing here, and may be that part's own detour."""
+        leaves = instruction.flow is Flow.JUMP and instruction.target not in self._function
+        return None if leaves else super()._within(instruction)
 
-class _Guesses:
+
+class _Guesses(PointerTargets):
     """Every call through a pointer is tested for a helper, as if that one flushed."""
 
     def __init__(self, analyser):
+        super().__init__(analyser.program, analyser.calls, list)
         self._analyser = analyser
         self.helper = None
 
@@ -98,10 +105,20 @@ def _overwrite_what_is_free(draft):
     return len(steps)
 
 
+def _facts(analyser, function, entries):
+    """Numbering values takes half the time, and serves only to fold an inlined helper's tests."""
+    graph = Graph(function, entries, _Transfers(analyser, DEPTH))
+    inlined = (node.instruction for node in graph.nodes if node.context.call and node.instruction)
+    if any(instruction.flow is Flow.BRANCH for instruction in inlined):
+        return analyser.analyse(function, entries, DEPTH)
+    unknown = FunctionFacts(*[None] * len(FunctionFacts._fields))
+    return unknown._replace(graph=graph, liveness=analyser.liveness)
+
+
 def _plan(analyser, function):
     plan, detours = FunctionPlan(function), _AtEntries(analyser, function, (), fits_anywhere=False)
     for group in detours.groups(analyser.ways_back(function, DEPTH), set(function.instructions)):
-        facts = analyser.analyse(function, [detour.address for detour in group], DEPTH)
+        facts = _facts(analyser, function, [detour.address for detour in group])
         draft = Draft(facts, Settings(INTEL), lambda node: None)
         plan.routes.append(EntryRoute(group, {Version.DEFAULT: draft}))
     return plan
@@ -112,6 +129,8 @@ def _functions(program):
     table = program.layout.unwind.all_entries()
     starts = {*table[1][:, 0].tolist(), *program.layout.symbols.function_ranges[0].tolist()}
     found = {bounds.start for bounds in map(program.layout.bounds_at, starts) if bounds}
+    # Backtraces end in the entry point's function, so one that ends in a copy has been lost.
+    found.discard(program.image.header.entry)
     helper = None
     for number, start in enumerate(sorted(found)):
         if number % BATCH == 0:

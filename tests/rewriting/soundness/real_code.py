@@ -28,6 +28,7 @@ class Subject(NamedTuple):
     files: list[str]
     script: str
     build: str = ""
+    seconds: int = 30  # of CPU time, for each process
 
 
 SUBJECTS = {
@@ -54,6 +55,7 @@ SUBJECTS = {
         "$WORKLOADS/library.cpp && "
         "! g++ -B $FILES/ -std=c++11 -fsyntax-only $WORKLOADS/library.cpp",
         build="cp $(g++ -print-prog-name=cc1plus) .",
+        seconds=300,
     ),
     "rust": Subject(["panics"], "panics", build="rustc -O --edition 2021 $WORKLOADS/panics.rs"),
 }
@@ -107,8 +109,9 @@ def _work(subject, folder, name):
         "SAMPLES": samples,
     }
     environment = {key: str(value) for key, value in variables.items()}
-    script = f"exec 2>&1; {subject.script}"
-    done = run("sh", "-c", script, cwd=place, env=environment, status=None, timeout=3600)
+    # A wrong copy may loop for ever.
+    script = f"ulimit -t {subject.seconds}; exec 2>&1; {subject.script}"
+    done = run("sh", "-c", script, cwd=place, env=environment, status=None, timeout=None)
     (folder / f"{name}.out").write_text(done.stdout)
     return done
 

@@ -247,3 +247,31 @@ def test_the_proof_tells_its_progress_and_what_it_trusts(tmp_path):
     program, told = program_with(tmp_path, "", "-pie"), []
     proof = prove(program, bento.patch(program).output, progress=lambda *now: told.append(now))
     assert told == [(0, 1), (1, 1)] and proof.trusted == ["bento's start-up code"]
+
+
+@pytest.mark.parametrize(
+    ("start", "offset"),
+    [("mov eax, esi; mov ecx, 7", 2), ("mov rdx, rdi; mov ecx, 7; mov [rdx], rax", 0)],
+    ids=["where it gains as much", "not where it loses what was known"],
+)
+def test_a_jump_within_one_instruction_is_preferred(tmp_path, start, offset):
+    flush = "clflush [rdi]; sfence; ret"
+    subject = function("subject", f"{start}; {flush}".replace("; mov [rdx]", "; sfence; mov [rdx]"))
+    program = program_with(tmp_path, "", "-pie", subject=subject)
+    assert detours(bento.patch(program)) == [code_symbols(program)["subject"].start + offset]
+
+
+@pytest.mark.parametrize("hashes", ["gnu", "sysv"])
+def test_an_export_is_known_without_section_headers(tmp_path, hashes):
+    flags = ("-shared", f"-Wl,--hash-style={hashes}")
+    library = program_with(tmp_path, ".globl subject", *flags)
+    run("llvm-objcopy", "--strip-sections", library, bare := tmp_path / "bare")
+    assert detours(bento.patch(bare)) == [code_symbols(library)["subject"].start]
+
+
+def test_the_proof_refuses_code_that_the_dynamic_linker_writes_to(tmp_path, careless_planner):
+    subject = function(
+        "subject", "movabs rax, offset main; mov [rdi], rax; clflush [rdi]; sfence; ret"
+    )
+    program = program_with(tmp_path, "", "-Wl,-z,notext", subject=subject)
+    assert "dynamic linker" in refusals(bento.patch(program))
