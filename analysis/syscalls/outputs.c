@@ -69,6 +69,11 @@ static void expect(struct watched *watched, const struct syscall_output *output,
     switch (output->extent) {
     case EXTENT_VECTOR:
         return visit_parts(watched, MAY_FILL, start, count, UINT64_MAX);
+    case EXTENT_CLONE: /* after the flags: pidfd, child_tid and parent_tid */
+        for (uint64_t i = 1, place; i <= 3; i++)
+            if (read_caller(watched, &place, start + i * sizeof place, sizeof place))
+                note_output(watched, MAY_CHANGE_SOME, place, sizeof(int));
+        return;
     case EXTENT_MESSAGE:
         return expect_message(watched, start);
     case EXTENT_MESSAGES:

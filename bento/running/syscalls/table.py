@@ -139,6 +139,7 @@ class Extent(IntEnum):
     VECTOR = auto()  # as many bytes as the call returns, spread over `size` parts
     MESSAGE = auto()  # a struct msghdr, and what it points to
     MESSAGES = auto()  # an array of struct mmsghdr
+    CLONE = auto()  # what a struct clone_args points to
 
 
 class Output(NamedTuple):

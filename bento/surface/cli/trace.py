@@ -79,4 +79,6 @@ def _summarise(result: TraceResult) -> str:
     seen = [counted(result.flushes, "flush", "flushes"), counted(result.fences, "fence")]
     if "store" in result.counts:
         seen.append(counted(result.counts["store"], "PM store"))
-    return f"bento: the command {Outcome(result.status)}; wrote {', '.join(seen)} to {result.path}"
+    is_stopped = any(gap.kind == "timeout" for gap in result.gaps)
+    ending = "was stopped at the time-out" if is_stopped else Outcome(result.status)
+    return f"bento: the command {ending}; wrote {', '.join(seen)} to {result.path}"

@@ -52,6 +52,11 @@ def test_a_time_out_is_stated(build, engine, tmp_path):
     assert (trace.outcome.status, gaps(trace)) == (-signal.SIGTERM, ["timeout"])
 
 
+def test_a_time_out_is_not_called_a_signal(tmp_path):
+    done = bento("trace", "--timeout", "0.3", "-o", tmp_path / "t", "sleep", "100", status=1)
+    assert "was stopped at the time-out" in done.stderr and "SIGTERM" not in done.stderr
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [

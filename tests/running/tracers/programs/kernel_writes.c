@@ -1,5 +1,6 @@
 /* Has the kernel write to a pool, in a new place for each call. */
 #define _GNU_SOURCE
+#include <linux/sched.h>
 #include <poll.h>
 #include <pthread.h>
 #include <signal.h>
@@ -71,9 +72,11 @@ int main(int argc, char **argv) {
     pthread_t thread;
     REQUIRE(!pipe(ends) && !pthread_create(&thread, NULL, store_then_wake, &ends[1]));
     REQUIRE(read(ends[0], (char *)status + 100, 9) == 5);
-    for (int i = 0; i < 2; i++)
-        if (!fork())
-            _exit(7);
+    struct clone_args child = {CLONE_PIDFD | CLONE_PARENT_SETTID, .pidfd = (uint64_t)place(),
+                               .parent_tid = (uint64_t)place(), .exit_signal = SIGCHLD};
+    long pid = syscall(SYS_clone3, &child, sizeof child); /* containers may forbid it */
+    if (!pid || (pid < 0 && !fork()) || !fork())
+        _exit(7);
     REQUIRE(wait4(-1, status, 0, place()) > 0 && *status == 7 << 8);
     REQUIRE(!waitid(P_ALL, 0, place(), WEXITED));
     REQUIRE(!stat("/", place()) && !statx(AT_FDCWD, "/", 0, STATX_ALL, place()));
