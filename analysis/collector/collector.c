@@ -250,6 +250,7 @@ static void open_arena(void) {
         fail(FAILED_SYSTEM, errno);
     signal(SIGXFSZ, inherited);
     arena = map_arena(0, sizeof *arena);
+    arena->records_files = settings.records_files;
     arena->records_stores = settings.detail >= DETAIL_STORES;
     arena->records_order = settings.detail >= DETAIL_ORDER;
     arena->all_is_pm = settings.all_is_pm && arena->records_stores;

@@ -170,6 +170,7 @@ void restore_action(struct task *task);
 void compare_kept(struct task *task, bool records);
 
 /* syscalls.c */
+uint32_t site_of_call(struct task *task);
 /* Returns whether other tasks have to wait until the call is over. */
 bool enter_syscall(struct task *task);
 void leave_syscall(struct task *task);

@@ -5,7 +5,7 @@
 
 enum { SYSCALL_LENGTH = 2, RESTARTS_IF_ASKED = -512, ALWAYS_RESTARTS = -513 };
 
-/* The kernel makes a call that does nothing instead. */
+/* The kernel makes a call that does nothing instead, which the others wait for. */
 static bool replace_call(struct task *task, int fate) {
     task->fate = fate;
     task->registers.orig_rax = SYS_getppid;
@@ -13,39 +13,38 @@ static bool replace_call(struct task *task, int fate) {
     return true;
 }
 
-/* False if the call is not to be made now. */
-static bool begin_recording(struct task *task, const struct user_regs_struct *at) {
-    struct watched *watched = &task->watched;
-    const struct call *call = &watched->call;
-    expect_outputs(watched);
-    if (task->needs_open_pm && !task->process->is_open)
-        return !replace_call(task, CALL_PUT_OFF);
-    watched->site = site_at(task, at);
-    struct record head = {
-        .kind = EVENT_SYSCALL, .offset = call->number, .size = call->arguments[0]};
-    log_plain(watched, head);
-    head.kind = RECORD_WITHHELD;
-    if (is_withheld(call->number))
-        return log_plain(watched, head), !replace_call(task, CALL_WITHHELD);
-    before_file_call(watched);
-    return true;
+uint32_t site_of_call(struct task *task) {
+    struct user_regs_struct at = task->registers;
+    at.rip -= SYSCALL_LENGTH;
+    return site_at(task, &at);
+}
+
+static bool watches_files(const struct call *call) {
+    return settings.detail >= DETAIL_STORES || (settings.records_files && may_change_files(call));
 }
 
 bool enter_syscall(struct task *task) {
-    struct user_regs_struct at = task->registers;
+    const struct user_regs_struct at = task->registers;
     struct call *call = &task->watched.call;
     *call = (struct call){(uint32_t)at.orig_rax, {at.rdi, at.rsi, at.rdx, at.r10, at.r8, at.r9}};
     enum syscall_effect effect = effect_of(call);
     task->watched.tid = task->thread.tid;
     task->fate = CALL_MADE;
     task->holds_others = false;
-    at.rip -= SYSCALL_LENGTH;
     if (effect == EFFECT_MAP || call->number == SYS_rt_sigaction)
-        task->process->syscall_instruction = at.rip;
+        task->process->syscall_instruction = at.rip - SYSCALL_LENGTH;
     if (call->number == SYS_rt_sigaction)
         note_action(task, call->arguments[0], call->arguments[1]);
-    if (settings.detail >= DETAIL_STORES && !begin_recording(task, &at))
-        return true;
+    if (settings.detail >= DETAIL_STORES) {
+        expect_outputs(&task->watched);
+        if (task->needs_open_pm && !task->process->is_open)
+            return replace_call(task, CALL_PUT_OFF);
+        task->watched.site = site_of_call(task);
+        if (!log_entry(&task->watched))
+            return replace_call(task, CALL_WITHHELD);
+    }
+    if (watches_files(call))
+        before_file_call(&task->watched);
     if (effect == EFFECT_EXIT_GROUP)
         refresh_space(&task->thread);
     /* Those that end other threads: one could die between a store and its record. */
@@ -160,8 +159,8 @@ void leave_syscall(struct task *task) {
         return;
     if (effect_of(call) == EFFECT_MAP && has_argument(call, ROLE_START))
         follow_memory(task, result);
-    if (settings.detail >= DETAIL_STORES) {
+    if (settings.detail >= DETAIL_STORES)
         confirm_outputs(watched, result);
+    if (watches_files(call))
         after_file_call(watched, result);
-    }
 }

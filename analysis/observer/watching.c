@@ -52,7 +52,8 @@ void hold_others(struct watched *watched, bool holds) { task_of(watched)->holds_
 
 struct record *begin_record(struct watched *watched, struct record head, size_t size) {
     static struct record room[LARGEST_RECORD / sizeof head];
-    (void)watched;
+    if (settings.detail < DETAIL_STORES)
+        head.site = site_of_call(task_of(watched));
     head.words = (sizeof head + size + 7) / 8;
     *room = head;
     return room;

@@ -93,6 +93,7 @@ struct context {
     size_t span_count;
     _Alignas(LINE_BYTES) uint64_t operand[8]; /* a bit offset, or a vector of indexes */
     struct watched watched;
+    struct point *calling;
 
     siginfo_t signal;
     uint64_t signal_mask; /* the program's, while a signal is pending or the probe blocks all */
@@ -184,8 +185,7 @@ static inline void publish(struct context *context, struct record *record) {
     uint32_t core;
     /* rdtscp waits for the load that saw another thread's store, so causes come first. */
     if (arena->rings_open > 1)
-        record->time =
-            arena->records_stores ? __builtin_ia32_rdtscp(&core) : __builtin_ia32_rdtsc();
+        record->time = arena->records_files ? __builtin_ia32_rdtscp(&core) : __builtin_ia32_rdtsc();
     struct ring *ring = context->ring;
     __atomic_store_n(&ring->head, ring->head + record->words * 8, __ATOMIC_RELEASE);
 }

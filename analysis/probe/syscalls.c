@@ -186,17 +186,13 @@ static long dispatch(struct context *context, const struct call *call, uint64_t 
     return call_for_program(call);
 }
 
-static long dispatch_and_record(struct context *context, struct point *point, uint64_t next_pc) {
+static long dispatch_and_record(struct context *context, uint64_t next_pc) {
     struct watched *watched = &context->watched;
     const struct call *call = &watched->call;
-    watched->site = site_of(context, point);
-    struct record head = {
-        .kind = EVENT_SYSCALL, .offset = call->number, .size = call->arguments[0]};
-    log_plain(watched, head);
-    if (is_withheld(call->number)) {
-        head.kind = RECORD_WITHHELD;
-        log_plain(watched, head);
-        return -ENOSYS;
+    if (arena->records_stores) {
+        watched->site = site_of(context, context->calling);
+        if (!log_entry(watched))
+            return -ENOSYS;
     }
     if (has_pm)
         expect_outputs(watched);
@@ -223,8 +219,10 @@ uint64_t run_system_call(struct context *context, struct point *point, uint64_t 
     *call = (struct call){(uint32_t)r[RAX], {r[RDI], r[RSI], r[RDX], r[R10], r[R8], r[R9]}};
     context->watched.has_succeeded = false;
     r[RCX] = next_pc;
-    long result = arena->records_stores ? dispatch_and_record(context, point, next_pc)
-                                        : dispatch(context, call, next_pc);
+    context->calling = point;
+    long result = arena->records_stores || (arena->records_files && may_change_files(call))
+                      ? dispatch_and_record(context, next_pc)
+                      : dispatch(context, call, next_pc);
     if (result == INTERRUPTED)
         return next_pc - SYSCALL_LENGTH;
     context->watched.has_succeeded = !is_error(result);

@@ -34,7 +34,11 @@ void hold_others(struct watched *watched, bool holds) {
 }
 
 struct record *begin_record(struct watched *watched, struct record head, size_t size) {
-    return new_record(context_of(watched), head, size);
+    struct context *context = context_of(watched);
+    /* Without stores, most calls have no event, and need no call path. */
+    if (!arena->records_stores)
+        head.site = site_of(context, context->calling);
+    return new_record(context, head, size);
 }
 
 void end_record(struct watched *watched, struct record *record, bool waits) {

@@ -54,7 +54,7 @@ struct ring_memory {
 
 struct arena {
     int32_t collector;
-    bool records_stores, records_order, all_is_pm;
+    bool records_files, records_stores, records_order, all_is_pm;
     struct surroundings surroundings;
     uint32_t rings_used, rings_open;
     uint32_t is_refused;

@@ -141,6 +141,8 @@ static void locate(struct thread *thread, struct event *event, uint64_t address)
 }
 
 void record_payload(const void *bytes, size_t size) {
+    if (settings.detail < DETAIL_STORES)
+        return;
     memcpy(batch.payload + batch.payload_size, bytes, size);
     batch.payload_size += size;
 }

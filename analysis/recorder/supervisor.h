@@ -52,7 +52,7 @@ extern volatile sig_atomic_t stop_requested;
 enum detail { DETAIL_FLUSHES, DETAIL_STORES, DETAIL_ORDER };
 
 extern struct settings {
-    uint64_t detail, all_is_pm, has_client;
+    uint64_t detail, records_files, all_is_pm, has_client;
     int64_t client_output, probe, socket, marks; /* descriptors; the last three are the probe's */
 } settings;
 

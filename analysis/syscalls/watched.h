@@ -94,6 +94,22 @@ static inline uint64_t clone_flags(struct watched *watched) {
     return call->number == SYS_vfork ? CLONE_VM | CLONE_VFORK : flags;
 }
 
+/* False if the call is to answer ENOSYS. */
+static inline bool log_entry(struct watched *watched) {
+    const struct call *call = &watched->call;
+    struct record head = {
+        .kind = EVENT_SYSCALL, .offset = call->number, .size = call->arguments[0]};
+    log_plain(watched, head);
+    head.kind = RECORD_WITHHELD;
+    if (is_withheld(call->number))
+        log_plain(watched, head);
+    return !is_withheld(call->number);
+}
+
+static inline bool may_change_files(const struct call *call) {
+    return effect_of(call) >= EFFECT_OPEN && effect_of(call) <= EFFECT_WRITEBACK;
+}
+
 static inline struct identity identity_in(const struct stat *status) {
     return (struct identity){status->st_dev, status->st_ino};
 }

@@ -41,7 +41,7 @@ class Payloads:
         self._ahead = bytearray()
 
     def take(self, size: int) -> bytes:
-        """Fewer bytes only in a damaged trace."""
+        """Fewer bytes only in a damaged trace, and none in one without stores."""
         while len(self._ahead) < size and (chunk := next(self._chunks, None)) is not None:
             self._ahead += chunk
         taken = bytes(self._ahead[:size])

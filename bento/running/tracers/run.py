@@ -35,6 +35,7 @@ class Run(Launch):
     engine: str = "probe"
     pm: Sequence[str] = ()  # globs, or "all"; with none, every writable shared file mapping
     detail: Detail = Detail.FLUSHES
+    files: bool = False  # the events of files and output even without stores, but not their bytes
     aslr: bool = True
     calls: Sequence[tuple[StrPath, int]] = ()  # for ptrace: functions to follow, as (file, address)
     marks: Marks | None = None  # `record` closes it

@@ -16,6 +16,7 @@ from subprocess import DEVNULL
 from bento.binary.elf import load_image
 from bento.running.events import (
     Area,
+    Detail,
     Frame,
     Gap,
     Mapping,
@@ -81,7 +82,8 @@ class Session(ABC):
             output = run.stdout if run.server and run.stdout not in (None, DEVNULL) else None
             output = nothing if output is None else output
             kept = [os.dup(output if isinstance(output, int) else output.fileno()), *descriptors]
-        settings = [run.detail, "all" in run.pm, run.server is not None, *kept]
+        records_files = run.files or run.detail >= Detail.STORES
+        settings = [run.detail, records_files, "all" in run.pm, run.server is not None, *kept]
         handlers = {MessageKind.SETTINGS: lambda _: settings, **self.handlers()}
         try:
             ending = supervise(program, run, handlers, kept)
@@ -286,9 +288,9 @@ class Session(ABC):
 
     def _mapping_of(self, pid: int, region: Region) -> tuple[int, Mapping]:
         name = region.path or "[anonymous]"
-        has_number = self.run.detail and region.shared and region.is_file
+        has_number = (self.run.detail or self.run.files) and region.shared and region.is_file
         file = self.files.number(region.identity) if has_number else 0
-        # A removed file's inode may be used again. Only a run with stores sees that happen.
+        # A removed file's inode may be used again. Only the events of files show that happen.
         key = (file or (region.identity, name)) if region.shared else (pid, name)
         known = self._mappings.get(key)
         if known and known[1].pm:

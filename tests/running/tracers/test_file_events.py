@@ -18,9 +18,9 @@ def play(tmp_path_factory):
     program = tmp_path_factory.mktemp("files") / "file_calls"
     compile_program(program, "-O0", "-g", "-pthread", PROGRAMS / "file_calls.c")
 
-    def play(scene, folder, engine, **options):
+    def play(scene, folder, engine, detail=Detail.STORES, **options):
         folder.mkdir(exist_ok=True)
-        run = Run([program, scene], cwd=folder, engine=engine, detail=Detail.STORES, **options)
+        run = Run([program, scene], cwd=folder, engine=engine, detail=detail, **options)
         trace = record(run, folder.with_suffix(".trace"))
         assert trace.outcome.status == 0 and set(gaps(trace)) <= {"pm"}
         return trace
@@ -123,6 +123,18 @@ def test_both_engines_record_the_same_events_on_the_same_paths(play, tmp_path, s
     probed, observed = story("probe"), story("ptrace")
     assert [row[:-1] for row in probed] == [row[:-1] for row in observed] != []
     assert [row[-1].address for row in probed] == [row[-1].address for row in observed]
+
+
+@pytest.mark.parametrize("scene", ["writes", "syncs"])
+def test_without_stores_only_the_bytes_are_left_out(play, engine, tmp_path, scene):
+    def story(name, **options):
+        trace = play(scene, tmp_path / name, engine, pm=["none"], **options)
+        events = file_events(trace)
+        rows = [(e.kind, e.size, trace.sites[e.site].address, e.flags) for e in events]
+        return rows, functions(trace, events[-1]), any(event.data for event in events)
+
+    assert story("without", detail=Detail.FLUSHES, files=True) == (*story("with")[:2], False)
+    assert not list(play(scene, tmp_path / "plain", engine, Detail.FLUSHES).events())
 
 
 def test_each_sync_says_what_it_covers_and_who_asked(play, engine, tmp_path):
