@@ -7,6 +7,7 @@ from bento.judging.verification.addresses import AddressSpace, Name
 from bento.judging.verification.clearing import Zeroing
 from bento.judging.verification.history import History, line_of
 from bento.running.events import FENCES, FLUSHES, Event, Flag, Kind, Trace
+from bento.running.syscalls import Trait, calls_with
 from bento.support.assumptions import (
     PERSISTENT_CACHES,
     SINGLE_THREADED,
@@ -14,15 +15,9 @@ from bento.support.assumptions import (
 )
 
 # The system calls that publish something. They are matched one to one between the runs.
-PUBLISHING = {
-    **{1: "write", 18: "pwrite", 20: "writev", 296: "pwritev", 328: "pwritev2", 40: "sendfile"},
-    **{44: "sendto", 46: "sendmsg", 307: "sendmmsg", 62: "kill", 59: "execve", 74: "fsync"},
-    **{75: "fdatasync", 77: "ftruncate", 82: "rename", 264: "renameat", 316: "renameat2"},
-    **{86: "link", 265: "linkat", 87: "unlink", 263: "unlinkat", 26: "msync"},
-}
-# Those whose number depends on the file's layout or on scheduling, and that publish no data:
-# mmap, mprotect, munmap, brk, sched_yield, madvise, futex and restart_syscall.
-_INCIDENTAL = {9, 10, 11, 12, 24, 28, 202, 219}
+PUBLISHING = calls_with(Trait.PUBLISHES)
+# Those whose number depends on the file's layout or on scheduling, and that publish no data.
+_INCIDENTAL = calls_with(Trait.INCIDENTAL)
 
 
 def is_locked(event: Event) -> bool:

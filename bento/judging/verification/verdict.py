@@ -1,4 +1,4 @@
-"""From the runs, and the proof where runs do not repeat, to a verdict."""
+"""From the runs and the proof to a verdict."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from typing import Any
 
 from bento.judging.proof import Proof
 from bento.judging.verification.comparison import Comparison, compare
-from bento.judging.verification.habits import broken_habits
+from bento.judging.verification.invariants import broken_invariants
 from bento.judging.verification.results import Mask
 from bento.judging.verification.runs import RecordedRun
 from bento.judging.verification.violations import Violation
@@ -14,13 +14,14 @@ from bento.support.assumptions import (
     UNORDERED_COPIES,
     recorded_assumptions,
 )
+from bento.support.names import short_name
 from bento.support.text import counted
 
 SCHEMA = 1
 # Runs may agree by chance, and all the more when threads take turns.
 _CONTROLS = 4
 # These only warn. A range that was not decoded is nearly always data among the code.
-_MINOR_GAPS = ("undecoded", "paths", "pm")
+_MINOR_GAPS = ("undecoded", "paths", "pm", "async", "refused")
 
 
 @dataclass
@@ -53,13 +54,20 @@ class VerifyResult:
         return {"schema": SCHEMA, "verdict": self.verdict, **vars(self), "violations": violations}
 
 
+def unproved(proofs: list[Proof]) -> list[Violation]:
+    """No run shows a load that passes a store, or a path that it did not take."""
+    faults = [fault for proof in proofs for fault in proof.faults]
+    faults += (f"{short_name(f.name)}: {f.message}" for proof in proofs for f in proof.unproved)
+    return [Violation("unproved", fault) for fault in faults]
+
+
 @dataclass
 class Judge:
     old: RecordedRun
     new: RecordedRun
     result: VerifyResult
     run_again: Callable[[], RecordedRun]
-    prove: Callable[[], list[Proof]]
+    proofs: list[Proof]
 
     def decide(self, ignore_output: bool) -> None:
         """The patch is to blame only for what further runs of the original do not show too."""
@@ -89,12 +97,14 @@ class Judge:
         result.evidence = ["status", *["output"] * ("output" not in mask.streams)]
         # A streamed copy stores the same bytes in other pieces. Faster code changes a schedule.
         may_differ = UNORDERED_COPIES in self._assumed or has_threads
-        proofs = self.prove() if noise or (may_differ and found.violations) else []
-        if noise or (proofs and all(proof.passed for proof in proofs)):
-            self._rest_on_proof(found, noise, proofs, controls)
+        is_proved = all(proof.passed for proof in self.proofs)
+        if noise or (may_differ and found.violations and is_proved):
+            self._rest_on_proof(found, noise, controls)
             mask.words = mask.words if "pools" in result.evidence else set()
         else:
             self._rest_on_runs(found)
+            result.evidence += ["proof"] * is_proved
+        result.violations += unproved(self.proofs)
         mask.streams -= ignored
         result.masked = mask.to_json()
         if not (result.violations or result.cause):
@@ -103,7 +113,7 @@ class Judge:
     def _rest_on_runs(self, found: Comparison) -> None:
         result = self.result
         result.evidence += ["pools", "guarantees"]
-        result.violations, result.points = found.violations, found.points
+        result.violations, result.points = list(found.violations), found.points
         if found.unwatched:
             result.warnings.append(
                 f"the fence came too late to follow for {counted(found.unwatched, 'store')}: "
@@ -114,24 +124,18 @@ class Judge:
         self,
         found: Comparison,
         noise: Comparison | None,
-        proofs: list[Proof],
         controls: list[RecordedRun],
     ) -> None:
-        result = self.result
+        result, proofs = self.result, self.proofs
         result.violations = list(found.results)
         if noise is None and len(self.old.trace.threads) < 2:
             result.evidence.append("pools")
             result.violations += (v for v in found.contents if v.kind == "different-pool")
         if not all(proof.passed for proof in proofs):
-            result.violations += broken_habits(controls, self.new, self._assumed)
-        for proof in proofs:
-            result.violations += (Violation("unproved", fault) for fault in proof.faults)
-            result.violations += (
-                Violation("unproved", f"{f.name}: {f.message}") for f in proof.unproved
-            )
+            result.violations += broken_invariants(controls, self.new, self._assumed)
         if not (cause := next((proof.cause for proof in proofs if proof.cause), None)):
             result.evidence.append("proof")
-        elif noise and not result.violations:
+        elif noise and not result.violations and not unproved(proofs):
             result.cause = (
                 f"the original's run is not repeatable: {noise.violations[0].message}; "
                 f"and no proof can stand in: {cause}"

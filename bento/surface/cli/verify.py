@@ -3,7 +3,6 @@ import select
 import shutil
 import stat
 import sys
-import tempfile
 import textwrap
 from collections import Counter
 from collections.abc import Iterator
@@ -17,8 +16,9 @@ from bento.support.assumptions import (
     Assumption,
     names_of,
 )
+from bento.support.scratch import scratch_folder
 from bento.support.text import counted, printable
-from bento.surface.cli.output import BAD_INPUT, FINDING, SUCCESS, paint, print_json, warn
+from bento.surface.cli.output import BAD_INPUT, FINDING, SUCCESS, paint, print_json, progress, warn
 from bento.surface.cli.prove import show
 from bento.surface.cli.servers import server_options
 from bento.surface.commands.verify import verify
@@ -61,14 +61,17 @@ def command(
 ) -> int:
     """Run both files, and check that PATCHED keeps every guarantee of ORIGINAL.
 
+    An output of bento is also proved, as with --static.
     ARGS are the program's arguments. For two libraries, they are the whole command.
     PATCHED may be a folder from `patch --with-libraries`.
     """
     if static:
         if arguments:
             raise click.UsageError("--static runs nothing, so it takes no ARGS")
-        return show(verify(original, patched, assume=assume, static=True), as_json)
-    with _replayable_input(stdin) as source:
+        with progress("proving") as update:
+            proof = verify(original, patched, assume=assume, static=True, progress=update)
+        return show(proof, as_json)
+    with _replayable_input(stdin) as source, progress("proving and running") as update:
         result = verify(
             original,
             patched,
@@ -79,6 +82,7 @@ def command(
             ignore_output=ignore_output,
             timeout=timeout,
             server=server,
+            progress=update,
         )
     for warning in result.warnings:
         warn(warning)
@@ -94,7 +98,7 @@ def command(
 @contextmanager
 def _replayable_input(path: str | None) -> Iterator[str]:
     """Every run must read the same input, so it is saved first."""
-    with tempfile.NamedTemporaryFile(prefix="bento-input-") as saved:
+    with scratch_folder() as folder, open(folder / "input", "wb") as saved:
         if path not in (None, "-"):
             with open(path, "rb") as source:
                 shutil.copyfileobj(source, saved)
@@ -125,7 +129,7 @@ def _print(result: VerifyResult) -> None:
     if len(result.violations) > _VIOLATIONS_SHOWN:
         click.echo(f"\n... and {len(result.violations) - _VIOLATIONS_SHOWN:,} more; see --json.")
     click.echo()
-    if result.sites:
+    if result.sites and result.sites["rewritten"]:
         click.echo(
             f"{result.sites['ran']:,} of "
             f"{counted(result.sites['rewritten'], 'rewritten site')} ran."
@@ -139,8 +143,9 @@ def _print(result: VerifyResult) -> None:
         )
         grounds = (
             "the runs cannot be compared store by store, so the guarantees rest on the static proof"
-            if "proof" in result.evidence
+            if "guarantees" not in result.evidence
             else f"as much durable at each of {counted(result.points, 'point')} of this run"
+            + ", and proved for all paths" * ("proof" in result.evidence)
         )
         assuming = f", assuming {' and '.join(result.assume)}" if result.assume else ""
         click.echo(

@@ -2,11 +2,11 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import Literal, overload
 
 from bento.binary.elf import Image, Record, load_image, read_record
 from bento.binary.elf.libraries import resolve_libraries
@@ -14,7 +14,7 @@ from bento.judging.findings.counts import every_metric
 from bento.judging.findings.missing_flushes import no_flush_advice, no_flush_seen
 from bento.judging.proof import Proof, prove
 from bento.judging.verification.runs import RecordedRun, observe
-from bento.judging.verification.verdict import Judge, VerifyResult
+from bento.judging.verification.verdict import Judge, VerifyResult, unproved
 from bento.judging.verification.violations import Violation
 from bento.running.events import FLUSHES, Detail, Kind, Trace
 from bento.running.launch import (
@@ -37,24 +37,83 @@ from bento.support.assumptions import (
 from bento.support.errors import BentoError
 from bento.support.files import StrPath
 
+Progress = Callable[[int, int], None]
+# On the progress bar, the proof and each of the first two runs take this share.
+_STAGE, _WHOLE = 100, 300
+
 
 @overload
 def verify(
-    original: StrPath, patched: StrPath, *, static: Literal[True], assume: Sequence[str] = ()
+    original: StrPath,
+    patched: StrPath,
+    *,
+    static: Literal[True],
+    assume: Sequence[str] = (),
+    progress: Progress | None = None,
 ) -> Proof: ...
 @overload
 def verify(
-    original: StrPath, patched: StrPath, arguments: Sequence[StrPath] = (), **options: Any
+    original: StrPath,
+    patched: StrPath,
+    arguments: Sequence[StrPath] = (),
+    *,
+    static: Literal[False] = False,
+    pm: Sequence[str] = (),
+    assume: Sequence[str] = (),
+    stdin: StrPath | None = None,
+    ignore_output: bool = False,
+    timeout: float | None = None,
+    server: Server | None = None,
+    progress: Progress | None = None,
 ) -> VerifyResult: ...
 def verify(
-    original: StrPath, patched: StrPath, arguments: Sequence[StrPath] = (), **options: Any
+    original: StrPath,
+    patched: StrPath,
+    arguments: Sequence[StrPath] = (),
+    *,
+    static: bool = False,
+    pm: Sequence[str] = (),
+    assume: Sequence[str] = (),
+    stdin: StrPath | None = None,
+    ignore_output: bool = False,
+    timeout: float | None = None,
+    server: Server | None = None,
+    progress: Progress | None = None,
 ) -> VerifyResult | Proof:
-    """With `static=True` nothing is run. `compare_runs` gives the other options."""
-    builds = _builds(Path(original), Path(patched))
-    if not options.pop("static", False):
-        return compare_runs(builds, arguments, **options)
-    assumed = _assumptions(options.get("assume", ()), [])
-    first, *others = (prove(old, new, assumed) for old, new in builds.items())
+    """Prove `patched` where bento wrote it; then, unless `static`, run both and compare.
+
+    `arguments` are the program's, or the whole command if the two files are libraries.
+    `progress` is told how much is done, and of how much.
+    """
+    builds, report = _builds(Path(original), Path(patched)), progress or (lambda done, total: None)
+    if static:
+        return _merged(_proofs(builds, _assumptions(assume, []), report))
+    old_image, new_image = map(load_image, next(iter(builds.items())))
+    _check_pair(old_image, new_image)
+    run = Run(
+        command_for(old_image.path, arguments),
+        pm=tuple(pm),
+        detail=Detail.ORDER,
+        aslr=False,
+        timeout=timeout,
+        server=server,
+    )
+    return _compare_runs(builds, run, assume, Path(stdin or os.devnull), ignore_output, report)
+
+
+def _proofs(builds: dict[Path, Path], assumed: Assumptions, progress: Progress) -> list[Proof]:
+    proofs: list[Proof] = []
+
+    def report(done: int, total: int) -> None:
+        progress(_STAGE * len(proofs) + _STAGE * done // max(total, 1), _STAGE * len(builds))
+
+    for old, new in builds.items():
+        proofs.append(prove(old, new, assumed, report))
+    return proofs
+
+
+def _merged(proofs: list[Proof]) -> Proof:
+    first, *others = proofs
     for proof in others:
         first.functions += proof.functions
         first.faults += (f"{proof.patched}: {fault}" for fault in proof.faults)
@@ -66,43 +125,28 @@ def verify(
     return first
 
 
-def compare_runs(
+def _compare_runs(
     builds: dict[Path, Path],
-    arguments: Sequence[StrPath],
-    *,
-    pm: Sequence[str] = (),
-    assume: Sequence[str] = (),
-    stdin: StrPath | None = None,
-    ignore_output: bool = False,
-    timeout: float | None = None,
-    server: Server | None = None,
+    run: Run,
+    assume: Sequence[str],
+    stdin: Path,
+    ignore_output: bool,
+    progress: Progress,
 ) -> VerifyResult:
-    """`arguments` are the program's, or the whole command if the two files are libraries."""
-    old_image, new_image = map(load_image, next(iter(builds.items())))
-    _check_pair(old_image, new_image)
-    library = is_library(old_image)
-    command = command_for(old_image.path, arguments)
+    library = is_library(load_image(next(iter(builds))))
     records = [read_record(load_image(build)) for build in builds.values()]
     assumed, calls = _assumptions(assume, records), _redirected_calls(records[0])
-    engine = "ptrace" if calls else "probe"
-    run = Run(
-        command,
-        engine=engine,
-        pm=tuple(pm),
-        detail=Detail.ORDER,
-        aslr=False,
-        timeout=timeout,
-        server=server,
-    )
+    run = replace(run, engine="ptrace" if calls else "probe")
+    proofs = _proofs(builds, assumed, lambda done, total: progress(_STAGE * done // total, _WHOLE))
 
     def attempt(pins: Pins, cleanup: ExitStack) -> VerifyResult:
         def run_of(chosen: dict[Path, Path]) -> RecordedRun:
-            return observe(
-                replace(run, pins=pins), chosen, Path(stdin or os.devnull), calls, cleanup
-            )
+            return observe(replace(run, pins=pins), chosen, stdin, calls, cleanup)
 
         originals = {path: path for path in builds}
+        progress(_STAGE, _WHOLE)
         old = run_of(originals)
+        progress(2 * _STAGE, _WHOLE)
         result = VerifyResult(
             every_metric(old.tally.totals),
             every_metric(Counter()),
@@ -113,10 +157,12 @@ def compare_runs(
             new = run_of(builds)
         except ServingError as error:
             result.violations = [Violation("different-status", f"with the patched file, {error}")]
+            result.violations += unproved(proofs)
             return result
+        progress(_WHOLE, _WHOLE)
         result.after, result.warnings = every_metric(new.tally.totals), _warnings(old, new)
         result.sites = _sites_that_ran(old, records)
-        if result.sites and not result.sites["ran"]:
+        if result.sites and result.sites["rewritten"] and not result.sites["ran"]:
             result.warnings.append(
                 "none of the rewritten sites ran, so this run says nothing about them"
             )
@@ -125,14 +171,10 @@ def compare_runs(
             result.warnings.append("several threads used PM, so one thread was not assumed")
         result.cause = _nothing_to_compare(old, library)
         if not result.cause:
-            judge = Judge(
-                old,
-                new,
-                result,
-                lambda: run_of(originals),
-                lambda: [prove(*pair, assumed) for pair in builds.items()],
-            )
-            judge.decide(ignore_output)
+            Judge(old, new, result, lambda: run_of(originals), proofs).decide(ignore_output)
+        elif violations := unproved(proofs):
+            result.warnings.append(result.cause)
+            result.violations, result.cause = violations, None
         return result
 
     pins = Pins()

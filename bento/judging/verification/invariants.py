@@ -17,7 +17,7 @@ from bento.support.assumptions import (
 Pair = tuple[Hashable, Hashable]
 
 
-class _Habits:
+class _Orderings:
     """Each point is known by its source lines, which another build of the source shares."""
 
     def __init__(self, run: RecordedRun, first: RecordedRun, assumed: Assumptions) -> None:
@@ -33,7 +33,7 @@ class _Habits:
             for thread in self._threads
         ]
 
-    def orderings(self) -> set[Pair]:
+    def observed(self) -> set[Pair]:
         """A store, and the first point by which it was durable."""
         return {
             (names[index], names[store.durable])
@@ -64,13 +64,13 @@ class _Habits:
                         )
 
 
-def broken_habits(
+def broken_invariants(
     originals: Sequence[RecordedRun], new: RecordedRun, assumed: Assumptions
 ) -> list[Violation]:
     """Orderings that every run of the original kept each time, and that the patched run broke."""
-    olds = [_Habits(run, originals[0], assumed) for run in originals]
-    kept = set.intersection(*(habits.orderings() for habits in olds))
-    for habits in olds:
-        kept -= {pair for pair, _ in habits.breaches(kept)}
-    broken = [breach for _, breach in _Habits(new, originals[0], assumed).breaches(kept)]
+    olds = [_Orderings(run, originals[0], assumed) for run in originals]
+    kept = set.intersection(*(each.observed() for each in olds))
+    for each in olds:
+        kept -= {pair for pair, _ in each.breaches(kept)}
+    broken = [breach for _, breach in _Orderings(new, originals[0], assumed).breaches(kept)]
     return explain(broken, originals[0].trace, new.trace)
