@@ -2,40 +2,98 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import stat
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from functools import cached_property
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from bento.binary.elf import Image, abi, load_image, read_record, resolve_libraries
 from bento.binary.elf.libraries import with_origin
+from bento.binary.facts.opened_libraries import may_open_by_path
 from bento.binary.flow import Program
 from bento.rewriting.rewriter.results import PatchResult
 from bento.support.errors import BentoError
 from bento.support.files import atomic_output, copy_attributes, identity
+from bento.support.scratch import scratch_folder
 from bento.support.sparse import copy_file
 from bento.support.userfiles import refuse_to_overwrite
 
 # These must match the dynamic linker exactly, whatever a later upgrade makes of it.
 _PARTS_OF_LIBC = re.compile(r"ld-|lib(c|m|dl|rt|pthread)\.")
 _ORIGIN = re.compile(rb"\$\{?ORIGIN\b")
-# Given a file, where to write, and the search path that it needs there, if any.
-Patcher = Callable[[Path, Path, str | None], PatchResult]
+_PMDK = re.compile(r"libr?pmem")
+# A second copy of these does no harm, since they keep nothing that their callers share.
+_STATELESS = re.compile(r"libpmem2?\.so")
+# Given a file, where to write, the search path that it needs there, and the files loaded with it.
+Patcher = Callable[[Path, Path, str | None, Sequence[Program]], PatchResult]
+
+
+class _Process:
+    """A program and its libraries. One that is needed under two names goes by the first."""
+
+    def __init__(self, image: Image, found: Mapping[str, Image]) -> None:
+        self.found = found
+        self._program = Program(image)
+        first_names = {identity(found[name].path): name for name in reversed(list(found))}
+        self.libraries = {
+            name: Program(library)
+            for name, library in found.items()
+            if name in first_names.values() and not _PARTS_OF_LIBC.match(name)
+        }
+
+    @cached_property
+    def sharing_flushes(self) -> list[Program]:
+        """The files that flush, or that may call one that does."""
+        flushing = {name for name, library in self.libraries.items() if _has_flush(library)}
+        return [self._program] + [
+            library
+            for name, library in self.libraries.items()
+            if name in flushing or self.needs_any(library.image, flushing)
+        ]
+
+    def needs_any(self, library: Image, names: Iterable[str]) -> bool:
+        wanted = {identity(self.found[name].path) for name in names}
+        below = filter(None, resolve_libraries(library).values())
+        return any(identity(each.path) in wanted for each in below)
+
+    def why_it_may_load_twice(self, name: str) -> str | None:
+        """The dynamic linker knows a loaded file by its inode, which a copy does not share."""
+        users = [self._program] + [
+            library
+            for own, library in self.libraries.items()
+            if name in library.image.needed and not _PMDK.match(own)
+        ]
+        for user in [] if _STATELESS.match(name) else users:
+            if may_open_by_path(user, name):
+                return (
+                    f"{user.image.path.name} may dlopen it by its path, and so load the original "
+                    "beside the copy; patch it in its place, or add --force if that never happens"
+                )
+        return None
+
+
+def _has_flush(library: Program) -> bool:
+    try:
+        return any(site.kind.is_flush for site in library.sites)
+    except BentoError:
+        return False
 
 
 def patch_with_libraries(image: Image, folder: Path, dry_run: bool, patch: Patcher) -> PatchResult:
     """Nothing appears in the folder until every file has been patched."""
     if folder.exists() and not folder.is_dir():
         raise BentoError(f"--with-libraries writes a folder, and {folder} is a file")
-    if reason := _why_it_cannot_move(image):
+    if reason := _why_it_cannot_move(image) or _why_it_ignores_its_folder(image):
         raise BentoError(f"{image.path} cannot move to a folder: {reason}")
     needed = resolve_libraries(image)
     found = {name: each for name, each in needed.items() if each and "/" not in name}
     warnings = [f"{name} was not found" for name in needed if needed[name] is None]
-    with TemporaryDirectory(prefix="bento-") as made:
-        scratch = Path(made)
-        results = _patch_libraries(found, scratch, patch, warnings)
-        program = patch(image.path, scratch / image.path.name, _search_path(image, bool(results)))
+    process = _Process(image, found)
+    with scratch_folder() as scratch:
+        results = _patch_libraries(process, scratch, patch, warnings)
+        path = _search_path(image, bool(results))
+        program = patch(image.path, scratch / image.path.name, path, process.sharing_flushes)
         files = {image.path.name: program, **results}
         links = _links(scratch / image.path.name, found, results)
         if not dry_run:
@@ -51,35 +109,34 @@ def patch_with_libraries(image: Image, folder: Path, dry_run: bool, patch: Patch
 
 
 def _patch_libraries(
-    found: Mapping[str, Image], scratch: Path, patch: Patcher, warnings: list[str]
+    process: _Process, scratch: Path, patch: Patcher, warnings: list[str]
 ) -> dict[str, PatchResult]:
-    """A file that is needed under two names is patched once, so that it is loaded once."""
-    first_names = {identity(found[name].path): name for name in reversed(list(found))}
-    candidates = [n for n in found if n in first_names.values() and not _PARTS_OF_LIBC.match(n)]
-    results: dict[str, PatchResult] = {}
+    found, results = process.found, dict[str, PatchResult]()
 
-    def move(name: str) -> PatchResult:
+    def move(name: str, even_unchanged: bool = False) -> PatchResult:
         if reason := _why_it_cannot_move(found[name]):
             raise BentoError(f"{name} cannot move to a folder: {reason}")
-        return patch(found[name].path, scratch / name, _search_path(found[name], False))
+        path = _search_path(found[name], False)
+        result = patch(found[name].path, scratch / name, path, process.sharing_flushes)
+        if (result.is_changed or even_unchanged) and not result.request.force:
+            if reason := process.why_it_may_load_twice(name):
+                raise BentoError(f"{name} cannot move to a folder: {reason}")
+        return result
 
-    def needs_a_copy(library: Image) -> bool:
-        copied = {identity(found[name].path) for name in results}
-        below = filter(None, resolve_libraries(library).values())
-        return any(identity(each.path) in copied for each in below)
-
-    for name in candidates:
+    for name, library in process.libraries.items():
         try:
-            may_gain = Program(found[name]).sites or "libpmem.so.1" in found[name].needed
+            may_gain = library.sites or any(map(_PMDK.match, found[name].needed))
             if may_gain and (result := move(name)).is_changed:
                 results[name] = result
         except BentoError as error:
             warnings.append(f"{name} is left as it is: {error}")
-    # A library with a DT_RUNPATH ignores the program's path, so it must come along too.
-    blind = [name for name in candidates if abi.DT_RUNPATH in found[name].dynamic]
-    while more := [name for name in blind if name not in results and needs_a_copy(found[name])]:
-        results |= {name: move(name) for name in more}
-    for name in set(candidates) - results.keys():
+    # A library's own path comes before the program's, or replaces it, so it must come along too.
+    blind = [
+        n for n in process.libraries if found[n].dynamic.keys() & {abi.DT_RUNPATH, abi.DT_RPATH}
+    ]
+    while more := [n for n in blind if n not in results and process.needs_any(found[n], results)]:
+        results |= {name: move(name, even_unchanged=True) for name in more}
+    for name in process.libraries.keys() - results.keys():
         (scratch / name).unlink(missing_ok=True)
     return results
 
@@ -90,6 +147,19 @@ def _why_it_cannot_move(image: Image) -> str | None:
     if "glibc-hwcaps" in image.path.parts:
         return "it is the variant for this CPU alone"
     return None
+
+
+def _why_it_ignores_its_folder(program: Image) -> str | None:
+    """The dynamic linker does not trust $ORIGIN in a program that gains privileges."""
+    is_privileged = bool(program.path.stat().st_mode & (stat.S_ISUID | stat.S_ISGID))
+    with suppress(OSError):
+        is_privileged |= "security.capability" in os.listxattr(program.path)
+    if not is_privileged:
+        return None
+    return (
+        "it is set-user-ID, set-group-ID or has file capabilities, so it would not look for "
+        "libraries there; patch each file in its place instead"
+    )
 
 
 def _looks_beside_itself(image: Image) -> bool:
@@ -122,6 +192,12 @@ def _links(program: Path, found: Mapping[str, Image], copied: Iterable[str]) -> 
         if not wrong:
             return links
         for name, target in wrong.items():
+            if os.path.lexists(program.parent / name):
+                other = loaded.path if (loaded := now[name]) else "nothing"
+                raise BentoError(
+                    f"the program would load {other} in place of the patched {name}; "
+                    "patch each file in its place instead"
+                )
             (program.parent / name).symlink_to(target)
         links |= wrong
 

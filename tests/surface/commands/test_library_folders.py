@@ -93,3 +93,76 @@ def test_a_library_that_looks_beside_itself_gets_a_warning():
     build("app", MAIN, "-lp", BESIDE)
     (warning,) = (w for w in patched_like_the_original().warnings if "$ORIGIN" in w)
     assert warning.startswith("libp.so may open files")
+
+
+def test_a_library_with_an_old_search_path_finds_the_patched_copy(tmp_path):
+    old = f"-Wl,--disable-new-dtags,-rpath,{tmp_path}/lib"
+    build("lib/libp.so", PERSIST)
+    build("lib/libmiddle.so", "int middle;", "-lp", old)
+    build("app", "int main(void) {}", "-lmiddle", old)
+    patched_like_the_original()
+    assert f"{tmp_path}/fast/libp.so" in tools.run("ldd", "fast/app").stdout
+
+
+@pytest.mark.parametrize("mode", [0o4755, 0o2755])
+def test_a_program_that_gains_privileges_cannot_move(mode):
+    build("lib/libp.so", PERSIST)
+    build("app", MAIN, "-lp", BESIDE)
+    Path("app").chmod(mode)
+    with pytest.raises(bento.BentoError, match="set-user-ID"):
+        bento.patch("app", "fast", with_libraries=True)
+    assert not Path("fast").exists()
+
+
+@pytest.mark.parametrize(
+    ("path", "is_copied"),
+    [
+        ('getenv("LIBRARY") ?: "lib/libp.so"', False),
+        ('"lib/libp.so"', False),
+        ('"libp.so"', True),
+        ('"libm.so.6"', True),
+        ("0", True),
+    ],
+)
+def test_a_library_that_is_also_opened_by_its_path_is_loaded_once(path, is_copied):
+    build("lib/libp.so", PERSIST)
+    opens = MAIN.replace("persist(line);", f"persist(line); dlopen({path}, RTLD_NOW);")
+    build("app", f"#include <dlfcn.h>\n#include <stdlib.h>\n{opens}", "-lp", BESIDE)
+    result = patched_like_the_original()
+    assert bool(result.libraries) == is_copied
+    assert any("may dlopen it" in warning for warning in result.warnings) != is_copied
+    assert is_copied or bento.patch("app", "fast", with_libraries=True, force=True).libraries
+
+
+HELPER = "void line(char *p) { __builtin_ia32_clflush(p); __builtin_ia32_mfence(); }"
+
+
+@pytest.mark.parametrize(
+    "flags", ["-O0", "-O2", "-O2 -fno-plt", "-O2 -fcf-protection -Wl,-z,ibtplt"]
+)
+@pytest.mark.parametrize(
+    ("body", "is_converted"),
+    [("line(*words); return **words;", False), ("**words = 1; line(*words); return 0;", True)],
+    ids=["reader", "writer"],
+)
+def test_another_files_calls_show_what_a_helper_is_for(flags, body, is_converted):
+    build("lib/libp.so", HELPER, "-s")
+    main = f"void line(char *); int main(int count, char **words) {{ {body} }}"
+    build("app", main, "-s", *flags.split(), "-lp", BESIDE)
+    assert bool(bento.patch("app", "fast", with_libraries=True).libraries) == is_converted
+
+
+def test_a_reader_is_seen_through_a_library_in_between():
+    build("lib/libp.so", HELPER + 'const char *word = "persist";', "-s")
+    wrapper = "void line(char *); void both(char *p) { line(p), line(p + 64); }"
+    build("lib/libmiddle.so", wrapper, "-s", "-lp", "-Wl,-rpath,$ORIGIN")
+    main = "void both(char *); int main(int n, char **w) { char *p = *w; both(p); return p[64]; }"
+    build("app", main, "-lmiddle", BESIDE)
+    assert bento.patch("lib/libp.so", dry_run=True).is_changed
+    assert not bento.patch("app", "fast", with_libraries=True).libraries
+
+
+def test_a_program_that_gains_nothing_is_copied_as_it_is():
+    build("app", "int main(void) {}", "-lstdc++")
+    assert not patched_like_the_original().libraries
+    assert [path.read_bytes() for path in Path("fast").iterdir()] == [Path("app").read_bytes()]

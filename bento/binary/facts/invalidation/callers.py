@@ -1,7 +1,7 @@
 """The calls that may reach a function, in its own file and in those that are loaded with it."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cache, cached_property
 from itertools import accumulate
 from typing import NamedTuple
@@ -101,7 +101,7 @@ class File:
         ]
         are_all_seen = True
         if program.layout.symbols.exported(callee.start, callee.start + 1):
-            imported = [site for file in self._others for site in file._importers(callee)]
+            imported = [site for file in self._others for site in file.importers(callee.names)]
             are_all_seen = any(site.file is not self for site in imported)
             # A program exports its functions for the sake of libraries that are not at hand.
             are_all_seen |= bool(sites) and not self._is_library
@@ -119,8 +119,8 @@ class File:
         is_program = image.interpreter or image.dynamic_value(abi.DT_FLAGS_1) & abi.DF_1_PIE
         return image.is_position_independent and not is_program
 
-    def _importers(self, callee: Function) -> Iterator[Site]:
-        program, names = self.program, set(callee.names)
+    def importers(self, names: Collection[str]) -> Iterator[Site]:
+        program = self.program
         slots = {slot for slot, name in program.layout.imports.items() if name in names}
         places = self._mentions(slots)
         candidates = (place - length for place in places for length in _BEFORE_STUBS_SLOT)
