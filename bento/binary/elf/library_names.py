@@ -14,7 +14,7 @@ CLOCK_FUNCTION = re.compile(
 _DEEP_FLUSH = re.compile(rb"pmem_deep_|pmem2_deep_flush|pmem_msync")
 # Texts that show a library's code to be in a file, and the deep flushes that it then has too.
 _LIBPMEMS = {
-    (b"PMEM_NO_GENERIC_MEMCPY\0", b"libpmem major version mismatch"): (
+    (b"PMEM_NO_GENERIC_MEMCPY\0", b"PMEM_IS_PMEM_FORCE\0"): (
         "pmem_deep_flush",
         "pmem_deep_drain",
         "pmem_deep_persist",
@@ -36,6 +36,8 @@ def deep_flush_names(symbols: Symbols) -> dict[int, str]:
 
 def unnamed_deep_flush(image: Image, symbols: Symbols) -> str | None:
     """One that the file holds and has no symbol for, however many others are left."""
+    if any(re.search(r"libpmem2?\.so", name) for name in image.needed):
+        return None  # It names the settings of a library that it links.
     named = {symbol.name for symbol in symbols.matching(_DEEP_FLUSH)}
     for texts, names in _LIBPMEMS.items():
         missing = [name for name in names if name not in named]

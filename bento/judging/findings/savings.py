@@ -11,12 +11,16 @@ from bento.judging.findings.catalog import INSTRUCTION_NS
 from bento.judging.findings.tally import SLOTS_PER_SITE, Tally
 from bento.rewriting.plan.outcomes import Action
 from bento.rewriting.rewriter.results import Copy, LibraryCall, SiteList, SiteReport
+from bento.rewriting.rules.cheap_fences import HOISTED, LOCKED_NO_OP
+from bento.rewriting.rules.fences_for_flushes import ONLY_FOR_FLUSHES
 from bento.running.events import FLUSHES, Kind, Site, Trace
 from bento.support.errors import BentoError
 
 _LONGEST_CALL = 7
 # Of a flush's cost, the part that streaming its line saves.
 _STREAMED_SHARE = 0.6
+# Of what an sfence saves on an mfence, the part that a locked no-op beside it takes back.
+_BARRIER_SHARE = 0.6
 _CHANGED = (Action.REWRITTEN, Action.REMOVED)
 
 
@@ -125,4 +129,8 @@ def _gain(
         return "persistent-caches" if has_persistent_caches else rule, cost
     if is_flush:
         return "clwb", cost - INSTRUCTION_NS["clwb"]
-    return "cheap-fences", cost - INSTRUCTION_NS["sfence"]
+    gain = cost - INSTRUCTION_NS["sfence"]
+    if ONLY_FOR_FLUSHES in outcome.reason:
+        return "fences-for-flushes", gain
+    keeps_a_barrier = LOCKED_NO_OP in outcome.reason or HOISTED in outcome.reason
+    return "cheap-fences", gain * (1 - _BARRIER_SHARE * keeps_a_barrier)

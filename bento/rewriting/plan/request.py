@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from bento.binary.elf import demangle
+from bento.binary.elf.library_names import unnamed_deep_flush
 from bento.binary.elf.symbols import imported_names
 from bento.binary.flow import Program
 from bento.rewriting.plan.guards import why_unwritable
@@ -14,7 +15,6 @@ from bento.rewriting.rules import paper
 from bento.rewriting.rules.catalogue import RuleSet, load_rule_set
 from bento.rewriting.rules.cpu import ANY, cpu_named
 from bento.rewriting.rules.draft import Settings
-from bento.rewriting.rules.persistent_caches import hides_deep_flushes
 from bento.support.assumptions import (
     PERSISTENT_CACHES,
     SINGLE_THREADED,
@@ -59,12 +59,13 @@ class Request(NamedTuple):
         if self.settings.assumptions & {PERSISTENT_CACHES, UNORDERED_COPIES}:
             if "paper" in self.rule_set.rules:
                 return "the paper's rule takes no assumption about caches or copies"
-        if PERSISTENT_CACHES in self.settings.assumptions and hides_deep_flushes(program):
-            return (
-                "it holds libpmem's code and no symbols, so the deep flushes that "
-                f"--assume {PERSISTENT_CACHES} must keep cannot be found; patch it before "
-                "it is stripped"
-            )
+        if PERSISTENT_CACHES in self.settings.assumptions:
+            if name := unnamed_deep_flush(program.image, program.layout.symbols):
+                return (
+                    f"it holds libpmem's code and no symbol for {name}, so the deep flushes that "
+                    f"--assume {PERSISTENT_CACHES} must keep cannot be found; patch it before "
+                    "it is stripped"
+                )
         if program.image.overlays or any(site.kind.is_flush for site in program.sites):
             if reason := why_unwritable(program.image):
                 return reason

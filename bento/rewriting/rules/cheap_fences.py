@@ -9,12 +9,13 @@ That job concerns stores, not flushes, so it can be done at any point after the 
 It is moved ahead of the window's flushes, and later loads no longer wait for the write-back.
 No one can observe that: the thread's next visible store still waits behind the sfence.
 
-An mfence unrelated to any flush stays. So does one that may be there to order a timer read, unless
-one thread is assumed. Where the timer only paces a delay loop beside a flush, the mfence takes the
-cheaper form, with an lfence that keeps the read behind it.
+An mfence unrelated to any flush stays. So does one that may be there to order a timer read or a
+call for the time, unless one thread is assumed. Where the timer only paces a delay loop beside a
+flush, the mfence takes the cheaper form, with an lfence that keeps the read behind it.
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 from bento.binary.facts.graph import Node
 from bento.binary.facts.semantics import Effect
@@ -31,8 +32,13 @@ from bento.binary.facts.windows import (
     spread,
     window,
 )
+from bento.rewriting.rules import fences_for_flushes
 from bento.rewriting.rules.draft import BARRIER, Draft, Insert, Remark, Replace, Step
 from bento.rewriting.rules.ops import FullFence, Mfence, Sfence, TimerFence
+from bento.support.assumptions import FENCES_FOR_FLUSHES
+
+LOCKED_NO_OP = "sfence and a locked no-op order as much, sooner"
+HOISTED = "a full fence ahead of its flushes orders the later loads"
 
 
 def weaken(draft: Draft) -> Iterator[Step]:
@@ -40,31 +46,44 @@ def weaken(draft: Draft) -> Iterator[Step]:
         for node in draft.fences(Effect.MFENCE):
             yield Replace(node, Sfence(), "one thread has no use for a full fence")
         return
+    if FENCES_FOR_FLUSHES in draft.settings.assumptions:
+        yield from fences_for_flushes.weaken(draft, partial(_ends_a_measurement, draft))
     yield from _hoist_above_flushes(draft)
     for node in draft.fences(Effect.MFENCE):
-        if not orders_a_timer(node) and _no_shared_load_follows(node):
+        if not _is_timed(draft, node) and _no_shared_load_follows(node):
             yield Replace(node, Sfence(), "no shared load comes before the next full fence")
     for node in draft.fences(Effect.MFENCE):
-        is_timed = orders_a_timer(node)
-        if is_timed and not leads_to_a_delay(node):
+        op = TimerFence() if orders_a_timer(node) else FullFence()
+        if _ends_a_measurement(draft, node):
             yield Remark(node, "it may be there to order a timer read")
         elif node.stack is None:
             yield Remark(node, "rsp may not point to a stack here, so a locked no-op has no place")
-        elif not draft.liveness.are_flags_dead_before(node):
+        elif not draft.has_room_for(op, node):
             yield Remark(node, "the flags are live here, and a locked no-op would change them")
         elif not draft.settings.cpu.locked_no_op_beats_mfence:
             yield Remark(node, "a locked no-op is no faster on this CPU")
         else:
-            op = TimerFence() if is_timed else FullFence()
-            yield Replace(node, op, "sfence and a locked no-op order as much, sooner")
+            yield Replace(node, op, LOCKED_NO_OP)
+
+
+def _is_timed(draft: Draft, fence: Node) -> bool:
+    return orders_a_timer(fence) or draft.facts.clocks.is_read_after(fence)
+
+
+def _ends_a_measurement(draft: Draft, fence: Node) -> bool:
+    if draft.facts.clocks.is_read_after(fence):
+        return True
+    return orders_a_timer(fence) and not leads_to_a_delay(fence)
 
 
 def _hoist_above_flushes(draft: Draft) -> Iterator[Step]:
     flushes = draft.flushes()
     after_flush = spread(flushes, FORWARD, among(*QUIET_EFFECTS, *NAMED_FENCES))
-    hoisted = [n for n in draft.fences(Effect.MFENCE) if n in after_flush and not orders_a_timer(n)]
+    hoisted = [
+        n for n in draft.fences(Effect.MFENCE) if n in after_flush and not _is_timed(draft, n)
+    ]
     for node in hoisted:
-        yield Replace(node, Sfence(), "a full fence ahead of its flushes orders the later loads")
+        yield Replace(node, Sfence(), HOISTED)
     passes = among(*QUIET_EFFECTS, Effect.SFENCE)
     for edge in fence_edges(hoisted, BACKWARD, passes, among(*FULL_FENCES), anchors=flushes):
         yield Insert(edge, Mfence(), BARRIER)

@@ -11,6 +11,7 @@ from bento.rewriting.plan.request import Request
 from bento.rewriting.rewriter.results import SiteList, call_reports, site_reports
 from bento.running.events import read_trace
 from bento.support.assumptions import (
+    FENCES_FOR_FLUSHES,
     PERSISTENT_CACHES,
     SINGLE_THREADED,
     UNORDERED_COPIES,
@@ -29,7 +30,7 @@ def _estimate(
     given, image = request.settings.assumptions, program.image
     profile.require(image)
     savings = profile.savings(image, plan, PERSISTENT_CACHES in given)
-    for name in (SINGLE_THREADED, UNORDERED_COPIES, PERSISTENT_CACHES):
+    for name in (FENCES_FOR_FLUSHES, SINGLE_THREADED, UNORDERED_COPIES, PERSISTENT_CACHES):
         wider = request._replace(settings=replace(request.settings, assumptions=given | {name}))
         if (
             name not in given

@@ -53,6 +53,10 @@ SOUND = {
         f"{quiet(rng, flushes=['[FL b > WB b]'])}; [MF > SF]"
     ),
     "sfence between flushes": lambda rng: f"SF; WB b; [SF >]; {quiet(rng)}; WB a; SF",
+    # Under fences-for-flushes, the program is taken as if it had been written with sfence.
+    "fences for flushes": lambda rng: (
+        f"SF; {quiet(rng, flushes=())}; [FL a; SF; SF; FL b > WB a; WB b]; SF"
+    ),
     "deferred clwb": deferred,
     "further clwb": lambda rng: f"[> WB a]; {some(rng, STORES + ORDERING, 2)}",
     "clwb rises past stores": lambda rng: (

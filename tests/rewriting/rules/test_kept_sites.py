@@ -4,7 +4,7 @@ import pytest
 
 import bento
 from tests.rewriting.rewriter.building import LINE_ORDER, assembly_file, function
-from tests.tools import compile_program
+from tests.tools import compile_program, run
 
 
 @pytest.fixture
@@ -64,3 +64,36 @@ def test_a_flush_in_an_endless_loop_does_not_cover_itself(scan, body, assume):
     flush = scan(body, assume=assume)[-1]
     assert flush.action != "removed"
     assert "persist in order" not in flush.reason
+
+
+TIMED = """
+#include <sys/time.h>
+#include <time.h>
+#define OPAQUE __attribute__((noinline))
+static struct timespec at;
+OPAQUE long now(void) { return clock_gettime(CLOCK_MONOTONIC, &at), at.tv_nsec; }
+OPAQUE long elapsed(void) { return now() - 1; }
+OPAQUE long other(void) { return nanosleep(&at, 0), at.tv_nsec; }
+int main(int count, char **words) {
+    struct timespec end;
+    ++**words, __builtin_ia32_clflush(*words), __builtin_ia32_mfence();
+    return %s;
+}
+"""
+
+
+@pytest.mark.parametrize(
+    ("call", "flags", "action"),
+    [
+        ("clock_gettime(CLOCK_MONOTONIC, &end) + end.tv_nsec", "-O2", "kept"),
+        ("clock_gettime(CLOCK_MONOTONIC, &end) + end.tv_nsec", "-O2 -s -fno-plt", "kept"),
+        ("gettimeofday((void *)&at, 0)", "-O2", "kept"),
+        ("elapsed()", "-O0 -s", "kept"),
+        ("other()", "-O2", "rewritten"),
+    ],
+)
+@pytest.mark.parametrize("assume", [[], ["fences-for-flushes"]], ids=["safe", "assumed"])
+def test_an_mfence_before_a_call_for_the_time_stays(tmp_path, call, flags, action, assume):
+    run("gcc", *flags.split(), "-xc", "-", "-o", tmp_path / "timed", input=TIMED % call)
+    flush, fence = bento.scan(tmp_path / "timed", assume=assume).sites
+    assert (flush.action, fence.action) == ("rewritten", action)
