@@ -85,7 +85,8 @@ def test_only_the_pages_that_differ_are_written_and_none_is_read(tmp_path, monke
         folder.show(State(1))
         with View(tmp_path, [folder.folder]) as view:
             checker = Checker(["head", "-c1", "{}"], 10)
-            assert checker.check(folder.image, folder.output, view, 10, Flag()) is None
+            with closing(checker.start(folder.image, folder.output, view)) as checking:
+                assert checking.check(10, Flag()) is None
         written = []
         monkeypatch.setattr(
             image_file, "write_at", lambda _, at, data: written.append((at, len(data)))

@@ -1,4 +1,5 @@
 from contextlib import closing
+from types import SimpleNamespace
 
 from bento.editing.minimize.search import Candidate, Search, Subject
 from bento.judging.crash.judges.oracle import Oracle
@@ -14,8 +15,11 @@ class OnlyThese:
     def __init__(self, states):
         self.states, self.patience = states, Patience(10)
 
-    def check(self, image, output, view, seconds, cancel):
-        return None if as_model_state(image, output) in self.states else Rejection("no", "")
+    def start(self, image, output, view):
+        def check(seconds, cancel):
+            return None if as_model_state(image, output) in self.states else Rejection("no", "")
+
+        return SimpleNamespace(check=check, close=lambda: None)
 
 
 def search(program, allowed, folder, budget=10_000, executed=None):

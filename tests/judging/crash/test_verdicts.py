@@ -175,7 +175,7 @@ def test_a_slow_recovery_is_no_hang(program):
     assert result.passed
 
 
-@pytest.mark.parametrize("size", ["100k", "400k"])
+@pytest.mark.parametrize("size", ["100k", "400k", "2m"])
 def test_a_full_disk_is_no_bug(program, size):
     Path("small").mkdir()
     mounted = [

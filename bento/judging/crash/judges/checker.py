@@ -4,23 +4,21 @@ import os
 import select
 import shlex
 import shutil
-import time
 from collections.abc import Mapping
-from concurrent.futures import CancelledError
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from subprocess import DEVNULL
-from threading import Event
+from threading import Event, Lock, Thread
 
 from bento.judging.crash.judges.rejection import Patience, Rejection
 from bento.judging.crash.workload import CheckerCommand
 from bento.running.events import Outcome
-from bento.running.launch import Launch, Process, View
+from bento.running.launch import Launch, Repeater, View
 from bento.support.errors import BentoError
 
 PLACEHOLDER = "{}"
 _MESSAGE_BYTES = 4096
-_LONGEST_WAIT = 0.1
 
 
 class Checker:
@@ -53,27 +51,8 @@ class Checker:
             words, self._program, environment, stdin=DEVNULL, timeout=limit, grace=0, view=view
         )
 
-    def check(
-        self, image: Path, output: Path, view: View, seconds: float, cancel: Event
-    ) -> Rejection | None:
-        reader, writer = os.pipe()
-        try:
-            try:
-                launch = self.launch(image, output, view)
-                process = Process(replace(launch, stdout=writer, stderr=writer))
-            finally:
-                os.close(writer)
-            try:
-                ended, printed = _watch(process, reader, time.monotonic() + seconds, cancel)
-            finally:
-                process.stop()
-                status = process.ending().status
-        finally:
-            os.close(reader)
-        message = printed.decode(errors="replace").strip()
-        if not ended:
-            return Rejection(f"did not end within {seconds:.3g} s", message, timed_out=True)
-        return Rejection(str(Outcome(status)), message) if status else None
+    def start(self, image: Path, output: Path, view: View) -> "Checking":
+        return Checking(self.launch(image, output, view), output)
 
     def _arguments(self, image: Path) -> list[str]:
         return [
@@ -86,20 +65,55 @@ def _variables(output: Path) -> dict[str, str]:
     return {"BENTO_OUTPUT": str(output), "BENTO_OUTPUT_BYTES": str(output.stat().st_size)}
 
 
-def _watch(process: Process, pipe: int, deadline: float, cancel: Event) -> tuple[bool, bytes]:
-    """Whether the process ended in time, and its last output."""
-    events, printed = select.poll(), b""
-    events.register(pipe, select.POLLIN)
-    events.register(process, select.POLLIN)
-    while (left := deadline - time.monotonic()) > 0:
-        if cancel.is_set():
-            raise CancelledError
-        ready = dict(events.poll(min(left, _LONGEST_WAIT) * 1000))
-        if pipe in ready:
-            if text := os.read(pipe, 1 << 20):
-                printed = (printed + text)[-_MESSAGE_BYTES:]
-            else:
-                events.unregister(pipe)
-        if process.fileno() in ready:
-            return True, printed
-    return False, printed
+class Checking:
+    """Runs the checker on whatever its image's path holds at the time. One thread may use it."""
+
+    def __init__(self, launch: Launch, output: Path) -> None:
+        self._output, self._printed = output, _Tail()
+        pipe = self._printed.writer
+        self._repeater = Repeater(replace(launch, stdout=pipe, stderr=pipe))
+
+    def check(self, seconds: float, cancel: Event) -> Rejection | None:
+        ending = self._repeater.run(_variables(self._output), cancel, seconds)
+        message = self._printed.take().decode(errors="replace").strip()
+        if ending.timed_out:
+            return Rejection(f"did not end within {seconds:.3g} s", message, timed_out=True)
+        return Rejection(str(Outcome(ending.status)), message) if ending.status else None
+
+    def close(self) -> None:
+        self._repeater.close()
+        self._printed.close()
+
+
+class _Tail:
+    """A pipe that keeps only the end of what is written to it, so that a flood fills no disk."""
+
+    def __init__(self) -> None:
+        self._reader, self.writer = os.pipe()
+        os.set_blocking(self._reader, False)
+        self._text, self._lock = b"", Lock()
+        self._thread = Thread(target=self._drain, daemon=True)
+        self._thread.start()
+
+    def take(self) -> bytes:
+        """Once the writers have ended."""
+        with self._lock:
+            self._read()
+            text, self._text = self._text, b""
+        return text
+
+    def close(self) -> None:
+        os.close(self.writer)
+        self._thread.join()
+        os.close(self._reader)
+
+    def _drain(self) -> None:
+        ready = select.poll()
+        ready.register(self._reader, select.POLLIN)
+        while ready.poll()[0][1] & select.POLLIN:
+            with self._lock:
+                self._read()
+
+    def _read(self) -> None:
+        with suppress(BlockingIOError):
+            self._text = (self._text + os.read(self._reader, 1 << 20))[-_MESSAGE_BYTES:]

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 from functools import cached_property
 from pathlib import Path
 
-from bento.judging.crash.judges.checker import Checker
+from bento.judging.crash.judges.checker import Checker, Checking
 from bento.judging.crash.judges.machine import is_room_scarce, require_no_lack_of_room
 from bento.judging.crash.judges.rejection import Rejection
 from bento.judging.crash.judges.restarts import Restarts
@@ -31,10 +31,17 @@ class _Bench:
     def __init__(self, recording: Recording, scratch: Path) -> None:
         self._recording, self._scratch = recording, Path(tempfile.mkdtemp(dir=scratch))
         self.cleanup = ExitStack()
+        self._checking: Checking | None = None
 
     @cached_property
     def restart_view(self) -> ImageView:
         return self.cleanup.enter_context(closing(ImageView(self._recording, self._scratch)))
+
+    def checking(self, checker: Checker, state: State) -> Checking:
+        shown = self.for_checker(state)
+        if self._checking is None:
+            self._checking = self.cleanup.enter_context(closing(checker.start(*shown)))
+        return self._checking
 
     def for_checker(self, state: State) -> tuple[Path, Path, View]:
         """The image, the output, and a view in which only their folder is changed in place."""
@@ -177,7 +184,7 @@ class Oracle:
         checker, restarts, rejection = self.checker, self.restarts, None
         if checker and self.recording.has_named_pools(state.step):
             rejection = checker.patience.judge(
-                lambda seconds: checker.check(*bench.for_checker(state), seconds, self.cancel),
+                lambda seconds: bench.checking(checker, state).check(seconds, self.cancel),
                 in_full,
             )
         if restarts and (position := self.recording.position(state.step)) and not rejection:

@@ -1,9 +1,11 @@
 """Recording a workload with its PM stores, in a private view."""
 
 import os
+import signal
 import threading
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -22,6 +24,9 @@ from bento.running.launch import View, processes_holding
 from bento.running.tracers import Marks, Run, record
 from bento.support.errors import BentoError
 from bento.support.scratch import require_room, scratch_folder
+
+# A recorded run is slower than a restart, so a short --timeout does not shorten its waits further.
+_LEAST_PATIENCE = 5.0
 
 
 @contextmanager
@@ -85,6 +90,7 @@ def _trace(workload: Workload, view: View, folder: Path) -> tuple[Trace, Transcr
     transcript = Transcript(
         served=workload.server is not None, keep_output=workload.checker is not None
     )
+    patience = max(workload.timeout, _LEAST_PATIENCE)
     workload.prepare(view)
     with (folder / "output").open("ab", buffering=0) as output, ExitStack() as running:
         run = replace(
@@ -94,11 +100,12 @@ def _trace(workload: Workload, view: View, folder: Path) -> tuple[Trace, Transcr
             aslr=False,
             stdout=output,
             most_stored_words=MAX_WRITES,
+            idle_timeout=patience,
         )
         if script := workload.script:
             transcript.line_sizes = list(map(len, script.lines))
             marks = Marks() if workload.server else None
-            stdin = running.enter_context(_fed(script.lines, marks, transcript))
+            stdin = running.enter_context(_fed(script.lines, marks, transcript, patience))
             run = replace(run, stdin=stdin, marks=marks)
         trace = record(run, folder / "trace")
     if trace.outcome is not None and trace.outcome.status:
@@ -114,7 +121,9 @@ def _trace(workload: Workload, view: View, folder: Path) -> tuple[Trace, Transcr
 
 
 @contextmanager
-def _fed(lines: Sequence[bytes], marks: Marks | None, transcript: Transcript) -> Iterator[int]:
+def _fed(
+    lines: Sequence[bytes], marks: Marks | None, transcript: Transcript, patience: float
+) -> Iterator[int]:
     """A traced program's reads date themselves. A client is not traced, so bento waits until it
     asks for a line, and marks the server's trace before it hands that over."""
     (stdin, feed), over = os.pipe(), threading.Event()
@@ -137,7 +146,19 @@ def _fed(lines: Sequence[bytes], marks: Marks | None, transcript: Transcript) ->
             marks.mark()
             asked, looks = asked + 1, 0
 
-    feeder = threading.Thread(target=feed_by_line, args=(feed, lines, mark))
+    def feed_and_wait() -> None:
+        started = time.monotonic()
+        feed_by_line(feed, lines, mark)
+        # One that spins at the end of its input is never idle.
+        limit = min(3 * patience + time.monotonic() - started, threading.TIMEOUT_MAX)
+        if not over.wait(limit):
+            overdue.append(limit)
+            for pid in processes_holding(stdin):
+                with suppress(OSError):
+                    os.kill(pid, signal.SIGTERM)
+
+    overdue: list[float] = []
+    feeder = threading.Thread(target=feed_and_wait)
     feeder.start()
     try:
         yield stdin
@@ -145,3 +166,9 @@ def _fed(lines: Sequence[bytes], marks: Marks | None, transcript: Transcript) ->
         over.set()
         os.close(stdin)
         feeder.join()
+        if overdue:
+            raise BentoError(
+                f"the {'client' if marks else 'program'} was still running {overdue[0]:.0f} s "
+                "after the script's last line, so bento stopped it: it must exit at the end of "
+                "its input; if it only needs longer, raise --timeout"
+            )
