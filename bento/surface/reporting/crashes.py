@@ -59,7 +59,9 @@ def as_sarif(result: CrashTestResult) -> str:
             "error",
             _story(failure),
             cause.place,
-            identity=" < ".join(place.owner for place in (cause.place, *cause.callers[:1])),
+            identity=" < ".join(
+                place.owner for place in (cause.place, cause.blamed_caller) if place
+            ),
             fallback=result.command[0],
         )
         found |= related_locations(

@@ -111,5 +111,7 @@ class Diagnoser:
         line = lines.item(write)
         cause = Cause("missing-log", state, [Race(write, None)], False, {("log", line)})
         cause.keys.add(("atomic", line))
+        if not self.origins.has_one_store(write):
+            cause.keys.add(self.origins.place(write).source_line)  # its function should log it
         cause.neighbours |= {("log", each) for each in lines[near].tolist()}
         return cause

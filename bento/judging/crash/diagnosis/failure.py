@@ -23,6 +23,7 @@ _MAX_LOST = 32
 _MAX_PERSISTED = 4
 _SHOWN_BYTES = 64
 _NEARBY_WORDS = 1 << 14
+_UNLISTED = ("is_callers_bug", "overtakers_callers")
 _CHANGES = {
     Kind.FILE_WRITE: "write",
     Kind.FILE_CREATE: "creation",
@@ -64,6 +65,8 @@ class Fault:
     mendable: bool
     image: Path | None
     callers: tuple[Place, ...] = ()  # of the setter that makes the store
+    is_callers_bug: bool = False  # so that the setter's other callers may have bugs of their own
+    overtakers_callers: tuple[Place, ...] = ()
     other_stores: tuple[Place, ...] = ()  # of the same bug
     sound_after: Place | None = None  # the store that ends what a not-atomic one began
     is_in_file: bool = False  # the `store` is a system call's change to a file
@@ -74,10 +77,12 @@ class Fault:
         return self.store.origin
 
     @property
+    def blamed_caller(self) -> Place | None:
+        return self.callers[0] if self.is_callers_bug else None
+
+    @property
     def summary(self) -> str:
-        where = ", called from ".join(map(str, (self.place, *self.callers))) + "," * bool(
-            self.callers
-        )
+        where = _called_from(self.place, self.callers) + "," * bool(self.callers)
         if self.is_in_file:
             change = f"the {self.store.kind} of {os.path.basename(self.store.pool)} at {where}"
             if self.kind == "not-atomic":
@@ -85,7 +90,7 @@ class Fault:
             return f"{change} is not durable before what relies on it"
         until = f"the store at {self.sound_after}" if self.sound_after else "a later one"
         later = (
-            f"the store at {self.overtaken_by.origin}"
+            f"the store at {_called_from(self.overtaken_by.origin, self.overtakers_callers)}"
             if self.overtaken_by
             else "the acknowledgement"
         )
@@ -105,7 +110,7 @@ class Fault:
     def to_json(self) -> dict[str, Any]:
         overtaker = self.overtaken_by
         return {
-            **vars(self),
+            **{name: value for name, value in vars(self).items() if name not in _UNLISTED},
             **self.place.to_json(),
             "summary": self.summary,
             "store": self.store.to_json(),
@@ -114,7 +119,11 @@ class Fault:
             "other_stores": [place.to_json() for place in self.other_stores],
             "sound_after": self.sound_after and self.sound_after.to_json(),
             "overtaken_by": overtaker
-            and {**overtaker.to_json(), **overtaker.origin.to_json(), "caller": None},
+            and {
+                **overtaker.to_json(),
+                **overtaker.origin.to_json(),
+                "caller": next((place.to_json() for place in self.overtakers_callers), None),
+            },
             "image": self.image and str(self.image),
         }
 
@@ -141,7 +150,7 @@ class Failure:
         """The same for one bug in two runs of one build."""
         cause = self.cause
         family = "ordering" if cause.mendable else cause.kind
-        return family, *(place.source_line for place in (cause.place, *cause.callers[:1]))
+        return family, *(place.source_line for place in (cause.place, cause.blamed_caller) if place)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -224,9 +233,11 @@ def _fault(
             is_in_file=True,
             during_start_up=is_starting,
         )
-    # A function that persists its own store has the bug itself, whoever calls it.
-    is_own_bug = cause.is_mendable and origins.persists_itself(late)
-    callers = [] if is_own_bug else origins.callers(recording.writes[late].site)
+
+    def callers_of(write: int) -> tuple[Place, ...]:
+        return tuple(_named(recording, p) for p in origins.callers(recording.writes[write].site))
+
+    is_own_bug = origins.place(late).source_line in cause.keys
     places = {(place := origins.place(race.late)).source_line: place for race in cause.races}
     del places[origins.place(late).source_line]
     return Fault(
@@ -236,11 +247,17 @@ def _fault(
         operation,
         cause.is_mendable,
         image,
-        tuple(_named(recording, place) for place in callers),
+        callers_of(late),
+        bool(callers_of(late)) and not is_own_bug,
+        () if overtaker is None else callers_of(overtaker),
         tuple(_named(recording, place) for place in places.values()),
         None if cause.mended_by is None else _named(recording, origins.place(cause.mended_by)),
         during_start_up=is_starting,
     )
+
+
+def _called_from(place: Place, callers: Sequence[Place]) -> str:
+    return ", called from ".join(map(str, (place, *callers)))
 
 
 def _restart_line(recording: Recording, folder: Path) -> str | None:

@@ -77,7 +77,7 @@ def _matches(bug: Bug, found: Bug, by_line: bool) -> bool:
 def _bug(failure: Failure) -> Bug:
     cause = failure.cause
     return _entry(cause.kind, cause.place) | {
-        "caller": cause.callers[0].owner if cause.callers else None
+        "caller": cause.blamed_caller and cause.blamed_caller.owner
     }
 
 

@@ -85,7 +85,7 @@ class Ordering:
         later = None if overtaker is None else lines.item(overtaker)
         cause.keys |= {("record", origins.records[line]), (kind, later, line), (later, line)}
         if origins.persists_itself(late):
-            cause.keys.add(("source", source))
+            cause.keys.add(source)  # the bug is that function's own, whoever calls it
         if later is not None:
             cause.keys.add((kind, later, source if kind == "missing-flush" else "any store"))
         recording = self._recording

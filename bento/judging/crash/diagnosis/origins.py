@@ -64,6 +64,10 @@ class Origins:
         """Whether the function that makes this store ever flushes or fences."""
         return self.function(write) in self._persisting
 
+    def has_one_store(self, write: int) -> bool:
+        """Whether its function stores on no other line."""
+        return len(self._store_lines[self.function(write)]) == 1
+
     def callers(self, site: int) -> list[Place]:
         """The calls that tell this use of a setter from its other uses, innermost first."""
         path, depth = self.path(site), 0
