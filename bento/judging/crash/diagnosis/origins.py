@@ -9,11 +9,13 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from bento.judging.crash.recording.code import calls_in
 from bento.judging.crash.recording.run import Recording
 from bento.judging.crash.storage.timeline import Timeline
 from bento.judging.findings import libraries
+from bento.judging.findings.binaries import Binary
 from bento.judging.findings.places import Place
-from bento.running.events import Kind
+from bento.running.events import Frame, Kind
 
 _Function = tuple[str, str]  # a module and a name
 
@@ -26,6 +28,7 @@ class Origins:
         self._recording, self._writes = recording, recording.writes
         self.path = cache(self._find_path)
         self._sites: list[int] = np.unique(self._writes.site).tolist()
+        self._does_more_than_store = cache(self._find_other_calls)
         self._is_persisted_by_callers = cache(self._find_persisting_caller)
 
     @cached_property
@@ -80,6 +83,8 @@ class Origins:
             if not (has_one_store or (is_plain and self._is_persisted_by_callers(function))):
                 break
             if len(self._calling_lines[function]) > 1:
+                if is_plain and self._does_more_than_store(place):
+                    break
                 depth = level + 1
         return path[1 : depth + 1]
 
@@ -101,6 +106,21 @@ class Origins:
         binary = self._recording.places.binaries.get(place.module)
         is_inlined = bool(place.frames) and place.own_frame != place.frames[-1]
         return is_inlined or bool(place.symbol and binary and binary.body(place.address))
+
+    def _find_other_calls(self, place: Place) -> bool:
+        """Whether its function calls something on a line that stores nothing, as to allocate."""
+        modules = [module.path for module in self._recording.trace.modules]
+        found = self._recording.code.locate(Frame(modules.index(place.module), place.address))
+        if found is None or not place.own_frame.line:
+            return False
+        program, holder, _ = found
+        calls = [call.address for call in calls_in(holder) if call.address not in holder.dead_ends]
+        binary, stores = Binary(program.image, calls), self._store_lines[_function_of(place)]
+        return any(
+            frame.function == place.own_frame.function and (place.module, frame) not in stores
+            for call in calls
+            for frame in binary.describe(call)[1]
+        )
 
     @cached_property
     def _store_lines(self) -> dict[_Function, set[Hashable]]:
