@@ -142,10 +142,10 @@ def build(bug: Bug, folder: Path) -> Path:
     text = original.read_text()
     assert text.count(bug.sound) == 1, f"{bug.name}: its code has changed"
     (source := folder / original.name).write_text(text.replace(bug.sound, bug.broken))
+    own = "fptree_inner" if bug.index == "fptree" else "targets_index"
     objects = [
         path
-        for name in ("targets_driver", "targets_index", "targets_file_pool")
-        + ("fptree_inner",) * (bug.index == "fptree")
+        for name in ("targets_driver", "targets_file_pool", own)
         for path in (BUILD / "targets").glob(f"**/{name}.dir/**/*.o")
     ]
     compiler = ["g++", "-std=c++20"] if source.suffix == ".cpp" else ["gcc"]

@@ -92,13 +92,16 @@ def _entry(kind: str, place: Place) -> Bug:
 
 def _other_forms(failure: Failure) -> Iterator[Bug]:
     """Another run may meet a bug at another of its stores. Version 1 also had no `missing-log`,
-    blamed a store for a change to a file, and blamed the end of a long update for its start."""
+    blamed a store for a change to a file, blamed the end of a long update for its start, and
+    took a later operation's flush for a late one."""
     cause = failure.cause
     yield from (_entry(cause.kind, place) for place in cause.other_stores)
     older: list[tuple[str, Place]] = []
     if cause.kind == "missing-log":
         places = cause.place, *cause.other_stores
         older = [(kind, place) for kind in KINDS for place in places]
+    elif cause.kind == "missing-flush" and cause.overtaken_by:
+        older = [("wrong-order", cause.place)]
     elif cause.is_in_file:
         nearest = failure.persisted[-1] if failure.persisted else failure.next_store
         older = [(cause.kind, nearest.origin)] if nearest else []

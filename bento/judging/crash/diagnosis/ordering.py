@@ -61,15 +61,16 @@ class Ordering:
             return "missing-fence", race._replace(flush_site=flush.site)
         if late.route == Route.NON_TEMPORAL:
             return "missing-fence", race
-        if flush and self._is_same_operation(race.overtaker, moment, flush.step):
+        if flush and self._is_same_operation(race, moment, flush.step):
             return "wrong-order", race
         return "missing-flush", race
 
-    def _is_same_operation(self, overtaker: int | None, moment: int, flush: int) -> bool:
+    def _is_same_operation(self, race: Race, moment: int, flush: int) -> bool:
         """Otherwise the flush was meant for some later store to the line."""
         exchange, before = self._recording.exchange, self._recording.writes_before
         requests, outputs = exchange.request_steps, exchange.output_steps
-        if bisect_left(requests, moment) != bisect_left(requests, flush):
+        overtaker, stored = race.overtaker, self._writes[race.late].step
+        if bisect_left(requests, stored) != bisect_left(requests, flush):
             return False
         between = slice(before(moment + 1), before(flush))
         if overtaker is None:
