@@ -131,7 +131,7 @@ BUGS = [
         "node->publish(slot);\n    persist_draft(&node->pairs[slot], sizeof(kv_pair));",
         ("node->pairs[slot] =",),
     ),
-    _uncommitted("fptree-next-flush", "commit(&full.next, block);"),
+    Bug("fptree-split-flush", "persist_draft(upper, split::upper_bytes);", "", ("draft->",)),
     _uncommitted("fptree-remove-flush", "commit(&node->used, rest);"),
 ]
 
