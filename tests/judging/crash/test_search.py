@@ -46,7 +46,7 @@ def test_the_model_agrees_that_the_result_is_sound_and_minimal(tmp_path_factory)
         allowed = crash_states(program)
         candidates, decisions = search(program, allowed, tmp_path_factory.mktemp("run"))
         assert crash_states(edited(program, decisions.edits)) == allowed
-        for address, kind, _ in candidates:
+        for address, kind, *_ in candidates:
             now = decisions.edits.get(address, kind)
             weaker = {Kind.CLFLUSH: Kind.CLWB, Kind.MFENCE: Kind.SFENCE}.get(now)
             if now is not None and address not in decisions.final:
