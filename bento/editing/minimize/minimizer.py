@@ -12,7 +12,7 @@ from bento.binary.flow import Program
 from bento.editing.minimize.library_calls import REPLICATES, PmdkCall, library_calls
 from bento.editing.minimize.result import MinimizedSite, MinimizeResult
 from bento.editing.minimize.search import Candidate, Choices, Decisions, Search, Subject
-from bento.editing.minimize.sites import kind_of, orders_threads, write_edited
+from bento.editing.minimize.sites import kind_of, mfences_for_flushes, orders_threads, write_edited
 from bento.judging.crash import (
     Diagnoser,
     Failure,
@@ -31,7 +31,7 @@ from bento.judging.crash.growing import with_script
 from bento.judging.findings.binaries import Binary
 from bento.judging.findings.places import Place
 from bento.running.events import FENCES, FLUSHES, Kind
-from bento.support.assumptions import SINGLE_THREADED
+from bento.support.assumptions import FENCES_FOR_FLUSHES, SINGLE_THREADED
 from bento.support.errors import BentoError
 from bento.support.files import StrPath
 
@@ -119,13 +119,20 @@ class Minimizer:
     ) -> dict[int, str]:
         """The sites that the oracle is not asked about, with the reasons."""
         record, fixed = read_record(program.image), {}
+        # The rules have weakened these already, unless there are none.
+        is_assumed = FENCES_FOR_FLUSHES in self.result.assume and record is None
+        for_flushes = mfences_for_flushes(program) if is_assumed else set()
         for site in program.sites:
             origin = record.origin_of(site.address) if record else site.address
             if not executed[site.address]:
                 fixed[site.address] = "no workload executed it"
             elif origin in skipped:
                 fixed[site.address] = f"patch skips it: {skipped[origin]}"
-            elif orders_threads(site) and SINGLE_THREADED not in self.result.assume:
+            elif (
+                site.address not in for_flushes
+                and orders_threads(site)
+                and SINGLE_THREADED not in self.result.assume
+            ):
                 fixed[site.address] = "it orders threads; see --assume single-threaded"
         for subject in workloads:
             run = subject.oracle.recording

@@ -10,8 +10,15 @@ from bento.binary.flow import CodeSite, Program
 from bento.editing.edits import Edit, apply_edits
 from bento.editing.minimize.library_calls import PmdkCall
 from bento.editing.writing import new_record
+from bento.rewriting.plan.planner import Planner
+from bento.rewriting.plan.selection import Selection
+from bento.rewriting.rules.catalogue import RuleSet
+from bento.rewriting.rules.cpu import INTEL
+from bento.rewriting.rules.draft import Settings
+from bento.rewriting.rules.fences_for_flushes import ONLY_FOR_FLUSHES
 from bento.rewriting.rules.ops import CallThrough, Clwb, FlushRange, Op, Sfence
 from bento.running.events import Kind
+from bento.support.assumptions import FENCES_FOR_FLUSHES
 
 CAVEAT = (
     "This result is only as good as the checker or script, and the workloads. Unlike "
@@ -29,6 +36,14 @@ def orders_threads(site: CodeSite) -> bool:
     following = site.home.instructions.get(site.address + site.length)
     is_locked = following is not None and semantics_of(following.data).effect is Effect.LOCKED
     return kind_of(site) == Kind.MFENCE or (kind_of(site) == Kind.SFENCE and is_locked)
+
+
+def mfences_for_flushes(program: Program) -> set[int]:
+    """Those that `--assume fences-for-flushes` covers, whoever calls their function."""
+    rules = RuleSet("", "", frozenset({"clwb", "cheap-fences"}))
+    settings = Settings(INTEL, frozenset({FENCES_FOR_FLUSHES}))
+    outcomes = Planner(program, rules, settings, Selection([], [])).outcomes
+    return {each.address for each in outcomes if ONLY_FOR_FLUSHES in each.reason}
 
 
 def write_edited(

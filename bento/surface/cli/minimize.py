@@ -49,7 +49,7 @@ _FAILURES = {
     "--assume",
     multiple=True,
     type=click.Choice(names_of(ASSUMPTIONS)),
-    help="As for patch. With single-threaded, an mfence may go too.",
+    help="As for patch. It decides which mfences may go too.",
 )
 @click.option("--force", is_flag=True, help="Assume one thread, whatever BINARY imports.")
 @crash_options

@@ -66,6 +66,11 @@ def test_an_mfence_is_weakened_only_for_one_thread(minimize, site):
     assert read_record(load_image("out")).assume == SINGLE
 
 
+def test_an_mfence_beside_a_flush_is_weakened_if_it_is_there_for_the_flush(minimize, site):
+    result = minimize("append", rules="none", assume=["fences-for-flushes"])
+    assert site(result, "value fence").action == "weakened"
+
+
 def test_the_per_word_reading_tries_more_states(minimize):
     strict, usual = (minimize("append", rules="none", reading=r) for r in ("per-word", "px86"))
     assert strict.tests[0].states > usual.tests[0].states
