@@ -19,7 +19,7 @@ class Cpu(NamedTuple):
 
 
 INTEL = Cpu("intel", unfenced_clflush_is_cheap=False, converts_every_flush=True)
-AMD = Cpu("amd", unfenced_clflush_is_cheap=True)
+AMD = Cpu("amd", unfenced_clflush_is_cheap=True, prefetch_pays=False)
 # A file for any processor carries the versions for both, and picks at start-up.
 ANY = Cpu("any", unfenced_clflush_is_cheap=False)
 

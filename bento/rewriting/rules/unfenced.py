@@ -9,14 +9,14 @@ loses ten times over on a line that is not used again at once, so it asks for be
 from collections.abc import Iterator
 from itertools import chain, islice
 
-from bento.binary.facts.accesses import Accesses, Range, covers
+from bento.binary.facts.accesses import Accesses, Range, covers, is_call
 from bento.binary.facts.dominators import is_rare
 from bento.binary.facts.expressions import birth
 from bento.binary.facts.graph import Node
 from bento.binary.facts.guesses import ARGUMENTS
-from bento.binary.facts.semantics import Effect
-from bento.binary.facts.values import LINE, Value
-from bento.binary.facts.windows import BACKWARD, FORWARD, is_quiet, spread, window
+from bento.binary.facts.semantics import RDI, RSI, Effect
+from bento.binary.facts.values import LINE, ZERO, Value
+from bento.binary.facts.windows import BACKWARD, FEW_FLUSHES, FORWARD, is_quiet, spread, window
 from bento.binary.flow import SiteKind
 from bento.rewriting.rules.clwb import is_trailing_fence
 from bento.rewriting.rules.draft import Draft, Remark, Step
@@ -65,23 +65,29 @@ class _Evidence:
 
     def pays_anywhere(self, node: Node) -> bool:
         (flush,) = self._accesses.flushes[node]
-        return self._is_flushed_again(flush) or self._is_soon_fenced(node)
+        return self._is_flushed_again(flush) or self._is_soon_fenced(node) or _is_near_mfence(node)
 
     def pays_on_intel(self, node: Node) -> bool:
         (flush,) = self._accesses.flushes[node]
-        return self._has_company(flush) or any(
-            covers(flush, self._accesses.loads[other])
-            for other in self._around(node)
-            if other in self._accesses.loads
-        )
+        loads = (load for other in self._around(node) for load in self._loads(other))
+        return self._has_company(flush) or any(covers(flush, load) for load in loads)
+
+    def _loads(self, node: Node) -> list[Range]:
+        """A callee that is not known to write probably reads what it is given."""
+        accesses = self._accesses
+        if is_call(node) and not accesses.writes.get(node):
+            return [Range(node, accesses.guesses.before(node)[n], ZERO.plus(1)) for n in (RDI, RSI)]
+        return [accesses.loads[node]] if node in accesses.loads else []
 
     def _around(self, node: Node) -> Iterator[Node]:
         return chain(self._dominators.above(node), islice(self._dominators.below(node), _NEARBY))
 
     def _is_flushed_again(self, flush: Range) -> bool:
-        if not _is_one_line(flush):
-            return False
         loops, rank = self._dominators.loops(flush.node), self._dominators.rank
+        if not _is_one_line(flush):
+            start = self._accesses.guesses.operand_address(flush.node)
+            progress = start and self._accesses.guesses.progress(start, loops[0])
+            return bool(progress and abs(progress.stride) <= LINE // 2)
         if self._accesses.is_steady(flush.start) or self._is_steady_argument(flush.start):
             return True
         if loops and birth(flush.start) < rank[loops[0]]:
@@ -103,11 +109,7 @@ class _Evidence:
 
     def _is_soon_fenced(self, node: Node) -> bool:
         """Whether only stores keep the program's own fence out of its window."""
-
-        def passes(other: Node) -> bool:
-            return (is_quiet(other) or other.effect is Effect.STORE) and not is_rare(other)
-
-        ahead = window(node, FORWARD, passes)
+        ahead = window(node, FORWARD, _is_ordinary, FEW_FLUSHES)
         in_window = spread([node], FORWARD, is_quiet) if len(ahead.inside) <= _NEARBY else set()
         return (
             len(ahead.inside) <= _NEARBY
@@ -128,6 +130,19 @@ class _Evidence:
         """As in a loop over a list of addresses, and not in one over a range."""
         loops = self._dominators.loops(flush.node)
         return not loops or self._accesses.guesses.progress(flush.start, loops[0]) is None
+
+
+def _is_ordinary(node: Node) -> bool:
+    return (is_quiet(node) or node.effect is Effect.STORE) and not is_rare(node)
+
+
+def _is_near_mfence(flush: Node) -> bool:
+    """That fence waits for it anyway, and could not be made cheaper if it stayed."""
+    return any(
+        end.effect is Effect.MFENCE
+        for direction in (FORWARD, BACKWARD)
+        for end in window(flush, direction, _is_ordinary, FEW_FLUSHES).ends
+    )
 
 
 def _is_one_line(flush: Range) -> bool:

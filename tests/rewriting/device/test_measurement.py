@@ -15,9 +15,9 @@ from tests.tools import bento, compile_program
 
 SAMPLE = Path(__file__).parent / "samples/host-1.json"
 UNFENCED = """
-volatile char line[64];
-int main(void) {
-    line[0] = 1;
+int main(int count, char **lines) {
+    volatile char *line = lines[count - 1];
+    line[0] += 1;
     __builtin_ia32_clflush((void *)line);
     line[1] = 2;
 }
@@ -71,7 +71,7 @@ def test_only_a_flush_that_is_converted_may_be_slower(assume, warns, tmp_path):
     store_sample({"unfenced-clflush": 0.2})
     (tmp_path / "p.c").write_text(UNFENCED)
     program = compile_program(tmp_path / "p", "-O2", tmp_path / "p.c")
-    warnings = patch(program, tmp_path / "out", assume=assume).warnings
+    warnings = patch(program, tmp_path / "out", assume=assume, cpu="intel").warnings
     assert any("may be slower" in each for each in warnings) == warns
 
 

@@ -67,7 +67,7 @@ def test_a_glob_that_matches_nothing_is_pointed_out(program):
 
 def test_scan_gives_source_lines_and_the_libraries_that_flush(program):
     shown = tools.bento("scan", program, shutil.which("pmempool")).stdout
-    for expected in ("store::commit", "names.cpp:5", "rewritten", "libpmem.so.1"):
+    for expected in ("store::commit", "names.cpp:6", "rewritten", "libpmem.so.1"):
         assert expected in shown
 
 

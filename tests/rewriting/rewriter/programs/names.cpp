@@ -2,12 +2,12 @@
 
 namespace store {
 void commit(char *line) {
+    *line += 1;
     _mm_clflush(line);
-    *line = 1;
 }
 void erase(char *line) {
+    *line -= 1;
     _mm_clflush(line);
-    *line = 0;
 }
 } // namespace store
 
