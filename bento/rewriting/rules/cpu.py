@@ -33,6 +33,7 @@ def cpu_named(name: str) -> Cpu:
 
 
 def _host_profile(host: Host) -> Cpu:
+    is_amd = host.vendor in ("AuthenticAMD", "HygonGenuine")
     # A measurement that is of no use must not stop a patch: `bento doctor` says what is wrong.
     with suppress(BentoError, KeyError):
         if measured := measurement.load(host.identity):
@@ -40,5 +41,6 @@ def _host_profile(host: Host) -> Cpu:
                 "measured",
                 unfenced_clflush_is_cheap=measured.rewrites["unfenced-clflush"].overall < 1,
                 locked_no_op_beats_mfence=measured.rewrites["locked-fence"].overall > 1,
+                prefetch_pays=not is_amd,
             )
-    return AMD if host.vendor in ("AuthenticAMD", "HygonGenuine") else INTEL
+    return AMD if is_amd else INTEL._replace(converts_every_flush=False)

@@ -69,8 +69,9 @@ class _Evidence:
 
     def pays_on_intel(self, node: Node) -> bool:
         (flush,) = self._accesses.flushes[node]
+        line = flush._replace(size=ZERO.plus(1))
         loads = (load for other in self._around(node) for load in self._loads(other))
-        return self._has_company(flush) or any(covers(flush, load) for load in loads)
+        return self._has_company(flush) or any(covers(line, load) for load in loads)
 
     def _loads(self, node: Node) -> list[Range]:
         """A callee that is not known to write probably reads what it is given."""
@@ -85,9 +86,7 @@ class _Evidence:
     def _is_flushed_again(self, flush: Range) -> bool:
         loops, rank = self._dominators.loops(flush.node), self._dominators.rank
         if not _is_one_line(flush):
-            start = self._accesses.guesses.operand_address(flush.node)
-            progress = start and self._accesses.guesses.progress(start, loops[0])
-            return bool(progress and abs(progress.stride) <= LINE // 2)
+            return self._stride(flush.node) <= LINE // 2
         if self._accesses.is_steady(flush.start) or self._is_steady_argument(flush.start):
             return True
         if loops and birth(flush.start) < rank[loops[0]]:
@@ -118,18 +117,21 @@ class _Evidence:
         )
 
     def _has_company(self, flush: Range) -> bool:
-        """Whether its window flushes several lines."""
+        """Whether its window flushes several lines. A loop over a short range runs only once."""
         node = flush.node
-        return not _is_one_line(flush) or any(
-            other.effect is Effect.FLUSH and (other is not node or self._is_scattered(flush))
+        is_short_range = self._stride(node) and _is_one_line(flush)
+        return any(
+            other.effect is Effect.FLUSH and not (other is node and is_short_range)
             for direction in (FORWARD, BACKWARD)
             for other in window(node, direction, is_quiet, max_flushes=1).inside
         )
 
-    def _is_scattered(self, flush: Range) -> bool:
-        """As in a loop over a list of addresses, and not in one over a range."""
-        loops = self._dominators.loops(flush.node)
-        return not loops or self._accesses.guesses.progress(flush.start, loops[0]) is None
+    def _stride(self, flush: Node) -> int:
+        """How far each round of its loop moves it, or 0."""
+        guesses, loops = self._accesses.guesses, self._dominators.loops(flush)
+        start = guesses.operand_address(flush)
+        progress = guesses.progress(start, loops[0]) if start and loops else None
+        return abs(progress.stride) if progress else 0
 
 
 def _is_ordinary(node: Node) -> bool:

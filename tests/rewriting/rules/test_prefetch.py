@@ -180,4 +180,4 @@ def test_a_trace_does_not_show_it(tmp_path, engine):
     assert result.only_prefetches
     command = [result.output, tmp_path / "pool"]
     traced = bento.trace(command, tmp_path / "trace", engine=engine, stores=True)
-    assert (traced.stores, traced.flushes, traced.fences) == (5, 5, 5)
+    assert (traced.counts["store"], traced.flushes, traced.fences) == (5, 5, 5)
