@@ -1,8 +1,9 @@
 /* Ways to persist, each timed alone.
- * Usage: shapes SHAPE POOL OPERATIONS SEED
+ * Usage: shapes POOL
  *
- * It prints how many operations it does in a second of CPU time. EDIT selects the best source edit
- * that is known for Ice Lake, and FENCES_FOR_FLUSHES the one that makes that assumption. */
+ * For each line `SHAPE OPERATIONS SEED` of its input, it prints how many operations it does in a
+ * second of CPU time. EDIT selects the best source edit that is known for Ice Lake, and
+ * FENCES_FOR_FLUSHES the one that makes that assumption. */
 #include <err.h>
 #include <immintrin.h>
 #include <libpmem.h>
@@ -206,34 +207,41 @@ static void *work(void *argument) {
     return NULL;
 }
 
-int main(int argc, char **argv) {
-    const struct shape *shape = NULL;
-    for (size_t n = 0; argc == 5 && n < sizeof SHAPES / sizeof *SHAPES; n++)
-        if (strcmp(SHAPES[n].name, argv[1]) == 0)
-            shape = &SHAPES[n];
-    if (!shape || atol(argv[3]) < 1)
-        errx(2, "usage: shapes SHAPE POOL OPERATIONS SEED");
-    struct pool pool;
-    const size_t bytes = (size_t)LINES * LINE + SPARE_BYTES;
-    const char *error = pool_open(argv[2], bytes, &pool);
-    if (error || pool.bytes != bytes)
-        errx(2, "%s: %s", argv[2], error ? error : "not a pool of this program");
-    pool_prefault(pool);
-    for (long n = 0; n < FANOUT; n++) {
-        groups[n].first_line = n * (LINES / FANOUT);
-        root[n] = &groups[n];
-    }
+static const struct shape *shape_named(const char *name) {
+    for (size_t n = 0; n < sizeof SHAPES / sizeof *SHAPES; n++)
+        if (strcmp(SHAPES[n].name, name) == 0)
+            return &SHAPES[n];
+    errx(2, "there is no shape %s", name);
+}
 
-    struct job first = {shape->function, (long *)pool.base, atol(argv[3]), atol(argv[4]), 0};
-    struct job second = first;
-    second.random = ~first.random;
+static double rate(const struct shape *shape, long *pool, long count, uint64_t seed) {
+    struct job first = {shape->function, pool, count, seed, 0}, second = first;
+    second.random = ~seed;
     pthread_t thread;
     if (shape->threads == 2 && pthread_create(&thread, NULL, work, &second) != 0)
         errx(2, "cannot start a thread");
     work(&first);
     if (shape->threads == 2)
         pthread_join(thread, NULL);
-    printf("%.0f\n", shape->threads * first.count / (first.seconds + second.seconds));
+    return shape->threads * count / (first.seconds + second.seconds);
+}
+
+int main(int argc, char **argv) {
+    if (argc != 2)
+        errx(2, "usage: shapes POOL");
+    struct pool pool;
+    const size_t bytes = (size_t)LINES * LINE + SPARE_BYTES;
+    const char *error = pool_open(argv[1], bytes, &pool);
+    if (error || pool.bytes != bytes)
+        errx(2, "%s: %s", argv[1], error ? error : "not a pool of this program");
+    pool_prefault(pool);
+    for (long n = 0; n < FANOUT; n++) {
+        groups[n].first_line = n * (LINES / FANOUT);
+        root[n] = &groups[n];
+    }
+    char name[32];
+    for (long count, seed; scanf("%31s %ld %ld", name, &count, &seed) == 3; fflush(stdout))
+        printf("%.0f\n", rate(shape_named(name), (long *)pool.base, count, seed));
     pool_close(pool);
     return 0;
 }

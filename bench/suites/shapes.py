@@ -1,9 +1,13 @@
 """Small ways to persist, each beside its best source edit."""
 
 import itertools
+import os
 import statistics
+import subprocess
 import tempfile
-from contextlib import nullcontext
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -14,10 +18,8 @@ from bench.harness import (
     Settings,
     built,
     interleave,
-    one_core,
     paired_ratio,
     print_table,
-    run_program,
 )
 
 # How many operations make a run of some tens of milliseconds.
@@ -40,26 +42,18 @@ _THREADED = ["tree"]
 _ASSUMED = "fences-for-flushes"
 # The source edit that makes the same assumption as each patch.
 _EDITS = {"default": "edit", _ASSUMED: "its edit"}
+_Rates = dict[str, dict[str, list[float]]]
 
 
 def run(settings: Settings) -> Result:
-    rounds, seeds = 7 if settings.quick else 21, itertools.count(1)
-
-    def rate(program: Path, shape: str) -> float:
-        # A new seed gives other lines than the last run's, which may still be in the cache.
-        arguments = (shape, settings.pool / "shapes", _OPERATIONS[shape], next(seeds))
-        return float(run_program(program, *arguments, env={"PMEM_IS_PMEM_FORCE": "1"}))
-
-    rates = {}
+    sets, rounds = (1, 7) if settings.quick else (3, 45)
+    rates: _Rates = {shape: defaultdict(list) for shape in _OPERATIONS}
     # The pool's folder may not allow running programs.
     with tempfile.TemporaryDirectory(prefix="shapes-", dir=BUILD) as scratch:
-        builds = _builds(Path(scratch))
-        rate(builds["original"], "blind")
-        for shape in _OPERATIONS:
-            names = list(builds)[: None if shape in _WITH_MFENCE else 3]
-            with nullcontext() if shape in _THREADED else one_core():
-                runs = {name: partial(rate, builds[name], shape) for name in names}
-                rates[shape] = interleave(runs, rounds)
+        builds, seeds = _builds(Path(scratch)), itertools.count(1)
+        # Each set is of new processes, since where one lies in memory affects its speed.
+        for _ in range(sets):
+            _measure(builds, settings.pool / "shapes", rounds // sets, seeds, rates)
 
     speedups = {
         shape: {name: paired_ratio(samples, each["original"]) for name, samples in each.items()}
@@ -93,6 +87,32 @@ def run(settings: Settings) -> Result:
     }
     details = {"original_ns": nanoseconds, "speedups": speedups, "over_source_edit": over_edits}
     return Result(ratios, {"rounds": rounds, **details})
+
+
+def _measure(
+    builds: dict[str, Path], pool: Path, rounds: int, seeds: Iterator[int], rates: _Rates
+) -> None:
+    def rate(child: subprocess.Popen[str], shape: str) -> float:
+        assert child.stdin and child.stdout
+        os.sched_setaffinity(child.pid, cores if shape in _THREADED else {max(cores)})
+        # A new seed gives other lines than the last run's, which may still be in the cache.
+        print(shape, _OPERATIONS[shape], next(seeds), file=child.stdin, flush=True)
+        if not (answer := child.stdout.readline()):
+            raise bento.BentoError(f"the shape {shape} ended with status {child.wait()}")
+        return float(answer)
+
+    cores, children, pipe = os.sched_getaffinity(0), {}, subprocess.PIPE
+    with ExitStack() as running:
+        for name, program in builds.items():
+            child = subprocess.Popen([program, pool], stdin=pipe, stdout=pipe, text=True)
+            children[name] = running.enter_context(child)
+            # The first makes the pool, before the next opens it.
+            rate(child, "blind")
+        for shape in _OPERATIONS:
+            names = list(builds)[: None if shape in _WITH_MFENCE else 3]
+            runs = {name: partial(rate, children[name], shape) for name in names}
+            for name, samples in interleave(runs, rounds, warm_up=True).items():
+                rates[shape][name] += samples
 
 
 def _builds(folder: Path) -> dict[str, Path]:

@@ -16,7 +16,8 @@ SHAPES = {
     "two_in_turn": (f"{STORE}; clflush [rdi]; mov [rcx], rsi; clflush [rcx]", NOWHERE),
     "one_in_each_round": (ROUNDS.format(f"{STORE}; clflush [rdi]; add rdi, 64"), NOWHERE),
     "range_of_one_word": (
-        f"{STORE}; lea r8, [rdi+8]; and rdi, -64; 1: clflush [rdi]; add rdi, 64; cmp rdi, r8; jb 1b",
+        f"{STORE}; lea r8, [rdi+8]; and rdi, -64; "
+        "1: clflush [rdi]; add rdi, 64; cmp rdi, r8; jb 1b",
         NOWHERE,
     ),
     "loaded": ("add [rdi], rsi; clflush [rdi]", ON_INTEL),
