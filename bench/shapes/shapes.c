@@ -10,8 +10,8 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
-#include "pool.h"
 #include "timed.h"
 
 enum { LINES = 1 << 23, WORDS = LINE / sizeof(long), HOT_LINES = 256, SPARE_BYTES = 4096 };
@@ -229,19 +229,17 @@ static double rate(const struct shape *shape, long *pool, long count, uint64_t s
 int main(int argc, char **argv) {
     if (argc != 2)
         errx(2, "usage: shapes POOL");
-    struct pool pool;
     const size_t bytes = (size_t)LINES * LINE + SPARE_BYTES;
-    const char *error = pool_open(argv[1], bytes, &pool);
-    if (error || pool.bytes != bytes)
-        errx(2, "%s: %s", argv[1], error ? error : "not a pool of this program");
-    pool_prefault(pool);
+    long *pool = pmem_map_file(argv[1], bytes, PMEM_FILE_CREATE, 0666, NULL, NULL);
+    if (!pool)
+        errx(2, "%s: %s", argv[1], pmem_errormsg());
+    madvise(pool, bytes, MADV_POPULATE_WRITE);
     for (long n = 0; n < FANOUT; n++) {
         groups[n].first_line = n * (LINES / FANOUT);
         root[n] = &groups[n];
     }
     char name[32];
     for (long count, seed; scanf("%31s %ld %ld", name, &count, &seed) == 3; fflush(stdout))
-        printf("%.0f\n", rate(shape_named(name), (long *)pool.base, count, seed));
-    pool_close(pool);
-    return 0;
+        printf("%.0f\n", rate(shape_named(name), pool, count, seed));
+    return pmem_unmap(pool, bytes) != 0;
 }
