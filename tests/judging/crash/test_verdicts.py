@@ -137,6 +137,12 @@ def test_start_up_text_hides_no_wrong_answer(program, habit):
     assert (failure.cause.kind, failure.ignore_lines) == ("missing-flush", ())
 
 
+def test_a_reader_that_takes_all_there_is_gets_one_line_at_a_time(program):
+    command = [program("talker"), "greedy", "unflushed"]
+    failure = bento.crashtest(command, script=script_of("add", "get")).failure
+    assert failure.cause.operation == {"line": 1, "text": "add"}
+
+
 def test_a_failure_that_does_not_come_again_is_no_bug(program):
     os.mkfifo("once")
     with open("once", "r+b", buffering=0) as fifo:

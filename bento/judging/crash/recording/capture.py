@@ -11,7 +11,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from bento.judging.crash.recording.exchange import Transcript
-from bento.judging.crash.recording.feeding import feed_by_line, wait_for_reader
+from bento.judging.crash.recording.feeding import feed_by_line, wait_for_reader, wait_until_blocked
 from bento.judging.crash.recording.pmdk import Pmdk
 from bento.judging.crash.recording.pool_names import has_data
 from bento.judging.crash.recording.pools import Pools
@@ -27,6 +27,7 @@ from bento.support.scratch import require_room, scratch_folder
 
 # A recorded run is slower than a restart, so a short --timeout does not shorten its waits further.
 _LEAST_PATIENCE = 5.0
+_MOST_MISSES = 3  # in a row, before bento gives up waiting for a program to block
 
 
 @contextmanager
@@ -128,7 +129,7 @@ def _fed(
     asks for a line, and marks the server's trace before it hands that over."""
     (stdin, feed), over = os.pipe(), threading.Event()
     readers: list[int] = []
-    asked = looks = 0
+    asked = looks = misses = 0
 
     def pids() -> list[int]:
         nonlocal looks
@@ -139,12 +140,14 @@ def _fed(
         return readers
 
     def mark() -> None:
-        nonlocal asked, looks
+        nonlocal asked, looks, misses
         if marks:
             if wait_for_reader(feed, pids, over.is_set):
                 transcript.slept_before.add(asked)
             marks.mark()
-            asked, looks = asked + 1, 0
+        elif asked and misses < _MOST_MISSES:
+            misses = 0 if wait_until_blocked(feed, pids, over.is_set) else misses + 1
+        asked, looks = asked + 1, 0
 
     def feed_and_wait() -> None:
         started = time.monotonic()

@@ -74,6 +74,24 @@ def wait_for_reader(pipe: int, pids: Callable[[], list[int]], is_over: Callable[
     return has_slept
 
 
+def wait_until_blocked(
+    pipe: int, pids: Callable[[], list[int]], is_over: Callable[[], bool]
+) -> bool:
+    """Returns once the program has stopped to wait for more, or False if it is not seen to.
+
+    Some readers, such as Java's, take all that is there before they work on any of it.
+    """
+    name, pause = f"pipe:[{os.fstat(pipe).st_ino}]", _PAUSE_SECONDS / 16
+    deadline = time.monotonic() + _UNKNOWN_WAIT_SECONDS * 2
+    stopped = _Wait.INPUT, _Wait.INPUT_OR_OTHER, _Wait.SLEEP
+    while not is_over() and time.monotonic() < deadline:
+        if any(wait in stopped for pid in reversed(pids()) for wait in _waits(pid, name)):
+            return True
+        time.sleep(pause)
+        pause = min(2 * pause, 10 * _PAUSE_SECONDS)
+    return False
+
+
 def _waits(pid: int, pipe: str) -> Iterator[_Wait]:
     tasks = []
     with suppress(OSError):
