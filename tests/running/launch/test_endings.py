@@ -41,7 +41,7 @@ def command_lines_with(word):
 
 
 @pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGKILL])
-@pytest.mark.parametrize("sleeper", ["program"])
+@pytest.mark.parametrize("sleeper", ["program", "checker"])
 def test_nothing_is_left_after_a_signal(builds, tmp_path, sleeper, number):
     (scratch := tmp_path / "scratch").mkdir()
     (pool := tmp_path / "pool").write_bytes(bytes(1 << 20))
