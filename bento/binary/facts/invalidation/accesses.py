@@ -1,7 +1,7 @@
 """The loads and stores of a function, with those that its calls make through their arguments."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from enum import Enum, auto
 from functools import cache, partial
@@ -112,6 +112,12 @@ class Accesses:
             self._clobbers: set[int] = set()
             if not self._evaluate():
                 break
+        self.calls_to = Counter(call.target for call in self.calls.values())
+        self.has_bulk_stores = any(
+            use in (Use.STORE, Use.UPDATE) and (address.loops or not size)
+            for accesses in self.at.values()
+            for use, address, size in accesses
+        )
 
     def summary(self) -> Summary:
         results = set(self.results.values())

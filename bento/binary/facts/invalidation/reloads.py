@@ -11,7 +11,7 @@ from bento.binary.facts.values import LINE
 # How far a range of unknown length is taken to reach behind a pointer.
 _LONG = 4096
 # The walks of one function share these steps, which keeps the work linear in its flushes.
-_STEPS, _MIN_STEPS = 400_000, 48
+_STEPS, _MIN_STEPS = 100_000, 32
 _RESULT = argument(RAX)
 
 
@@ -54,7 +54,9 @@ class Walk:
         self._flush, self._address = flush, flush.address
         self._made_at = flush.address.made_at
         self._own_call = accesses.calls.get(at)
-        self._limit = max(_MIN_STEPS, _STEPS // (len(accesses.flushed) + len(accesses.calls)))
+        call = self._own_call
+        alike = accesses.calls_to[call.target] if call else len(accesses.flushed)
+        self._limit = max(_MIN_STEPS, _STEPS // alike)
         self._size = size = self._size_with_loops()
         self._is_range = size != ZERO.plus(LINE)
         self._reach = _LONG if self._address.terms else LINE
@@ -72,7 +74,7 @@ class Walk:
                 return Fate(is_stored=True)
             offsets = (offset for each in (*loads.values(), *more.values()) for offset in each)
             loaded = frozenset(offsets).union(loaded or ())
-        if self._is_filled_by_a_loop():
+        if self._accesses.has_bulk_stores and self._is_filled_by_a_loop():
             return Fate(is_stored=True)
         return self._after(loaded)
 
@@ -177,7 +179,8 @@ class Walk:
             yield flush._replace(address=relative, size=size, is_result=True)
 
     def _stores(self, at: int, also: Use = Use.STORE) -> bool:
-        return any(access.use in (Use.STORE, Use.GIVEN, also) for access in self._on_the_line(at))
+        found = self._on_the_line(at)
+        return bool(found) and any(each.use in (Use.STORE, Use.GIVEN, also) for each in found)
 
     def _loads(self, at: int, also: Use = Use.LOAD, has_moved: bool = False) -> list[int]:
         return [
@@ -187,7 +190,9 @@ class Walk:
         ]
 
     def _on_the_line(self, at: int) -> list[Access]:
-        found = [access for access in self._accesses.at.get(at, ()) if self._touches(access)]
+        if at not in self._accesses.at:
+            return []
+        found = [access for access in self._accesses.at[at] if self._touches(access)]
         call = self._accesses.calls.get(at) if found and self._own_call else None
         if call and self._own_call and call.target == self._own_call.target:
             # The same helper again, which is given the pointer only to flush it.
