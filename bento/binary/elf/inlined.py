@@ -46,7 +46,9 @@ class InlinedFunctions:
                 strings = elf.get_section_by_name(".debug_str")
                 if strings is None or not self._wanted.search(strings.data()):
                     return [], []
-                units = elf.get_dwarf_info(follow_links=False).iter_CUs()
+                units = elf.get_dwarf_info(
+                    relocate_dwarf_sections=False, follow_links=False
+                ).iter_CUs()
                 found = {start: unit for unit in units for start, _ in _ranges(unit.get_top_DIE())}
         except Exception:  # pyelftools reports damage with errors of any type
             return [], []

@@ -163,3 +163,25 @@ def test_a_helper_that_stands_in_for_clwb_does_not_invalidate(tmp_path, variable
     )
     program = compile_program(tmp_path / "main", assembly_file(tmp_path / "main.s", text))
     assert checking.flush_actions(bento.scan(program), "evict") == {action}
+
+
+BEFORE, AGAIN = "mov eax, [rbx]; clflush [rbx]", "mov eax, [rbx]"
+
+
+@pytest.mark.parametrize(
+    ("body", "action"),
+    [
+        (f"mov rdi, rbx; call syslog@PLT; clflush [rbx]; mfence; {AGAIN}", "rewritten"),
+        (f"lea rdi, [rip+text]; mov rsi, rbx; call syslog@PLT; clflush [rbx]; {AGAIN}", "skipped"),
+        (f"{BEFORE}; mfence; {AGAIN}", "skipped"),
+        (f"{BEFORE}; call [rip+fence]; {AGAIN}", "skipped"),
+        (f"{BEFORE}; sfence; {AGAIN}", "rewritten"),
+    ],
+    ids=["given", "only logged", "polled", "polled behind a chosen fence", "loaded before"],
+)
+def test_what_comes_before_a_flush_may_excuse_it(tmp_path, body, action):
+    text = ".globl main\n" + function("main", f"push rbx; mov rbx, rsi; {body}; pop rbx; ret")
+    text += ".data\nfence: .quad 0\n"
+    text += '.section .rodata\ntext: .asciz "flushing %p"\n'
+    program = compile_program(tmp_path / "main", assembly_file(tmp_path / "main.s", text))
+    assert checking.flush_actions(bento.scan(program, cpu="intel"), "main") == {action}

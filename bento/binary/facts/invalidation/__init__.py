@@ -85,9 +85,7 @@ class Invalidation:
             yield from (_Step(site, flush) for site in callers.sites)
 
     def _reason_for_flush(self, flush: Site, calls: list[Site]) -> str | None:
-        context = self._contexts[flush.file]
-        reason = context.of_file or context.of_function(flush.function)
-        return reason or self._judge(_Step(flush), calls, _MAX_DEPTH)
+        return self._contexts[flush.file].of_file or self._judge(_Step(flush), calls, _MAX_DEPTH)
 
     def _reason_for_fence(self, fence: Node, address: int) -> str | None:
         self._judge_all()
@@ -109,11 +107,11 @@ class Invalidation:
         if is_libpmem(file.program, function):
             return None
         context, fate = self._contexts[file], self._fate(step)
-        reason = context.of_inlined_names(address)
+        reason = None if step.inner and fate.is_stored else context.of_function(function)
         if fate.is_reloaded:
             reason = reason or f"{readable_name(function)} goes on to load the line"
+        reason = reason or context.of_inlined_names(address)  # last, since DWARF is slow to read
         if not fate.is_stored:
-            reason = reason or context.of_function(function)
             if calls:
                 outer = (_Step(calls[-1], flush) for flush in fate.for_callers)
                 found = [self._judge(each, calls[:-1], depth) for each in outer]

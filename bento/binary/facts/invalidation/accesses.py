@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from iced_x86 import Mnemonic
 
+from bento.binary.elf import Image
 from bento.binary.facts.invalidation.addresses import ZERO, Address, argument, in_caller, made
 from bento.binary.facts.invalidation.blocks import Blocks
 from bento.binary.facts.invalidation.registers import State
@@ -29,6 +30,7 @@ from bento.binary.flow import Flow, Function, Instruction, SiteKind
 _ARGUMENTS = (RDI, RSI, RDX, RCX, R8, R9)
 _CALLER_SAVED = frozenset(range(16)) - set(CALLEE_SAVED)
 _MAX_PASSES = 6
+_LONGEST_FORMAT = 256
 _MAX_SUMMARY = 96
 
 
@@ -95,8 +97,9 @@ class Accesses:
     """Making one evaluates the function. `summary_of` gives None for a call to unknown code."""
 
     def __init__(
-        self, function: Function, summary_of: Callable[[Instruction], Summary | None]
+        self, image: Image, function: Function, summary_of: Callable[[Instruction], Summary | None]
     ) -> None:
+        self._image = image
         self.function = function
         self.blocks = Blocks(function)
         self._summary_of = summary_of
@@ -228,7 +231,12 @@ class Accesses:
         target = ZERO.plus(instruction.target or 0)
         if instruction.target is None:
             target = state.operands(instruction)[0]
-        summary = self._summary_of(instruction) or Summary(tuple(_given(prepared)))
+        summary = self._summary_of(instruction)
+        if summary is None:
+            # A program that picks its flush at start-up may pick its fence too.
+            place = target.loaded_from
+            is_picked = place is not None and not place.terms
+            summary = Summary(tuple(self._given(prepared, state)), has_mfence=is_picked)
         call = Call(before, target, made(at, RAX))
         for number in summary.clobbers:
             state.registers[number] = made(at, number)
@@ -249,11 +257,16 @@ class Accesses:
             elif use is not Use.LOAD:
                 state.store(address, made(at, address))
 
-
-def _given(prepared: Iterable[int]) -> Iterator[Access]:
-    """A register past the last one that was set for a call holds something left over."""
-    count = max((_ARGUMENTS.index(n) for n in prepared if n in _ARGUMENTS), default=0) + 1
-    return (Access(Use.GIVEN, argument(number), 0) for number in _ARGUMENTS[:count])
+    def _given(self, prepared: Iterable[int], state: State) -> Iterator[Access]:
+        """A register past the last one that was set for a call holds something left over. One
+        past a format string is only printed."""
+        count = max((_ARGUMENTS.index(n) for n in prepared if n in _ARGUMENTS), default=0) + 1
+        for number in _ARGUMENTS[:count]:
+            value = state.registers[number]
+            if not value.terms and self._image.is_read_only(value.offset):
+                if b"%" in self._image.read(value.offset, _LONGEST_FORMAT).partition(b"\0")[0]:
+                    return
+            yield Access(Use.GIVEN, argument(number), 0)
 
 
 def _join(at: int, states: list[State]) -> State | None:

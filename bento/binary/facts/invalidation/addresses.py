@@ -51,8 +51,9 @@ class Address(NamedTuple):
         return _STACK in self.terms
 
     @property
-    def only_term(self) -> Term | None:
-        return next(iter(self.terms))[0] if len(self.terms) == 1 else None
+    def loaded_from(self) -> "Address | None":
+        term = next(iter(self.terms))[0] if len(self.terms) == 1 else None
+        return term.operands[0] if term and term.operation == LOADED else None
 
     @property
     def arguments(self) -> set[Hashable]:

@@ -11,7 +11,7 @@ import numpy as np
 from bento.binary.elf import abi
 from bento.binary.facts.calls import Calls
 from bento.binary.facts.invalidation.accesses import Accesses, Call, Summary, library_summary
-from bento.binary.facts.invalidation.addresses import LOADED, Address
+from bento.binary.facts.invalidation.addresses import Address
 from bento.binary.facts.semantics import RDI
 from bento.binary.flow import Flow, Function, Instruction, Program, SiteKind
 from bento.binary.flow.references import LEA
@@ -56,7 +56,9 @@ class File:
         return self._accesses(function, len(_SUMMARISED_BYTES) - 1)
 
     def _evaluate(self, function: Function, depth: int) -> Accesses:
-        return Accesses(function, cache(lambda call: self._summary_of(call, depth)))
+        return Accesses(
+            self.program.image, function, cache(lambda call: self._summary_of(call, depth))
+        )
 
     def _summary_of(self, call: Instruction, depth: int) -> Summary | None:
         layout, imported = self.program.layout, self._calls.imported(call)
@@ -230,20 +232,15 @@ class File:
         return found
 
 
-def _place_of(value: Address) -> Address | None:
-    term = value.only_term
-    return term.operands[0] if term and term.operation == LOADED else None
-
-
 def _is_read_from(target: Address, slots: set[int]) -> bool:
     """From one of the variables, or from a table that starts there."""
-    place = _place_of(target)
+    place = target.loaded_from
     return place is not None and place.offset in slots
 
 
 def _is_unknown(call: Call) -> bool:
     """Not if it goes through a variable, or to a method of the very object that it is given."""
-    place = _place_of(call.target)
+    place = call.target.loaded_from
     if place is None:
         return bool(call.target.terms)
-    return bool(place.terms or place.loops) and _place_of(place) != call.before.registers[RDI]
+    return bool(place.terms or place.loops) and place.loaded_from != call.before.registers[RDI]
