@@ -164,7 +164,7 @@ class Analyser:
 
     def _persisting_helpers(self) -> list[Function]:
         found = {site.home for site in self.program.sites if self.helper_at(site.home.start)}
-        waiting = list(found)
+        waiting = list(found & {site.home for site in self.program.sites if site.kind.is_flush})
         while waiting:
             callers = self.program.callers(waiting.pop())
             waiting += (new := {c for c in callers if self.helper_at(c.start)} - found)

@@ -10,7 +10,7 @@ from functools import cache
 from bento.binary.facts.graph import Graph, Node, loops_and_stretches
 
 # A walk from one node stops after this many, which keeps the work linear in the graph.
-REACH = 300
+REACH = 120
 
 
 class Dominators:
@@ -93,7 +93,7 @@ class Dominators:
             if is_rare(other):
                 continue
             goes_round = self.rank[other] < self.rank[parent] and other in self.loops(node)
-            if not other.successors or goes_round or len(seen) > REACH:
+            if not other.successors or goes_round or len(seen) > 3 * REACH:
                 return False
             waiting += (new := set(other.successors) - seen)
             seen |= new
@@ -116,6 +116,6 @@ def following(
     seen = set(found)
     for other in found:
         yield other
-        if len(found) < 2 * REACH:
+        if len(found) < 5 * REACH:
             found += (new := [n for n in other.successors if n not in seen and takes(other, n)])
             seen.update(new)
