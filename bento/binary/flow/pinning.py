@@ -12,6 +12,7 @@ import numpy as np
 from iced_x86 import Mnemonic, OpKind
 
 from bento.binary.elf import Span, abi
+from bento.binary.elf.frames import CallFrames
 from bento.binary.elf.words import AddressIndex, absolute_addresses
 from bento.binary.flow.function import Function
 from bento.binary.flow.instructions import IMMEDIATES, Flow, decode_one
@@ -19,6 +20,7 @@ from bento.binary.flow.layout import MAX_FUNCTION_SIZE, Layout
 
 # The unwinder's own tables are rebuilt for a copy.
 _UNWIND_SECTIONS = (".eh_frame", ".eh_frame_hdr", ".gcc_except_table", ".sframe")
+_READS_RIP = b"\x80\x00"  # DW_OP_breg16 0
 _OFFSET, _LONGEST = 4, 15
 _LABEL_USERS = (Mnemonic.MOV, Mnemonic.CMP, Mnemonic.PUSH, Mnemonic.SUB)
 # Their opcodes: alone, or before a ModRM byte with its index and displacement.
@@ -38,6 +40,8 @@ class Pinning:
     def reason(self, function: Function) -> str | None:
         if self._layout.fixed_bytes(function.start, function.end):
             return "the dynamic linker or a debugger's probe writes to its code"
+        if self._is_unwound_by_address(function):
+            return "its unwind entry works out the frame from the instruction's address"
         named = self.immediates(function.body + 1, function.end, function.instructions)
         for address in sorted(self._inner(function, {*function.taken, *named})):
             # Such a call is made by the original, and `lea` of itself only finds the GOT.
@@ -54,6 +58,16 @@ class Pinning:
                         f"{place:#x}, outside any jump table of known length"
                     )
         return None
+
+    def _is_unwound_by_address(self, function: Function) -> bool:
+        """As the linker describes the stubs of the linkage table."""
+        image, unwind = self._layout.image, self._layout.unwind
+        entry, _ = unwind.around(function.start)
+        start, end = entry.program if entry else (0, 0)
+        if _READS_RIP not in image.read(start, end - start):
+            return False
+        rows = CallFrames(image, unwind).rows_in(function.start, function.end)
+        return any(_READS_RIP in row.expression for _, row in rows)
 
     def _inner(self, function: Function, addresses: set[int]) -> set[int]:
         return (addresses & function.instructions.keys()) - {function.start, function.body}

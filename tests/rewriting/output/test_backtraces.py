@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 import bento
+from bento.binary.elf import load_image
 from bento.binary.elf.frames import RSP, UNKNOWN_ROW, Row
+from bento.binary.flow import Program
 from bento.rewriting.output.unwinding import _lowered
 from tests.tools import compile_program, run
 
@@ -23,6 +25,13 @@ def test_a_pointer_is_tested_in_a_realigned_frame(tmp_path):
     offset = re.search(r"\(\+(0x\w+)\)", frame)[1]
     assert "(update+" in old_frame
     assert run("addr2line", "-f", "-e", output, offset).stdout.startswith("update.bento\n")
+
+
+def test_code_that_is_unwound_by_its_address_stays(tmp_path):
+    program = Program(load_image(compile_program(tmp_path / "main", "-O2", SOURCE)))
+    (update,) = program.layout.functions_matching(re.compile(b"update"))
+    assert "unwind entry" in program.function_at(program.image.section(".plt").address).pinned
+    assert not program.function_at(update.address).pinned
 
 
 @pytest.mark.parametrize(
