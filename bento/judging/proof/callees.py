@@ -6,7 +6,7 @@ import re
 from iced_x86 import Mnemonic
 
 from bento.judging.proof.instructions import RSP, SFENCE, ControlFlow, DecodedInstruction
-from bento.judging.proof.ordering import EVENTFUL, UNKNOWN_PAST, Ordering
+from bento.judging.proof.ordering import STORED_OR_FENCED, UNKNOWN_PAST, Ordering
 from bento.judging.proof.original import Original
 from bento.judging.proof.results import Risk, Unproved
 from bento.judging.proof.state import PathState
@@ -31,14 +31,16 @@ class Callees:
         instruction, ordering = self._original.code[address], state.ordering
         flags = None
         if instruction.flow is ControlFlow.CALL and (self.is_thorough or not ordering.is_settled):
-            flags = self._flags_after(address + instruction.distance, ordering.flags & ~EVENTFUL)
+            flags = self._flags_after(
+                address + instruction.distance, ordering.flags & ~STORED_OR_FENCED
+            )
         # Even a quiet callee may wait, so no flush is put off across one.
         if flags is None or ordering.owed:
             ordering.settle("a call")
         else:
-            if flags & EVENTFUL:
+            if flags & STORED_OR_FENCED:
                 ordering.last_stores, ordering.window = None, frozenset()
-            ordering.flags = flags | ordering.flags & EVENTFUL
+            ordering.flags = flags | ordering.flags & STORED_OR_FENCED
             ordering.fresh.clear()
         returns_twice = bool(_RETURNS_TWICE.fullmatch(self._original.callee_name(address)))
         state.run_unknown_code(range(16), returns_twice=returns_twice)

@@ -49,15 +49,17 @@ STREAMS_LAG = 1 << 6  # older stores before later non-temporal ones
 STORES_LAG = 1 << 7  # older non-temporal stores before later stores
 LOADS_LAG = 1 << 8  # older stores before later loads
 TIMER_LAG = 1 << 9  # everything before a read of the clock
-UNBARRED = 1 << 10  # a visible store since the copy's last full fence
-EVENTFUL = 1 << 11  # a store or a fence since the start of a callee that is looked into
+STORED_SINCE_MFENCE = 1 << 10  # or since any other full fence of the copy
+STORED_OR_FENCED = 1 << 11  # since the start of a callee that is looked into
 STREAMING = 1 << 12  # a copy that only the new code streams, and no fence since
 OVERWRITTEN = 1 << 13  # a store since that copy, so that its lines need their flushes again
 
-UNKNOWN_PAST = STORED | STREAMED | FLUSHED | AWAITED | UNBARRED | EVENTFUL | OVERWRITTEN
-_KEPT_BY_SFENCE = UNBARRED | LOADS_LAG | TIMER_LAG | OVERWRITTEN
+UNKNOWN_PAST = (
+    STORED | STREAMED | FLUSHED | AWAITED | STORED_SINCE_MFENCE | STORED_OR_FENCED | OVERWRITTEN
+)
+_KEPT_BY_SFENCE = STORED_SINCE_MFENCE | LOADS_LAG | TIMER_LAG | OVERWRITTEN
 _UNSETTLED = DUE | FLUSHES_LAG | STREAMS_LAG | STORES_LAG | LOADS_LAG | STREAMING
-_AFTER_STORE = STORED | UNBARRED | EVENTFUL | OVERWRITTEN
+_AFTER_STORE = STORED | STORED_SINCE_MFENCE | STORED_OR_FENCED | OVERWRITTEN
 _LOSSES = (
     (STREAMING, Risk.STORE_ORDER, "a copy was streamed, and no fence orders it"),
     (DUE, Risk.DURABILITY, "the original has completed a flush that no fence completes here"),
@@ -229,7 +231,7 @@ class Ordering:
             self.owed[address] = debt.merged(self.owed.get(address))
 
     def original_sfence(self) -> None:
-        flags = self.flags & ~TIMER_LAG | EVENTFUL
+        flags = self.flags & ~TIMER_LAG | STORED_OR_FENCED
         if flags & AWAITED and PERSISTENT_CACHES not in self.assume:
             flags |= DUE
         if flags & STORED and self.assume.isdisjoint((SINGLE_THREADED, PERSISTENT_CACHES)):
@@ -244,7 +246,7 @@ class Ordering:
     def original_mfence(self) -> None:
         self.original_sfence()
         if SINGLE_THREADED not in self.assume:
-            self.flags |= TIMER_LAG | (LOADS_LAG if self.flags & UNBARRED else 0)
+            self.flags |= TIMER_LAG | (LOADS_LAG if self.flags & STORED_SINCE_MFENCE else 0)
 
     # What only the copy does.
 
@@ -286,19 +288,19 @@ class Ordering:
                 self.owed[HELD] = debt.merged(self.owed.get(HELD))
 
     def sfence(self) -> None:
-        self.flags = self.flags & _KEPT_BY_SFENCE | EVENTFUL
+        self.flags = self.flags & _KEPT_BY_SFENCE | STORED_OR_FENCED
         self.last_stores = ()
         if self.owed:
             self.owed = {k: owed._replace(behind=BEHIND_NONE) for k, owed in self.owed.items()}
 
     def mfence(self) -> None:
         self.sfence()
-        self.flags = self.flags & OVERWRITTEN | EVENTFUL
+        self.flags = self.flags & OVERWRITTEN | STORED_OR_FENCED
 
     def barrier(self, holds_timers: bool) -> None:
         """An added locked no-op. AMD does not document that it orders anything weak."""
         if not self.flags & STREAMED:
-            self.flags &= ~(UNBARRED | LOADS_LAG)
+            self.flags &= ~(STORED_SINCE_MFENCE | LOADS_LAG)
         if holds_timers and not self.flags & (STREAMED | FLUSHED):
             self.flags &= ~TIMER_LAG
 

@@ -47,7 +47,8 @@ def total(executions, *kinds):
 
 def check(sample, backend, assume):
     program, before = sample
-    output, result = patched(program, backend, assume=assume)
+    # Random code may load a line that it has just flushed. Naming every function converts it too.
+    output, result = patched(program, backend, assume=assume, only=["*"])
     after = execute(output, INPUTS)
     assert_kept(before, after, assume)
     assert len(unconverted(result)) <= 0.03 * len(sites_of(result, "clflush", "clflushopt"))

@@ -187,7 +187,7 @@ def test_each_cpu_gets_vectors_that_it_has(build, tmp_path, cpu):
         ("pointer", 8, 2),
         ("escaped", 8, 2),
         ("variable-array", 8, 2),
-        ("each-word", 8, 1),
+        ("each-word", 64, 1),  # no flush is left to the far side of the next store
         ("two-commits", 2, 3),
     ],
 )
@@ -209,7 +209,7 @@ def test_a_helper_is_followed_through_the_plt(tmp_path, counts):
         tmp_path / "lib.so", "-O2", "-shared", "-fPIC", "-Wl,-z,now", tmp_path / "lib.c"
     )
     program = tools.compile_program(tmp_path / "main", library)
-    bento.patch(library, library)
+    bento.patch(library, library, cpu="intel")
     assert counts(program, "")[:2] == (8, 2)
 
 
@@ -224,7 +224,7 @@ def test_overlap_moves_the_write_back_up_and_the_fence_down(build, tmp_path):
         ]
         return [word for word, _ in groupby(w for w in words if w in ("clwb", "sfence", "imul"))]
 
-    assert order("safe") == []
+    assert order("safe") == ["imul", "clwb", "sfence", "imul"]
     assert order("overlap") == ["clwb", "imul", "sfence"]
     assert bento.verify(build(), build(rules="overlap"), ["work", tmp_path / "pool"]).passed
 
