@@ -129,8 +129,8 @@ def test_a_script_from_another_editor_is_the_same(shelf, script):
 
 def test_a_baseline_excuses_only_the_known_bugs(shelf):
     assert shelf("late-value", baseline="known.json", update=True).passed
-    sample = Path(__file__).parent / "samples/crash-baseline-1.json"
-    for baseline in ("known.json", sample):
+    samples = (Path(__file__).parent / f"samples/crash-baseline-{n}.json" for n in (1, 2))
+    for baseline in ("known.json", *samples):
         result = shelf("late-value", "two-counts", baseline=baseline)
         assert {f.cause.kind: f.known for f in result.failures} == {
             "wrong-order": True,

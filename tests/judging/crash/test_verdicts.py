@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 import bento
-from bento.judging.crash.recording import files, splitting
+from bento.judging.crash.diagnosis.known_bugs import which_are_known
+from bento.judging.crash.recording import capture, files, splitting
 from bento.running.launch import Server
 from tests import tools
 
@@ -169,6 +170,19 @@ def test_sqlite_may_create_its_table_on_the_first_line():
     assert bento.crashtest(command, script=script, budget=60, all=True).passed
 
 
+@pytest.mark.parametrize("wait", ["exec sleep 600", "while :; do :; done"])
+def test_a_program_that_outlives_its_script_is_stopped(monkeypatch, wait):
+    monkeypatch.setattr(capture, "_LEAST_PATIENCE", 0)
+    with pytest.raises(bento.BentoError, match="so bento stopped it"):
+        bento.crashtest(["sh", "-c", f"read line; {wait}"], script=script_of("a"), timeout=0.3)
+
+
+def test_a_run_past_the_limit_is_refused(program, monkeypatch):
+    monkeypatch.setattr(capture, "MAX_WRITES", 100)
+    with pytest.raises(bento.BentoError, match="more than 100 words"):
+        bento.crashtest([program("hang_window"), "pool"], script=script_of("put 1"))
+
+
 def test_a_slow_recovery_is_no_hang(program):
     path = program("slow_server")
     result = bento.crashtest(
@@ -208,10 +222,13 @@ def test_recovery_may_write_a_file_where_there_is_room(program):
 @pytest.mark.parametrize("env", [PMEM, {}], ids=["flushes", "msync"])
 def test_a_store_that_is_not_logged_is_one_bug(program, line_of, env):
     command = [program("missing_tx_add", "-lpmemobj"), "pool"]
-    script = script_of("put 1", "put 2", "put 3", "get")
-    result = bento.crashtest(command, script=script, all=True, budget=150, env=env)
+    script = script_of("put 1", "put 2", "get")
+    result = bento.crashtest(command, script=script, all=True, budget=80, env=env)
     assert found(result) == [("missing-log", line_of("missing_tx_add", "bug"))]
     assert not result.failure.cause.mendable
+    older = {"kind": "not-atomic", "function": "main", "line": 3}
+    assert which_are_known(result.failures, [older]) == [True]
+    assert which_are_known(result.failures, [older | {"caller": None}]) == [False]
     assert sum("pmemobj_create" in note for note in result.notes) == 1
 
 
