@@ -36,7 +36,12 @@ _PATCHES: dict[str, dict[str, Any]] = {
 }
 _COMMON = ["any", "no prefetch", "overlap", "caches"]
 _TARGETS = ["levelhash", "fastfair", "woart", "fptree"]
-_ARGUMENTS = {"journal": (20_000, 64), "store": (60_000, 0), "transactions": (15_000,)}
+_ARGUMENTS = {
+    "journal": (20_000, 64),
+    "store": (60_000, 0),
+    "transactions": (15_000,),
+    "allocations": (20_000,),
+}
 _STREAMING = ["journal", "store"]
 _CLFLUSH = {"PMEM_NO_CLWB": "1", "PMEM_NO_CLFLUSHOPT": "1"}
 
@@ -68,7 +73,8 @@ def run(settings: Settings) -> Result:
     print_table(f"Speed-up over the original, in {rounds} rounds", ["", *columns], rows)
 
     def mean(build: str, over: str) -> float:
-        pairs = (paired_ratio(each[build], each[over]) for each in rates.values() if build in each)
+        having = (each for each in rates.values() if {build, over} <= each.keys())
+        pairs = (paired_ratio(each[build], each[over]) for each in having)
         return geometric_mean(pair.median for pair in pairs)
 
     ratios = {
@@ -96,21 +102,21 @@ def _programs(settings: Settings, folder: Path) -> Iterator[tuple[str, Runs]]:
         builds["caches edit"] = built(f"targets/{target}-caches")
         yield TITLES[target], {name: partial(ycsb, program) for name, program in builds.items()}
 
-    for name, arguments in _ARGUMENTS.items():
+    def rate(name: str, program: Path, **env: str) -> float:
+        variables = {"PMEM_IS_PMEM_FORCE": "1", **env}
+        return float(run_program(program, settings.pool / name, *_ARGUMENTS[name], env=variables))
 
-        def rate(
-            program: Path, name: str = name, arguments: tuple[int, ...] = arguments, **env: str
-        ) -> float:
-            variables = {"PMEM_IS_PMEM_FORCE": "1", **env}
-            return float(run_program(program, settings.pool / name, *arguments, env=variables))
-
+    for name in ("journal", "store", "transactions"):
         extra = "copies" if name in _STREAMING else "overlap, one thread"
         builds = _builds(built(f"bench/modern/{name}"), [*_COMMON, extra], folder)
         if name in _STREAMING:
             builds["copies edit"] = built(f"bench/modern/{name}-copies")
-        runs: Runs = {build: partial(rate, program) for build, program in builds.items()}
+        runs: Runs = {build: partial(rate, name, program) for build, program in builds.items()}
         if name == "journal":
-            yield name, runs | {"caches edit": partial(rate, built("bench/modern/journal-caches"))}
+            yield (
+                name,
+                runs | {"caches edit": partial(rate, name, built("bench/modern/journal-caches"))},
+            )
             continue
         yield name, runs | {"caches edit": partial(runs["original"], PMEM_NO_FLUSH="1")}
         yield (
@@ -120,8 +126,10 @@ def _programs(settings: Settings, folder: Path) -> Iterator[tuple[str, Runs]]:
 
     # It is in no mean but that of prefetch.
     builds = _builds(built("bench/modern/allocations"), ["any", "no prefetch"], folder)
-    allocate = partial(rate, name="allocations", arguments=(20_000,))
-    yield "allocations", {build: partial(allocate, program) for build, program in builds.items()}
+    yield (
+        "allocations",
+        {build: partial(rate, "allocations", program) for build, program in builds.items()},
+    )
 
 
 def _builds(program: Path, names: list[str], folder: Path) -> dict[str, Path]:

@@ -181,3 +181,18 @@ def test_a_trace_does_not_show_it(tmp_path, engine):
     command = [result.output, tmp_path / "pool"]
     traced = bento.trace(command, tmp_path / "trace", engine=engine, stores=True)
     assert (traced.counts["store"], traced.flushes, traced.fences) == (5, 5, 5)
+
+
+def test_a_helper_in_another_file_counts_with_libraries(tmp_path):
+    (helper := tmp_path / "helper.c").write_text(
+        "#include <immintrin.h>\nvoid save(char *at) { _mm_clwb(at); _mm_sfence(); }\n"
+    )
+    (main := tmp_path / "main.c").write_text(
+        "void save(char *at);\n"
+        "int main(int count, char **words) { char *at = words[count - 1]; *at = 1; save(at); }\n"
+    )
+    library = compile_program(tmp_path / "libsave.so", "-O2", "-mclwb", "-shared", "-fPIC", helper)
+    linking = [f"-L{library.parent}", "-lsave", f"-Wl,-rpath,{library.parent}"]
+    program = compile_program(tmp_path / "app", "-O2", main, *linking)
+    assert not bento.patch(program, dry_run=True).prefetches
+    assert bento.patch(program, tmp_path / "folder", with_libraries=True).prefetches
