@@ -8,7 +8,8 @@ from bento.binary.elf.symbols import Symbols
 CLOCK_FUNCTION = re.compile(
     r"_*(vdso_)?(clock_gettime(64)?|gettimeofday|timespec_get|clock|times|getrusage)(@.*)?"
     r"|_ZNSt(3__1)?6chrono(3_V2)?\d+(steady|system)_clock3nowEv|omp_get_wtime|P?MPI_Wtime"
-    r"|uv_hrtime|g_get_(monotonic|real)_time"
+    r"|uv_hrtime|g_get_(monotonic|real)_time|PAPI_get_(real|virt)_\w+"
+    r"|_(ZN|R\w+)3std4time(7Instant|10SystemTime)(3now|7elapsed)\w*"
 )
 
 _DEEP_FLUSH = re.compile(rb"pmem_deep_|pmem2_deep_flush|pmem_msync")

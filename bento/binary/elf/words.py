@@ -66,6 +66,15 @@ def relocated_pointers(image: Image) -> Words:
     return np.stack([entries["addend"] + values * (symbols > 0), entries["at"]])
 
 
+def first_value(image: Image, variable: int) -> int:
+    """The pointer that a variable, or a slot of the global offset table, holds at start-up."""
+    entries = relocations(image)
+    for _, _, symbol, addend in entries[entries["at"] == variable].tolist():
+        value = image.dynamic_value(abi.DT_SYMTAB) + symbol * abi.SYMBOL.size + _SYMBOL_VALUE
+        return int(addend) + (int.from_bytes(image.read(value, 8), "little") if symbol else 0)
+    return int.from_bytes(image.read(variable, 8), "little")
+
+
 def offset_table_address(image: Image) -> int:
     """That of the global offset table, from which the large code model counts; 0 for none."""
     section = image.section(".got.plt") or image.section(".got")

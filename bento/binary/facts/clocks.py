@@ -2,46 +2,74 @@
 
 from functools import cache
 
+from iced_x86 import OpKind
+
 from bento.binary.elf.library_names import CLOCK_FUNCTION
+from bento.binary.elf.words import first_value
 from bento.binary.facts.calls import Calls
 from bento.binary.facts.graph import Node
 from bento.binary.facts.semantics import TIMERS, Effect
-from bento.binary.facts.windows import FORWARD, window
-from bento.binary.flow import Flow, Instruction, Program
+from bento.binary.facts.windows import FORWARD, among, leads_to_a_delay, orders_a_timer, window
+from bento.binary.flow import Flow, Function, Instruction, Program
 
 # A wrapper such as `now()` is short, and gets to the clock within a few calls.
 _MAX_WRAPPER_BYTES, _MAX_DEPTH = 512, 3
+# `mov eax, 228` and `mov edi, 228`: the number of the system call clock_gettime.
+_SYSTEM_CALL, _FIRST_ARGUMENT = bytes.fromhex("b8e4000000"), bytes.fromhex("bfe4000000")
+_BEFORE_THE_READ = among(Effect.QUIET, Effect.LOAD, Effect.STORE)
 
 
 class Clocks:
     def __init__(self, program: Program, calls: Calls) -> None:
         self._program = program
         self._calls = calls
-        self._is_wrapper = cache(self._find_clock_in)
+        self._is_clock = cache(self._find_clock_at)
+        self._holds_clock = cache(self._find_clock_in_variable)
+        self._loads_clock = cache(self._find_clock_among_operands)
 
     def is_read_after(self, fence: Node) -> bool:
-        """Whether the next thing that some path does is to call for the time."""
-        ahead = window(fence, FORWARD, _may_precede_the_call)
+        """Whether some path goes on to ask for the time, with only plain loads and stores before.
+        A timer counts only behind a store, and if it does not pace a delay loop."""
+        ahead = window(fence, FORWARD, _BEFORE_THE_READ)
+        timers = [n for n in ahead.inside if n.instruction and _is_timer(n.instruction)]
+        if timers and not orders_a_timer(fence) and not any(map(leads_to_a_delay, timers)):
+            return True
         return any(
-            self._leads_to_a_clock(node.instruction, _MAX_DEPTH)
+            self._leads_to_a_clock(node.context.function, node.instruction, _MAX_DEPTH)
             for node in ahead.inside + ahead.ends
             if node.instruction and not node.callee and not node.targets
-            if (node.instruction.target or 0) not in node.context.function
         )
 
-    def _leads_to_a_clock(self, transfer: Instruction, depth: int) -> bool:
-        if transfer.flow in (Flow.NEXT, Flow.RETURN, Flow.STOP):
-            return False
-        layout, target = self._program.layout, transfer.target
-        name = self._calls.imported(transfer) or (layout.callee_name(target) if target else None)
-        if name and CLOCK_FUNCTION.fullmatch(name):
-            return True
-        own = layout.functions_named(name) if name else []
-        target = own[0].address if own else target
-        return bool(target and depth and self._is_wrapper(target, depth - 1))
+    def _leads_to_a_clock(self, function: Function, instruction: Instruction, depth: int) -> bool:
+        if instruction.flow in (Flow.NEXT, Flow.RETURN, Flow.STOP):
+            return instruction.data == _SYSTEM_CALL
+        name = self._calls.imported(instruction)
+        if (name or self._program.layout.callee_name(instruction.target or 0)) == "syscall":
+            return any(each.data == _FIRST_ARGUMENT for each in function.instructions.values())
+        if (slot := self._calls.slot(instruction)) is not None:
+            return self._holds_clock(slot, depth)
+        if (target := instruction.target) is not None:
+            return target not in function and self._is_clock(target, depth)
+        is_call = instruction.address not in function.tables
+        in_register = instruction.decoded.op0_kind == OpKind.REGISTER
+        return is_call and in_register and self._loads_clock(function, depth)
 
-    def _find_clock_in(self, address: int, depth: int) -> bool:
-        bounds = self._program.layout.bounds_at(address)
+    def _find_clock_among_operands(self, function: Function, depth: int) -> bool:
+        """A function that is called twice may be kept in a register."""
+        named = {each.rip_target for each in function.instructions.values()}
+        return any(self._holds_clock(address, depth) for address in named if address)
+
+    def _find_clock_in_variable(self, variable: int, depth: int) -> bool:
+        if CLOCK_FUNCTION.fullmatch(self._program.layout.imports.get(variable, "")):
+            return True
+        target = first_value(self._program.image, variable)
+        return self._program.image.is_code(target) and self._is_clock(target, depth)
+
+    def _find_clock_at(self, address: int, depth: int) -> bool:
+        layout = self._program.layout
+        if CLOCK_FUNCTION.fullmatch(layout.callee_name(address) or ""):
+            return True
+        bounds = layout.bounds_at(address) if depth else None
         if bounds is None or bounds.start != address or bounds.end - address > _MAX_WRAPPER_BYTES:
             return False
         function = self._program.function_at(address)
@@ -51,14 +79,10 @@ class Clocks:
         ):
             return False
         return any(
-            each.decoded.mnemonic in TIMERS
-            or ((each.target or 0) not in function and self._leads_to_a_clock(each, depth))
+            _is_timer(each) or self._leads_to_a_clock(function, each, depth - 1)
             for each in function.instructions.values()
         )
 
 
-def _may_precede_the_call(node: Node) -> bool:
-    """The frame escapes, since the clock is read into it, so a spill counts as a store."""
-    base = node.address.base if node.address else None
-    is_spill = node.effect is Effect.STORE and base is not None and base.is_stack
-    return is_spill or node.effect in (Effect.QUIET, Effect.LOAD)
+def _is_timer(instruction: Instruction) -> bool:
+    return instruction.decoded.mnemonic in TIMERS

@@ -2,7 +2,6 @@
 
 from iced_x86 import ConditionCode, Mnemonic
 
-from bento.binary.elf.library_names import CLOCK_FUNCTION
 from bento.judging.proof import pasted, sequences
 from bento.judging.proof.additions import LEFT_OVER, AdditionsWalker, Surroundings
 from bento.judging.proof.callees import CHANGED_BY_A_CALL, Callees
@@ -42,6 +41,7 @@ class CopyWalker(AdditionsWalker):
         self._callees = callees
         self._detour = detour
         self._flush_fences = around.scratch.flush_fences
+        self._clock_calls = around.scratch.clock_calls
         self._surveyed: set[Place] | None = None  # the mfences met, in a walk that excuses all
 
     def walk(self, cursor: Cursor) -> None:
@@ -268,7 +268,7 @@ class CopyWalker(AdditionsWalker):
                 return True
         elif old.flow is not ControlFlow.INVALID and self._is_same_transfer(cursor.old, cursor.new):
             self._read_pointer(cursor)
-            if state.ordering.flags & TIMER_LAG and self._calls_a_clock(cursor.old):
+            if state.ordering.flags & TIMER_LAG and self._clock_calls.asks_for_the_time(cursor.old):
                 state.ordering.read_clock()
             if old.flow in _CALLS:
                 self._call(cursor, old, new)
@@ -290,11 +290,6 @@ class CopyWalker(AdditionsWalker):
             Risk.RESULT,
             f"the original runs `{old.text(max(cursor.old, 0))}`, and the new code `{text}`",
         )
-
-    def _calls_a_clock(self, address: int) -> bool:
-        is_direct = self._old[address].flow is ControlFlow.CALL
-        name = self._original.callee_name if is_direct else self._original.imported
-        return bool(CLOCK_FUNCTION.fullmatch(name(address)))
 
     def _drop_call(self, cursor: Cursor) -> bool:
         name, ordering = self._original.imported(cursor.old), cursor.state.ordering

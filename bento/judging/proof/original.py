@@ -71,6 +71,9 @@ class Original:
             else ""
         )
 
+    def import_in(self, slot: int) -> str:
+        return self._imports.get(slot, "")
+
     def callee_name(self, call: int) -> str:
         own = self.symbols.at(call + self.code[call].distance)
         return self.imported(call) or (own[0].name if own else "")

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from iced_x86 import Mnemonic, OpKind, RflagsBits
 
+from bento.judging.proof.clocks import ClockCalls
 from bento.judging.proof.flush_fences import FlushFences
 from bento.judging.proof.instructions import RBP, RSP, ControlFlow, DecodedInstruction
 from bento.judging.proof.original import Original
@@ -31,6 +32,7 @@ class Scratch:
         self._original, self._code = original, original.code
         self._unwind = original.unwind
         self._dead: set[_Place] = set()
+        self.clock_calls = ClockCalls(original)
         self.flush_fences = FlushFences()
 
     def is_needed_to_unwind(self, register: int, function: range) -> bool:

@@ -33,8 +33,8 @@ _OPAQUE = _family(
     "TILE".split()
 )
 _NON_TEMPORAL = _family("MOVNT", "VMOVNT", "MASKMOV", "VMASKMOVDQU")
-_CLOCKS = _family("RDTSC", "RDPMC", "RDPRU")
-_POLLING = _CLOCKS | _family("PAUSE", "RDRAND", "RDSEED", "RDPID", "LSL")
+CLOCKS = _family("RDTSC", "RDPMC", "RDPRU")
+_POLLING = CLOCKS | _family("PAUSE", "RDRAND", "RDSEED", "RDPID", "LSL")
 # The decoder has these write their whole operand, though they may leave out any part of it.
 _PARTIAL = _family("MASKMOV", "VMASKMOV", "VPMASKMOV", "VCOMPRESS", "VPCOMPRESS", "FXSAVE", "XSAVE")
 _BIT_TESTS = (Mnemonic.BT, Mnemonic.BTC, Mnemonic.BTR, Mnemonic.BTS)
@@ -124,7 +124,7 @@ def _unfollowed(instruction: DecodedInstruction) -> Action | None:
     if not written and not any(access.writes for access in accesses):
         inputs = [] if instruction.mnemonic in (Mnemonic.CMP, Mnemonic.TEST) else inputs
     changes_flags = bool(decoded.rflags_modified)
-    is_clock, is_polling = instruction.mnemonic in _CLOCKS, instruction.mnemonic in _POLLING
+    is_clock, is_polling = instruction.mnemonic in CLOCKS, instruction.mnemonic in _POLLING
     is_locked = decoded.has_lock_prefix or (instruction.mnemonic == Mnemonic.XCHG and accesses)
     is_weak = instruction.mnemonic in _NON_TEMPORAL or decoded.is_string_instruction
     if not (accesses or written or inputs or changes_flags or is_polling):

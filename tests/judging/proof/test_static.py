@@ -153,3 +153,22 @@ def test_an_mfence_also_orders_a_call_for_the_time(tmp_path, monkeypatch, callee
     body = f"push rax; clflush [rdi]; mfence; call {callee}@plt; pop rax; ret"
     warnings = " ".join(bento.patch(patched_function(tmp_path, body)[0]).warnings)
     assert ("read of the clock" in warnings) != is_proved
+
+
+@pytest.mark.parametrize("call", ["now()", "timer()", "early + timer()", "other()"])
+def test_the_proof_follows_wrappers_and_pointers_to_a_clock(tmp_path, monkeypatch, call):
+    monkeypatch.setattr(Clocks, "is_read_after", lambda *_: False)
+    source = tmp_path / "timed.c"
+    source.write_text(
+        "long clock(void), getpid(void);"
+        "__attribute__((noinline)) long now(void) { return clock() / 2; }"
+        "__attribute__((noinline)) long other(void) { return getpid() / 2; }"
+        "long (*variable)(void) = now;"
+        "int main(int count, char **words) {"
+        f"  long (*timer)(void) = variable, early = {'timer()' if 'early' in call else 0};"
+        "   ++**words, __builtin_ia32_clflush(*words), __builtin_ia32_mfence();"
+        f"  return 1 + {call}; }}"
+    )
+    program = tools.compile_program(tmp_path / "timed", "-O2", "-s", "-w", source)
+    result = bento.patch(program, dry_run=True)
+    assert ("read of the clock" in " ".join(result.warnings)) == (call != "other()")

@@ -69,11 +69,14 @@ def test_a_flush_in_an_endless_loop_does_not_cover_itself(scan, body, assume):
 TIMED = """
 #include <sys/time.h>
 #include <time.h>
+#include <unistd.h>
 #define OPAQUE __attribute__((noinline))
 static struct timespec at;
 OPAQUE long now(void) { return clock_gettime(CLOCK_MONOTONIC, &at), at.tv_nsec; }
 OPAQUE long elapsed(void) { return now() - 1; }
 OPAQUE long other(void) { return nanosleep(&at, 0), at.tv_nsec; }
+long (*timer)(void) = now, (*action)(void) = other;
+volatile long rounds;
 int main(int count, char **words) {
     struct timespec end;
     ++**words, __builtin_ia32_clflush(*words), __builtin_ia32_mfence();
@@ -89,11 +92,20 @@ int main(int count, char **words) {
         ("clock_gettime(CLOCK_MONOTONIC, &end) + end.tv_nsec", "-O2 -s -fno-plt", "kept"),
         ("gettimeofday((void *)&at, 0)", "-O2", "kept"),
         ("elapsed()", "-O0 -s", "kept"),
+        ("elapsed()", "-O2 -s -static-pie", "kept"),
+        ("timer() + 1", "-O2 -s", "kept"),
+        ("timer() + 1", "-O0 -s", "kept"),
+        ("rounds++, now()", "-O2", "kept"),
+        ("rounds++, __builtin_ia32_rdtsc()", "-O2", "kept"),
+        ("syscall(228, CLOCK_MONOTONIC, &end) + end.tv_nsec", "-O2", "kept"),
         ("other()", "-O2", "rewritten"),
+        ("action() + 1", "-O2", "rewritten"),
     ],
 )
 @pytest.mark.parametrize("assume", [[], ["fences-for-flushes"]], ids=["safe", "assumed"])
 def test_an_mfence_before_a_call_for_the_time_stays(tmp_path, call, flags, action, assume):
     run("gcc", *flags.split(), "-xc", "-", "-o", tmp_path / "timed", input=TIMED % call)
-    flush, fence = bento.scan(tmp_path / "timed", assume=assume).sites
+    sites = bento.scan(tmp_path / "timed", assume=assume).sites
+    flush = next(site for site in sites if site.kind == "clflush")
+    fence = sites[sites.index(flush) + 1]
     assert (flush.action, fence.action) == ("rewritten", action)
