@@ -66,7 +66,7 @@ def command(binary: str, output: str | None, as_json: bool, **options: Any) -> i
     for each in [*result.libraries, result]:
         click.echo(f"{printable(str(each.binary))}: {summary(each)}")
         print_profile(each)
-        click.echo(printable(_conclusion(each)))
+        click.echo(printable(_conclusion(each, options["with_libraries"])))
     return SUCCESS
 
 
@@ -82,7 +82,7 @@ def _print_change(change: Change) -> None:
     click.echo()
 
 
-def _conclusion(result: PatchResult) -> str:
+def _conclusion(result: PatchResult, with_libraries: bool) -> str:
     if result.libraries and not result.is_changed and result.output:
         return f"wrote {result.output}, which loads the libraries beside it"
     if not result.is_changed:
@@ -90,7 +90,7 @@ def _conclusion(result: PatchResult) -> str:
         done = f"wrote an identical copy to {result.output}" if result.output else "wrote nothing"
         hint = (
             ""
-            if result.sites
+            if result.sites or with_libraries
             else (
                 " (bento scan names the libraries that hold flushes, and --with-libraries "
                 "patches them)"
