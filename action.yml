@@ -1,5 +1,5 @@
 name: bento check
-description: Fail the build when a persistent-memory program flushes more, loses stores, or fails a crash test.
+description: Fail the build when a program flushes or syncs more, loses data, or fails a crash test.
 branding:
   icon: package
   color: red

@@ -1,6 +1,6 @@
 """bento's own speed and memory."""
 
-from bench import crashing, hunting, patching, recording, reporting, tracing
+from bench import crashing, file_crashing, hunting, patching, recording, reporting, tracing
 from bench.harness import Result, Settings
 
 _PARTS = (
@@ -9,6 +9,7 @@ _PARTS = (
     recording.measure,
     reporting.measure,
     crashing.measure,
+    file_crashing.measure,
     hunting.measure,
 )
 

@@ -1,4 +1,4 @@
-"""A binary's calls to PMDK's flush, drain and persist functions, as sites for `minimize`."""
+"""A binary's calls to PMDK's flush, drain and persist, and to fsync, as sites for `minimize`."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -13,6 +13,7 @@ _KINDS = {"persist": Kind.CLFLUSH, "flush": Kind.CLWB, "drain": Kind.SFENCE}
 _FUNCTIONS = {
     f"{library}_{verb}": kind for library in ("pmem", "pmemobj") for verb, kind in _KINDS.items()
 }
+_FUNCTIONS |= dict.fromkeys(("fsync", "fdatasync"), Kind.FILE_SYNC)
 REPLICATES = "it also copies the range to the pool's replicas, if there are any"
 
 
@@ -39,7 +40,8 @@ def library_calls(
             returns[own[0]].append((site, kind))
     names, slots = Calls(program, can_move=True), {n: s for s, n in program.layout.imports.items()}
     calls, under = {}, {}
-    for end, sites in returns.items():
+    for end in returns:
+        sites = returns[end]
         function = program.function_at(end - 1)
         for call in function.instructions.values() if function else ():
             if (
@@ -48,6 +50,8 @@ def library_calls(
                 and (name := names.imported(call)) in _FUNCTIONS
             ):
                 kind, slot = _FUNCTIONS[name], slots.get(name.replace("persist", "flush"))
+                if kind == Kind.FILE_SYNC:  # on a pool it is an MSYNC too, of the same site
+                    sites = [site for site in sites if site[1] == kind]
                 if name == "pmemobj_persist" and slot is None:
                     kind = Kind.CLFLUSHOPT  # which has no weaker form
                 calls[call.address], under[call.address] = (

@@ -98,7 +98,7 @@ class Minimizer:
                 raise BentoError(
                     f"no workload executed a flush or fence of {result.binary} itself, "
                     "nor a call to "
-                    "PMDK's: if a library holds them, minimize that library"
+                    "PMDK's or to fsync: if a library holds them, minimize that library"
                 )
             fixed = self._fixed_sites(program, workloads, executed, skipped)
             for at, call in calls.items():
@@ -108,6 +108,8 @@ class Minimizer:
             result.sites = self._report(program, calls, workloads, executed, fixed, decisions)
         result.executed_flushes_before, result.executed_fences_before = _totals(before)
         after = self.test_afresh(output, "minimized", self.settings.seed + 1)
+        result.executed_syncs_before = before[Kind.FILE_SYNC]
+        result.executed_syncs_after = after[Kind.FILE_SYNC]
         result.executed_flushes_after, result.executed_fences_after = _totals(after)
 
     def _fixed_sites(
@@ -142,6 +144,8 @@ class Minimizer:
                     fixed.setdefault(
                         address, "it orders non-temporal stores; see --assume single-threaded"
                     )
+                elif numbers & run.untested_syncs:
+                    fixed.setdefault(address, "it also syncs what no image loses")
                 elif numbers & run.serving_other_memory:
                     fixed.setdefault(address, "it also serves memory that no image holds")
         return fixed
@@ -251,7 +255,10 @@ def _sites_by_address(subject: Subject) -> dict[int, Sequence[tuple[int, Kind]]]
     """What each of the binary's own instructions, and each of its calls to PMDK, ran as."""
     run, own = subject.oracle.recording, defaultdict(list)
     for site, kind in run.executed():
-        if run.instruction(site).module == subject.module and kind != Kind.MSYNC:
+        if run.instruction(site).module == subject.module and kind not in (
+            Kind.MSYNC,
+            Kind.FILE_SYNC,
+        ):
             own[run.instruction(site).address].append((site, kind))
     return {**own, **subject.calls}
 

@@ -53,6 +53,8 @@ class MinimizeResult:
     executed_flushes_after: int = 0
     executed_fences_before: int = 0
     executed_fences_after: int = 0
+    executed_syncs_before: int = 0
+    executed_syncs_after: int = 0
     warnings: list[str] = field(default_factory=list)
 
     @property

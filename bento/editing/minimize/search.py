@@ -15,6 +15,7 @@ from bento.running.events import FENCES, Frame, Kind
 
 # Rough relative costs. Only the order of the search depends on them.
 _COST = {Kind.CLFLUSH: 8, Kind.CLFLUSHOPT: 5, Kind.CLWB: 4, Kind.MFENCE: 3, Kind.SFENCE: 1}
+_COST[Kind.FILE_SYNC] = 10_000
 _WEAKER = {Kind.CLFLUSH: Kind.CLWB, Kind.MFENCE: Kind.SFENCE}
 
 # Each candidate gets this share of the budget. The edits together then get all of it.
@@ -116,7 +117,9 @@ class Search:
                     raise _Refuted
                 if isinstance(answer, Objection):
                     decisions.objections[address] = answer._replace(form=form)
-                elif not any(c.states for c in answer) and _at_exit(edited) > _at_exit(current):
+                elif (
+                    not any(c.states for c in answer) and _at_exit(edited) > _at_exit(current)
+                ) or self._drops_last_sync(current, edited):
                     decisions.final.add(address)
                 else:
                     decisions.edits[address], decisions.evidence[address] = form, answer
@@ -128,6 +131,20 @@ class Search:
 
     def _timelines(self, edits: Choices) -> list[Timeline]:
         return [subject.timeline(self._reading, edits) for subject in self._workloads]
+
+    def _drops_last_sync(self, current: list[Timeline], edited: list[Timeline]) -> bool:
+        """After a script's last line, no answer is left to show what a sync has saved."""
+        for subject, old, new in zip(self._workloads, current, edited, strict=True):
+            oracle, run = subject.oracle, subject.oracle.recording
+            if (
+                not oracle.checker
+                and run.exit_step is None
+                and (asked := run.exchange.request_steps)
+            ):
+                before, after = old.files.last_unsafe, new.files.last_unsafe
+                if ((before > asked[-1]) & (before < after)).any():
+                    return True
+        return False
 
     def _known_objection(self, timelines: list[Timeline]) -> Objection | None:
         return next((o for o in self._known if timelines[o.workload].allows(o.state)), None)

@@ -7,6 +7,7 @@ from pathlib import Path
 from bento.binary.elf import read_record
 from bento.binary.facts.semantics import Effect, semantics_of
 from bento.binary.flow import CodeSite, Program
+from bento.binary.isa import RAX
 from bento.editing.edits import Edit, apply_edits
 from bento.editing.minimize.library_calls import PmdkCall
 from bento.editing.writing import new_record
@@ -16,7 +17,7 @@ from bento.rewriting.rules.catalogue import RuleSet
 from bento.rewriting.rules.cpu import INTEL
 from bento.rewriting.rules.draft import Settings
 from bento.rewriting.rules.fences_for_flushes import ONLY_FOR_FLUSHES
-from bento.rewriting.rules.ops import CallThrough, Clwb, FlushRange, Op, Sfence
+from bento.rewriting.rules.ops import CallThrough, Clwb, FlushRange, Op, Overwrite, Sfence
 from bento.running.events import Kind
 from bento.support.assumptions import FENCES_FOR_FLUSHES
 
@@ -64,7 +65,8 @@ def write_edited(
     for call in (call for call in calls if call.instruction.address in choices):
         flush = FlushRange() if call.flush_slot is None else CallThrough(call.flush_slot)
         is_removed = choices[call.instruction.address] is None
-        edits.append(Edit(call.instruction, replaces=True, op=None if is_removed else flush))
+        success = Overwrite(RAX) if call.kind == Kind.FILE_SYNC else None
+        edits.append(Edit(call.instruction, replaces=True, op=success if is_removed else flush))
     record = read_record(program.image) or new_record("none", "native")
     changes = [
         {"address": address, "now": kind.name.lower() if kind is not None else None}

@@ -122,7 +122,7 @@ class Repairer:
             for cause, failure in zip(causes, series.add(test), strict=True):
                 try:
                     if not cause.is_mendable:
-                        raise UnmendableError(_NO_FLUSH_HELPS.get(cause.kind, _NO_FLUSH))
+                        raise UnmendableError(_by_hand(failure))
                     if is_last_round:
                         raise UnmendableError(f"new bugs still showed after {_MOST_ROUNDS} rounds")
                     mender.mend(cause, own := deepcopy(tested))
@@ -145,6 +145,13 @@ class Repairer:
         failed = apply_edits(program, repairs.edits(program), path, record, for_any_cpu=True)
         for reason in failed.values():
             raise UnmendableError(f"its code cannot be changed: {reason}")
+
+
+def _by_hand(failure: Failure) -> str:
+    fix = failure.cause.fix
+    return (
+        f"change the source: {fix}" if fix else _NO_FLUSH_HELPS.get(failure.cause.kind, _NO_FLUSH)
+    )
 
 
 def _mends(program: Program, repairs: Repairs, with_lines: bool = True) -> Iterator[Mend]:

@@ -6,6 +6,7 @@ recording -> storage (what a crash can lose) -> judges -> diagnosis -> exploring
 from bento.judging.crash.diagnosis.causes import KINDS, Cause, Race
 from bento.judging.crash.diagnosis.diagnoser import Diagnoser
 from bento.judging.crash.diagnosis.failure import CrashStore, Failure, explain
+from bento.judging.crash.diagnosis.file_calls import FileCall
 from bento.judging.crash.diagnosis.keeping import (
     DEFAULT_FOLDER,
     default_folder,
@@ -26,7 +27,14 @@ from bento.judging.crash.result import CrashTestResult, crash_test
 from bento.judging.crash.script import Script
 from bento.judging.crash.session import recorded
 from bento.judging.crash.storage.timeline import Timeline
-from bento.judging.crash.workload import DEFAULT_TIMEOUT, CheckerCommand, Sampling, Workload
+from bento.judging.crash.workload import (
+    DEFAULT_TIMEOUT,
+    CheckerCommand,
+    FileSystem,
+    Promise,
+    Sampling,
+    Workload,
+)
 
 __all__ = [
     "DEFAULT_BUDGET",
@@ -42,8 +50,11 @@ __all__ = [
     "CrashTestResult",
     "Diagnoser",
     "Failure",
+    "FileCall",
+    "FileSystem",
     "Oracle",
     "Progress",
+    "Promise",
     "Race",
     "Recording",
     "Sampling",

@@ -19,10 +19,12 @@ def warnings_of(oracle: Oracle) -> Iterator[str]:
             f"the images lack the changes to {path}, which bento could not record: if it is "
             "mapped, name it with --pm"
         )
-    is_late = not recording.output_before(recording.writes[-1].step)
+    last = recording.writes[-1].step if recording.writes else recording.files.steps[-1]
+    is_late = not recording.output_before(last)
     if exchange.output and is_late and not exchange.request_steps:
         yield (
-            "all output came after the last PM store: if it acknowledges earlier operations, "
+            f"all output came after the last {'PM store' if recording.writes else 'change'}: if it "
+            "acknowledges earlier operations, "
             "flush it after each, or the checker cannot hold the program to it"
         )
     if oracle.unrepeatable:
@@ -41,6 +43,10 @@ def notes_of(oracle: Oracle) -> Iterator[str]:
         )
     if existing := [os.path.basename(path) for path in recording.existing_pools]:
         yield f"creation was not tested for what existed before the run: {', '.join(existing)}"
+    if recording.files.changes and recording.file_system is None:
+        yield "--keep-unsynced: no crash lost a change to an ordinary file, so no sync was tested"
+    if oracle.observer and oracle.observer.sees_no_change:
+        yield "the observer sees the same before and after the run, so a lost update cannot show"
     if oracle.restarts and (failing := oracle.restarts.failing_references):
         yield (
             f"restarted at line {min(failing):,} of the script, {failing[min(failing)]}, also with "

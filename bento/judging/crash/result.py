@@ -37,6 +37,9 @@ class CrashTestResult(Coverage):
     unreached: list[Unreached] = field(default_factory=list)
     stopped: str | None = None  # why it ended early
     explored: dict[str, Any] | None = None
+    fs: str | None = None  # the model of ordinary files, or None if a crash keeps what is unsynced
+    promise: str = "durable"
+    files: list[str] = field(default_factory=list)  # the ordinary ones that the run changes
 
     @property
     def failure(self) -> Failure | None:
@@ -103,6 +106,9 @@ def crash_test(
             notes=list(notes_of(oracle)),
             unreached=unreached(recording),
             stopped=stopped,
+            fs=recording.file_system,
+            promise=oracle.promise,
+            files=sorted({path for change in recording.files.changes for path in change.paths}),
         )
 
     try:

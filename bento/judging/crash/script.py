@@ -37,6 +37,12 @@ class Script:
         except re.error as error:
             raise BentoError(f"--ignore-lines is no regular expression: {error}") from error
 
+    @classmethod
+    def empty(cls) -> "Script":
+        script = cls.__new__(cls)
+        script.lines, script._ignored = [], []
+        return script
+
     def with_lines(self, lines: Sequence[bytes]) -> "Script":
         """Each ends with its newline."""
         other = copy(self)

@@ -7,14 +7,18 @@ from threading import Event
 
 from bento.judging.crash.judges.answers import Runner
 from bento.judging.crash.judges.checker import Checker
+from bento.judging.crash.judges.observer import Observer
 from bento.judging.crash.judges.oracle import Oracle
 from bento.judging.crash.judges.restarts import Restarts
 from bento.judging.crash.recording.capture import captured, require_lockstep
+from bento.judging.crash.storage.images import StartingViews
 from bento.judging.crash.workload import Workload
 from bento.support.errors import BentoError
 from bento.support.scratch import MEMORY_FOLDER, free_bytes, scratch_folder
 
 _SPARE_BYTES = 1 << 28
+# Copies of larger ordinary files are not held in memory.
+_MOST_FILE_BYTES = 1 << 27
 
 
 @contextmanager
@@ -27,19 +31,25 @@ def recorded(workload: Workload, jobs: int | None) -> Iterator[Oracle]:
     jobs = jobs or (1 if script and workload.server else len(os.sched_getaffinity(0)))
     with ExitStack() as stack:
         recording = stack.enter_context(captured(workload))
-        if not recording.writes:
-            raise BentoError("the command changed nothing in PM, so there is no crash to test")
-        parent = _fastest_folder(recording.pools.size * 3 * jobs)
+        if not recording.writes and not recording.files.changes:
+            raise BentoError(
+                "the command changed nothing, in PM or in a file, so there is no crash to test"
+            )
+        is_small = recording.size - recording.pools.size < _MOST_FILE_BYTES
+        parent = fastest_folder(recording.size * 3 * jobs) if is_small else None
         scratch = stack.enter_context(scratch_folder(parent))
+        starts = stack.enter_context(closing(StartingViews(recording, scratch)))
         if script:
             require_lockstep(workload, recording)
-            restarts = Restarts(Runner(workload, script, scratch, cancel))
-        oracle = Oracle(recording, checker, scratch, jobs, restarts, cancel)
+            restarts = Restarts(Runner(workload, script, scratch, cancel, starts))
+        observer = Observer(workload, scratch, cancel, starts) if workload.observer else None
+        oracle = Oracle(recording, checker, scratch, jobs, restarts, cancel, observer)
+        oracle.promise = workload.promise
         stack.enter_context(closing(oracle)).require_clean_image_accepted()
         yield oracle
 
 
-def _fastest_folder(needed: int) -> str | None:
+def fastest_folder(needed: int) -> str | None:
     """Memory, where a checker's msync costs nothing, unless TMPDIR is set or there is no room."""
     if os.environ.get("TMPDIR") or not os.access(MEMORY_FOLDER, os.W_OK):
         return None

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import get_args
+from typing import Literal, get_args
 
 from bento.judging.crash.script import Script
 from bento.judging.model import Reading
@@ -14,6 +14,8 @@ from bento.support.errors import BentoError
 from bento.support.files import StrPath
 
 CheckerCommand = str | Sequence[StrPath]
+FileSystem = Literal["linux", "posix"]
+Promise = Literal["durable", "prefix"]
 DEFAULT_TIMEOUT = 10.0
 
 
@@ -43,12 +45,25 @@ class Workload:
     builds: Mapping[Path, Path] = field(default_factory=dict)  # to run in place of their originals
     stdin: int | None = None
     start_from: StrPath | None = None
-    lose_unsynced: bool = False
+    lose_unsynced: bool = True
     persistent_caches: bool = False
+    file_system: FileSystem = "linux"
+    promise: Promise = "durable"
+    observer: str | None = None  # a shell command
 
     def __post_init__(self) -> None:
-        if self.checker is None and self.script is None:
-            raise BentoError("nothing would judge the images: give --script, --checker or both")
+        if self.checker is None and self.script is None and self.observer is None:
+            raise BentoError(
+                "nothing would judge the images: give --script, --checker or --observe"
+            )
+        if self.observer is not None and not self.observer.strip():
+            raise BentoError("--observe needs a command")
+        if self.file_system not in get_args(FileSystem):
+            raise BentoError(f"unknown file system {self.file_system!r}: use linux or posix")
+        if self.promise not in get_args(Promise):
+            raise BentoError(f"unknown promise {self.promise!r}: use durable or prefix")
+        if self.promise == "prefix" and self.script is None and self.observer is None:
+            raise BentoError("--promise prefix needs --script or --observe: a checker has its own")
         if "all" in self.pm:
             raise BentoError("crash testing needs a pool file, so it cannot use --pm all")
         if not self.timeout > 0:

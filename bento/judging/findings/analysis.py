@@ -8,14 +8,19 @@ from typing import Any
 import numpy as np
 
 from bento.judging.findings import catalog
-from bento.judging.findings.counts import every_metric
+from bento.judging.findings.counts import every_metric, every_sync_metric
 from bento.judging.findings.finding import Finding
 from bento.judging.findings.losses import losses, lost_bytes_by_function
-from bento.judging.findings.missing_flushes import no_flush_advice, no_flush_seen
+from bento.judging.findings.missing_flushes import (
+    keeps_ordinary_files,
+    no_flush_advice,
+    no_flush_seen,
+)
 from bento.judging.findings.places import Places
 from bento.judging.findings.remedies import Remedies
 from bento.judging.findings.sites import counts_by_function, site_rows
 from bento.judging.findings.suppression import Suppression, is_suppressed
+from bento.judging.findings.syncs import SyncRows
 from bento.judging.findings.tally import Tally
 from bento.judging.findings.waste import waste
 from bento.running.events import Detail, Trace
@@ -48,16 +53,24 @@ class Analysis:
         self._suppressions = suppressions
         self.tally = Tally(trace)
         storing = np.flatnonzero(self.tally.stores).tolist()
-        self.places = Places(trace, [*self.tally.executed_sites(), *storing])
+        self.places = Places(
+            trace, [*self.tally.executed_sites(), *storing, *self.tally.files.sites]
+        )
+        self.files = SyncRows(self.tally.files, self.places)
         self._rows = site_rows(trace, self.tally, self.places)
         self.sites = [row for row in self._rows if row.count]
         self.functions = counts_by_function(self.sites)
         self.totals = self.tally.totals
+        self.all_totals = self.totals + self.files.totals
         self.leading_fences = int(self.tally.leading.sum())
 
     @property
     def has_stores(self) -> bool:
         return self.trace.header.detail >= Detail.STORES
+
+    @property
+    def keeps_only_files(self) -> bool:
+        return not self.totals["flushes"] and keeps_ordinary_files(self.trace, self.tally.files)
 
     @cached_property
     def unpersisted_bytes(self) -> dict[str, int] | None:
@@ -79,7 +92,7 @@ class Analysis:
     @property
     def notes(self) -> list[str]:
         caches = _PERSISTENT_CACHES if self.tally.patches.persistent_caches else None
-        stores = None if self.has_stores else _NO_STORES
+        stores = None if self.has_stores or self.keeps_only_files else _NO_STORES
         return [*filter(None, (self.leading_fence_note, caches, stores)), NOT_A_SAFETY_CHECK]
 
     @cached_property
@@ -109,6 +122,7 @@ class Analysis:
             "truncated": trace.damage is not None,
             "warnings": self.warnings,
             "totals": every_metric(self.totals),
+            "sync_totals": every_sync_metric(self.files.totals),
             "leading_fences": self.leading_fences,
             "unpersisted_bytes": None if lost is None else sum(lost.values()),
         }
@@ -117,7 +131,7 @@ class Analysis:
     def _all(self) -> list[Finding]:
         wasted = waste(self._rows, Remedies(self.places.binaries), self.has_stores)
         found = [*self.losses, *sorted(wasted, key=lambda f: (-f.cost_ns, -f.count))]
-        if missing := no_flush_seen(self.trace, self.tally):
+        if not self.keeps_only_files and (missing := no_flush_seen(self.trace, self.tally)):
             advice = f"This run says nothing about persistence. {no_flush_advice(self.trace)}"
             title = catalog.KINDS["no-flush"].title
             found.insert(0, Finding("no-flush", title, f"In this run {missing}.", advice, "run"))
@@ -126,7 +140,7 @@ class Analysis:
             replace(f, is_minor=f.fix == "library" or (f.level != "error" and f.cost_ns < least))
             for f in found
         ]
-        return sorted(marked, key=lambda finding: finding.is_minor)
+        return sorted([*marked, *self.files.findings()], key=lambda finding: finding.is_minor)
 
     def _is_suppressed(self, finding: Finding) -> bool:
         return is_suppressed(self._suppressions, finding.kind, finding.owner)

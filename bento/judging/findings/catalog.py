@@ -39,6 +39,18 @@ KINDS = {
         "It completes nothing, but it may still order other things, such as loads, another "
         "thread's view or a later clwb. Remove it only if nothing relies on that.",
     ),
+    "unsynced-write": FindingKind(
+        "Write that was not synced",
+        "warning",
+        "A crash can lose it after the user has been told that it is done. Call fsync before the "
+        "reply. If the file is a log or a cache, suppress this finding in bento.toml.",
+    ),
+    "redundant-sync": FindingKind(
+        "Sync with nothing to sync",
+        "warning",
+        "The run had not changed the file since its last sync. Skip the call when nothing was "
+        "written, unless it is there for what another run left unsynced.",
+    ),
     "flush-outside-pm": FindingKind(
         "Flush outside PM",
         "warning",

@@ -15,6 +15,15 @@ METRICS = {
 }
 """Each count's name in JSON and in settings, with its name in prose."""
 
+SYNC_METRICS = {
+    "syncs": "syncs",
+    "redundant_syncs": "syncs with nothing to sync",
+    "unsynced_bytes": "bytes unsynced at a reply or at exit",
+}
+"""The same for ordinary files."""
+
+ALL_METRICS = METRICS | SYNC_METRICS
+
 Counts = Counter[str]
 
 
@@ -26,6 +35,10 @@ def site_counts(kind: str, executed: int, redundant: int = 0, outside_pm: int = 
 
 def every_metric(counts: Counts) -> dict[str, int]:
     return {name: counts[name] for name in METRICS}
+
+
+def every_sync_metric(counts: Counts) -> dict[str, int]:
+    return {name: counts[name] for name in SYNC_METRICS}
 
 
 def change(before: float, after: float) -> str:

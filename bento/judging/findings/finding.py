@@ -77,7 +77,9 @@ class Finding:
         if self.path is None or self.origin is None:
             return document
         # A call that stores is many instructions, none of which is more to blame than another.
-        place = self.origin if self.rows[0].kind == "store" else self.path.places[0]
+        place = (
+            self.origin if not self.rows or self.rows[0].kind == "store" else self.path.places[0]
+        )
         return {
             **document,
             **place.to_json(),

@@ -21,6 +21,7 @@ from bento.judging.findings.histogram import Histogram
 from bento.judging.findings.lines import LineHistory
 from bento.judging.findings.locality import PartialBlocks, RepeatedLines
 from bento.judging.findings.patches import Patches
+from bento.judging.findings.sync_tally import SyncTally
 from bento.judging.findings.unpersisted import StoreRows, UnpersistedStores
 from bento.running.events import FENCES, FLUSHES, LINE, Batch, Detail, Flag, Kind, Trace
 from bento.support.sorting import stable_order
@@ -56,6 +57,7 @@ class Tally:
         """The site of a store that last wrote a line which this slot flushed."""
         self.unpersisted = no_rows(StoreRows)
         self.patches = Patches(trace)
+        self.files = SyncTally(trace)
         self.repeated = RepeatedLines(slots)
         self.partial = PartialBlocks(slots)
         self.timeline = Histogram(_TIMELINE_CELLS, len(TIMELINE_SERIES))
@@ -81,6 +83,7 @@ class Tally:
             if stores:
                 stores.add(batch)
         self.partial.finish()
+        self.files.finish()
         if stores:
             self.unpersisted = stores.finish()
 
@@ -99,6 +102,7 @@ class Tally:
 
     def _add(self, batch: Batch) -> None:
         self.events += len(batch)
+        self.files.add(batch)
         self.syncs += int(np.count_nonzero(batch.kind == Kind.MSYNC.value))
         slots = batch.site.astype(np.int64) * SLOTS_PER_SITE + batch.kind
         np.add.at(self.stores, batch.site[batch.kind == Kind.STORE.value], 1)

@@ -2,17 +2,17 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from bento.judging.findings.counts import FENCES, FLUSHES, METRICS, Counts
+from bento.judging.findings.counts import FENCES, FLUSHES, METRICS, SYNC_METRICS, Counts
 from bento.support.errors import BentoError
 from bento.support.files import write_atomically
 from bento.support.names import rust_spelling
 from bento.support.userfiles import read_user_text
 
-SCHEMA = 2
+SCHEMA = 3
 _KIND = "bento baseline"
 _SUMS = ("flushes", "fences")
 _UNPERSISTED, _LOSING_SITES = "unpersisted_bytes", "unpersisted_sites"
@@ -27,6 +27,8 @@ class Baseline(NamedTuple):
     """The bytes that each storing function left unpersisted, if stores were recorded."""
     losing_sites: Mapping[str, int] | None = None
     """How many of its instructions stored them."""
+    syncs: ByFunction | None = None
+    """The counts for ordinary files, if those were recorded."""
 
 
 def write_baseline(path: Path, baseline: Baseline) -> None:
@@ -36,6 +38,9 @@ def write_baseline(path: Path, baseline: Baseline) -> None:
         parts.append(_table(_UNPERSISTED, baseline.unpersisted))
     if baseline.losing_sites is not None:
         parts.append(_table(_LOSING_SITES, baseline.losing_sites))
+    if baseline.syncs is not None:
+        syncs = {name: dict(sorted(counts.items())) for name, counts in baseline.syncs.items()}
+        parts.append(_table("syncs", syncs))
     write_atomically(path, "{\n  " + ",\n  ".join(parts) + "\n}\n")
 
 
@@ -73,7 +78,11 @@ def read_baseline(path: Path) -> Baseline:
             raise BentoError(f'{path} is damaged: "{title}" is not a table of counts')
     counts = {name: _loaded(path, name, stored) for name, stored in functions.items()}
     lost, sites = (None if table is None else _respelled(table) for table in losses.values())
-    return Baseline(_respelled(counts), lost, sites)
+    if (syncs := document.get("syncs")) is not None:
+        if not isinstance(syncs, dict):
+            raise BentoError(f'{path} is damaged: "syncs" is not a table')
+        syncs = _respelled({n: _loaded(path, n, each, SYNC_METRICS) for n, each in syncs.items()})
+    return Baseline(_respelled(counts), lost, sites, syncs)
 
 
 def _respelled(table: Mapping[str, _Summable]) -> dict[str, _Summable]:
@@ -95,11 +104,11 @@ def _stored(counts: Counts) -> dict[str, int]:
     return {name: counts[name] for name in METRICS if counts[name] and name not in _SUMS}
 
 
-def _loaded(path: Path, function: str, stored: object) -> Counts:
+def _loaded(path: Path, function: str, stored: object, names: Container[str] = METRICS) -> Counts:
     if not isinstance(stored, dict):
         raise BentoError(f"{path} is damaged: {function!r} has no table of counts")
     for name, value in stored.items():
-        if name not in METRICS or name in _SUMS:
+        if name not in names or name in _SUMS:
             raise BentoError(f"{path} is damaged: {function!r} has an unknown count {name!r}")
         if not _is_count(value):
             raise BentoError(f"{path} is damaged: {name} of {function!r} is {value!r}")

@@ -1,10 +1,10 @@
 """Which of a run's counts fail the gate."""
 
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 
-from bento.judging.findings.counts import METRICS, Counts, change
+from bento.judging.findings.counts import ALL_METRICS, METRICS, SYNC_METRICS, Counts, change
 from bento.judging.findings.suppression import is_suppressed
 from bento.judging.gate.baseline import Baseline, ByFunction
 from bento.judging.gate.settings import ProjectSettings
@@ -17,7 +17,7 @@ _BYTES_BY_CHANCE = 64
 
 RULES = {
     "command-failed": "The traced command must succeed.",
-    "no-flush": "The traced command must flush at least once.",
+    "no-flush": "The traced command must flush, or write or sync a file, at least once.",
     "incomplete-trace": "The trace must be whole.",
     "limit": "A count must stay within its configured limit.",
     "growth": "A count must not grow past the tolerance.",
@@ -43,7 +43,7 @@ def check_limits(now: ByFunction, settings: ProjectSettings) -> Iterator[Check]:
     totals = total(now)
     for metric, limit in settings.limits.items():
         passed = totals[metric] <= limit
-        message = f"{METRICS[metric]}: {totals[metric]:,} executed, and the limit is {limit:,}"
+        message = f"{ALL_METRICS[metric]}: {totals[metric]:,} executed, and the limit is {limit:,}"
         blame, culprit = ("", None) if passed else _blame({}, now, metric)
         yield Check("limit", f"limit on {metric}", passed, message + blame, culprit)
 
@@ -54,6 +54,7 @@ def check_growth(
     settings: ProjectSettings,
     skipped: Container[str] = (),
     has_removed_flushes: bool = False,
+    metrics: Iterable[str] = _WATCHED,
 ) -> Iterator[Check]:
     """Judge each total, and each known function where the total rose at all.
 
@@ -64,9 +65,9 @@ def check_growth(
     old_totals, new_totals = total(before), total(now)
     removed = (old_totals - new_totals)["flushes"] if has_removed_flushes else 0
     allowed = f"the tolerance is {float(settings.tolerance):g}%"
-    for metric in (name for name in _WATCHED if name not in skipped):
+    for metric in (name for name in metrics if name not in skipped):
         old, new = old_totals[metric], new_totals[metric]
-        message = f"{METRICS[metric]}: {_movement(old, new)}"
+        message = f"{ALL_METRICS[metric]}: {_movement(old, new)}"
         new -= removed if metric == "redundant_fences" else 0
         if _too_much(old, new, settings):
             blame, culprit = _blame(before, now, metric)
@@ -77,8 +78,27 @@ def check_growth(
             was, became = before[name][metric], now[name][metric]
             if _too_much(was, min(became, was + new - old), settings):
                 where = f"in {short_name(name)}"
-                message = f"{METRICS[metric]} {where}: {_movement(was, became)}, and {allowed}"
+                message = f"{ALL_METRICS[metric]} {where}: {_movement(was, became)}, and {allowed}"
                 yield Check("growth", f"{metric} {where}", False, message, name)
+
+
+def check_syncs(before: ByFunction, now: ByFunction, settings: ProjectSettings) -> Iterator[Check]:
+    """A function whose unsynced writes are suppressed may leave any number."""
+    old, new = (
+        {
+            name: counts - Counter(unsynced_bytes=counts["unsynced_bytes"])
+            if is_suppressed(settings.suppress, "unsynced-write", name)
+            else counts
+            for name, counts in functions.items()
+        }
+        for functions in (before, now)
+    )
+    if total(old) or total(new):
+        yield from check_growth(old, new, settings, metrics=SYNC_METRICS)
+
+
+def merged(first: ByFunction, second: ByFunction) -> ByFunction:
+    return {n: first.get(n, Counter()) + second.get(n, Counter()) for n in {**first, **second}}
 
 
 def check_durability(

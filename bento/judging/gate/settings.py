@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bento.judging.findings.catalog import KINDS
-from bento.judging.findings.counts import METRICS
+from bento.judging.findings.counts import ALL_METRICS
 from bento.judging.findings.suppression import Suppression
 from bento.running.tracers import ENGINES
 from bento.support.documents import read_toml, unknown_name
@@ -67,7 +67,7 @@ def parse_tolerance(value: object) -> Fraction:
 def parse_limits(table: object) -> dict[str, int]:
     if not isinstance(table, Mapping):
         raise BentoError("limits must be a table, such as limits = { clflush = 0 }")
-    _reject_unknown(table, METRICS, "limit")
+    _reject_unknown(table, ALL_METRICS, "limit")
     return {name: _count(f"the limit on {name}", value) for name, value in table.items()}
 
 
@@ -97,7 +97,7 @@ def _parse(table: Mapping[str, Any], path: Path) -> ProjectSettings:
         **{name: beside(name) for name in ("baseline", "junit", "sarif", "markdown")},
     }
     try:
-        if strays := sorted(table.keys() & METRICS.keys()):
+        if strays := sorted(table.keys() & ALL_METRICS.keys()):
             raise BentoError(f"unknown setting {strays[0]!r}; it belongs in the limits table")
         _reject_unknown(_dotted(table, parsers), parsers, "setting")
         return ProjectSettings(**{name: parsers[name](value) for name, value in table.items()})

@@ -3,7 +3,7 @@
 import os
 import shutil
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import TracebackType
@@ -157,7 +157,7 @@ class View:
     def clear(self, keep: frozenset[str] = frozenset()) -> None:
         """Forget all that commands did, but the swapped builds and the files at these paths."""
         kept = set(map(self._private, (*keep, *self.builds)))
-        above_kept = {path[:at] for path in kept for at, mark in enumerate(path) if mark == "/"}
+        above_kept = _folders_above(kept)
         for store in self._stores:
             _empty(f"{store}/files", kept, above_kept)
             _empty(f"{store}/links", set(), set())
@@ -174,6 +174,16 @@ def _absolute(path: StrPath) -> str:
     """The last name may be a link, or may exist only in the view."""
     folder, name = os.path.split(os.path.abspath(path))
     return os.path.join(os.path.realpath(folder), name)
+
+
+def empty_folder(folder: StrPath, keep: Iterable[str]) -> None:
+    """Remove all but the files at these paths."""
+    kept = set(keep)
+    _empty(os.fspath(folder), kept, _folders_above(kept))
+
+
+def _folders_above(paths: set[str]) -> set[str]:
+    return {path[:at] for path in paths for at, mark in enumerate(path) if mark == "/"}
 
 
 def _empty(folder: str, kept: set[str], above_kept: set[str]) -> None:

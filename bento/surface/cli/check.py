@@ -49,7 +49,7 @@ def _limits(_context: object, _option: object, texts: tuple[str, ...]) -> dict[s
 )
 @server_options
 def command(as_json: bool, **options: Any) -> int:
-    """Trace COMMAND, and fail if it flushes, fences or loses more than the baseline allows."""
+    """Trace COMMAND, and fail if it flushes, fences, syncs or loses more than the baseline."""
     result = check(**options, stdout=sys.stderr.fileno() if as_json else None)
     for warning in result.warnings:
         warn(warning)
@@ -61,8 +61,9 @@ def command(as_json: bool, **options: Any) -> int:
 
 
 def _print(result: CheckResult, update: bool) -> None:
-    before = None if result.before is None else total(result.before)
-    click.echo("\n".join(aligned(totals_table(before, total(result.judged)))) + "\n")
+    before, now = result.compared
+    table = totals_table(None if before is None else total(before), total(now))
+    click.echo("\n".join(aligned(table)) + "\n")
     for note in result.notes:
         click.echo(note)
     baseline = printable(str(result.baseline))

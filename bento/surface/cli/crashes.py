@@ -16,6 +16,9 @@ from bento.judging.crash import (
     CrashStore,
     CrashTestResult,
     Failure,
+    FileCall,
+    FileSystem,
+    Promise,
 )
 from bento.judging.crash.result import TIME_LIMIT
 from bento.judging.findings.places import describe
@@ -23,7 +26,7 @@ from bento.judging.model import WORD, Reading
 from bento.support.text import counted, printable
 from bento.surface.cli.output import paint
 from bento.surface.cli.servers import server_options
-from bento.surface.reporting.crashes import crash_moment, untested
+from bento.surface.reporting.crashes import crash_moment, model_of, untested
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 _MESSAGE_LINES = 8
@@ -41,9 +44,29 @@ _OPTIONS: list[Callable[[Any], Any]] = [
         help="Output lines that may differ, with --script.",
     ),
     click.option(
-        "--lose-unsynced",
-        is_flag=True,
-        help="A crash may also lose what ordinary files have not synced.",
+        "--observe",
+        metavar="'COMMAND'",
+        help="A shell command that must see the files as before the run, or as after it.",
+    ),
+    click.option(
+        "--promise",
+        type=click.Choice(get_args(Promise)),
+        default="durable",
+        show_default=True,
+        help="Whether each answered operation must survive, or only some prefix of them.",
+    ),
+    click.option(
+        "--lose-unsynced/--keep-unsynced",
+        default=True,
+        show_default=True,
+        help="Whether a crash may lose what ordinary files and folders have not synced.",
+    ),
+    click.option(
+        "--fs",
+        type=click.Choice(get_args(FileSystem)),
+        default="linux",
+        show_default=True,
+        help="What a crash may do: all that ext4, XFS or btrfs may, or all that POSIX allows.",
     ),
     server_options,
     click.option(
@@ -106,6 +129,7 @@ def _verdict_lines(result: CrashTestResult) -> Iterator[str]:
         summary += " before the " + (
             "time limit" if result.stopped == TIME_LIMIT else "interruption"
         )
+    summary += model_of(result)
     new = [failure for failure in result.failures if not failure.known]
     for failure in (failure for failure in result.failures if failure.known):
         yield printable(f"known: {failure.cause.kind}: {failure.cause.summary}")
@@ -132,11 +156,14 @@ def failure_lines(failure: Failure, indent: str) -> Iterator[str]:
         *(f"  | {line}" for line in failure.message.splitlines()[-_MESSAGE_LINES:]),
         *_stores("persisted, last of all:", failure.persisted),
         *_stores("not persisted:", failure.not_persisted),
+        *_calls(failure.calls),
     ]
     unlisted = failure.words_lost - sum(store.size for store in failure.not_persisted) // WORD
     if unlisted:
         lines.append(f"  and {counted(unlisted, 'more word')}")
-    if failure.cause.kind == "missing-log":
+    if failure.cause.fix:
+        lines.append(f"fix: {failure.cause.fix}")
+    elif failure.cause.kind == "missing-log":
         lines.append("no flush can mend this: add the range to the transaction before the store")
     elif not failure.not_persisted and not failure.persisted:
         lines.append("this is the pool as it was first mapped")
@@ -159,6 +186,14 @@ def failure_lines(failure: Failure, indent: str) -> Iterator[str]:
     if failure.reproduce:
         lines.append(f"check it again: {failure.reproduce}")
     return (indent + printable(line) for line in lines)
+
+
+def _calls(calls: list[FileCall]) -> Iterator[str]:
+    if calls:
+        yield "calls on files, last of all:"
+    for call in calls:
+        span = f", {counted(call.size, 'byte')} at {call.offset:,}," if call.size else ""
+        yield f"  {'' if call.fate == 'sync' else call.fate:9}  {call.action}{span} in {call.place}"
 
 
 def _stores(title: str, stores: list[CrashStore]) -> Iterator[str]:

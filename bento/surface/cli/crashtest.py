@@ -18,7 +18,7 @@ explore_option = click.option(
 @click.option(
     "--checker",
     metavar="'COMMAND {}'",
-    help="Judges the image at {}. Status 0 means consistent.",
+    help="Judges the image at {}: a pool, or with none a folder. Status 0 means consistent.",
 )
 @crash_options
 @explore_option
@@ -43,12 +43,12 @@ explore_option = click.option(
 )
 @click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True)
 def command(words: tuple[str, ...], checker: str | None, as_json: bool, **options: Any) -> int:
-    """Check the pool images that a power cut could leave.
+    """Check the pools and files that a power cut could leave.
 
     COMMAND runs in a private view, so your files are never written. With --script, it is started
     again on each image, and must answer the rest of the script as a clean run does. A --checker
     finds the output up to the crash in the file $BENTO_OUTPUT, and its length in
-    $BENTO_OUTPUT_BYTES.
+    $BENTO_OUTPUT_BYTES. For a command that does one thing and exits, use --observe.
     """
     results: list[CrashTestResult] = []
     try:

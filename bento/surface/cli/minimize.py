@@ -64,7 +64,7 @@ def command(
     as_json: bool,
     **options: Any,
 ) -> int:
-    """Remove every flush and fence that no crash test needs.
+    """Remove every flush, fence and sync that no crash test needs.
 
     The result is only as good as the checker or script, and the workloads. For a library, ARGS is
     the whole command.
@@ -103,6 +103,8 @@ def _lines(result: MinimizeResult) -> Iterator[str]:
         ("fences", result.executed_fences_before, result.executed_fences_after),
     ]:
         yield f"{name} executed: {before:,} -> {after:,}"
+    if result.executed_syncs_before:
+        yield f"syncs executed: {result.executed_syncs_before:,} -> {result.executed_syncs_after:,}"
     yield f"wrote {printable(str(result.output))}, and crash-tested it afresh:"
     for test in result.tests:
         yield from (f"  {line}" for line in result_lines(test))

@@ -8,7 +8,7 @@ from bento.running.events import Outcome, read_trace
 from bento.running.launch import Server
 from bento.running.tracers import ENGINES
 from bento.support.files import write_atomically
-from bento.support.text import counted, json_text, printable
+from bento.support.text import counted, duration, json_text, printable
 from bento.surface.cli.output import FINDING, SUCCESS, warn
 from bento.surface.cli.servers import server_options
 from bento.surface.commands.trace import TraceResult, trace
@@ -49,7 +49,7 @@ def command(
     server: Server | None,
     words: tuple[str, ...],
 ) -> None:
-    """Record each flush and fence of a run.
+    """Record each flush, fence and sync of a run.
 
     The command keeps its standard streams. The status is 1 if the command fails.
     """
@@ -67,7 +67,7 @@ def command(
     )
     for gap in result.gaps:
         warn(gap.message)
-    if not result.flushes:
+    if not result.flushes and not result.keeps_files:
         warn(f"no flush was seen. {no_flush_advice(read_trace(output))}")
     click.echo(printable(_summarise(result)), err=True)
     if summary:
@@ -81,4 +81,12 @@ def _summarise(result: TraceResult) -> str:
         seen.append(counted(result.counts["store"], "PM store"))
     is_stopped = any(gap.kind == "timeout" for gap in result.gaps)
     ending = "was stopped at the time-out" if is_stopped else Outcome(result.status)
-    return f"bento: the command {ending}; wrote {', '.join(seen)} to {result.path}"
+    if result.syncs or result.keeps_files:
+        seen.append(counted(result.syncs, "sync"))
+    parts = [f"the command {ending}", f"wrote {', '.join(seen)} to {result.path}"]
+    if result.syncs:
+        time = duration(round(result.sync_seconds * 1e9))
+        parts.append(f"the syncs took {time}, and {result.redundant_syncs:,} had nothing to sync")
+    if result.unsynced_bytes:
+        parts.append(f"{counted(result.unsynced_bytes, 'byte')} unsynced at a reply or at exit")
+    return f"bento: {'; '.join(parts)}"

@@ -1,4 +1,4 @@
-"""`bento check`: the CI step that fails when flushes, fences or unpersisted stores grow."""
+"""`bento check`: the CI step that fails when flushes, fences, syncs or unsafe bytes grow."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bento.judging.findings.analysis import Analysis
-from bento.judging.findings.counts import every_metric
+from bento.judging.findings.counts import every_metric, every_sync_metric
 from bento.judging.findings.losses import losing_sites_by_function
 from bento.judging.findings.missing_flushes import no_flush_advice, no_flush_seen
 from bento.judging.findings.patches import Patches
@@ -19,7 +19,15 @@ from bento.judging.gate.baseline import (
     refuse_to_replace_other_file,
     write_baseline,
 )
-from bento.judging.gate.judge import Check, check_durability, check_growth, check_limits, total
+from bento.judging.gate.judge import (
+    Check,
+    check_durability,
+    check_growth,
+    check_limits,
+    check_syncs,
+    merged,
+    total,
+)
 from bento.judging.gate.settings import (
     ProjectSettings,
     find_settings,
@@ -53,6 +61,8 @@ class CheckResult:
     unpersisted_bytes: Mapping[str, int] | None = None
     judged: ByFunction = field(default_factory=dict)
     """`functions` without what bento added to the program, as a baseline holds them."""
+    syncs: ByFunction = field(default_factory=dict)
+    syncs_before: ByFunction | None = None
 
     @property
     def passed(self) -> bool:
@@ -61,6 +71,15 @@ class CheckResult:
     @property
     def totals(self) -> dict[str, int]:
         return every_metric(total(self.functions))
+
+    @property
+    def compared(self) -> tuple[ByFunction | None, ByFunction]:
+        """The baseline's counts and this run's, with those of files if both have them."""
+        if self.before is None:
+            return None, merged(self.judged, self.syncs)
+        if self.syncs_before is None:
+            return self.before, self.judged
+        return merged(self.before, self.syncs_before), merged(self.judged, self.syncs)
 
     @property
     def notes(self) -> list[str]:
@@ -79,6 +98,8 @@ class CheckResult:
             "baseline_totals": None if self.before is None else every_metric(total(self.before)),
             "functions": {name: every_metric(c) for name, c in sorted(self.functions.items())},
             "unpersisted_bytes": self.unpersisted_bytes,
+            "sync_totals": every_sync_metric(total(self.syncs)),
+            "syncs": {name: every_sync_metric(c) for name, c in sorted(self.syncs.items())},
             "checks": [asdict(check) for check in self.checks],
             "warnings": self.warnings,
         }
@@ -126,7 +147,9 @@ def check(
     warnings: list[str] = []
     wants_stores = settings.durability and (before is None or before.unpersisted is not None)
     words = [os.fspath(word) for word in command]
-    run = Run(words, engine=settings.engine, pm=settings.pm, stdout=stdout, server=server)
+    run = Run(
+        words, engine=settings.engine, pm=settings.pm, stdout=stdout, server=server, files=True
+    )
     try:
         analysis, lost = _analyse(run, wants_stores)
     except _NeedsAsyncError as error:
@@ -140,8 +163,16 @@ def check(
     # What `bento patch` adds is the price of the flushes that it has made cheaper.
     judged = counts_by_function([row for row in analysis.sites if not row.is_added])
     sites = None if lost is None else losing_sites_by_function(analysis.tally, analysis.places)
-    now = Baseline(judged, lost, sites)
-    checks = [*_check_run(analysis), *check_limits(analysis.functions, settings)]
+    syncs = analysis.files.functions
+    now = Baseline(judged, lost, sites, None if settings.engine == "pin" else syncs)
+    # A baseline that has flushes, or knows no files, is of a program that must flush.
+    must_flush = before is not None and (
+        before.syncs is None or total(before.functions)["flushes"] > 0
+    )
+    checks = [
+        *_check_run(analysis, must_flush),
+        *check_limits(merged(analysis.functions, syncs), settings),
+    ]
     if before is not None:
         checks += _check_against(before, now, settings, analysis.trace)
         warnings += _fall_warning(before.functions, judged, has_stores=lost is not None)
@@ -150,7 +181,18 @@ def check(
         write_baseline(path, now)
     warnings += [*(gap.message for gap in analysis.trace.gaps), *analysis.places.warnings]
     earlier = before.functions if before else None
-    result = CheckResult(checks, path, updated, earlier, analysis.functions, warnings, lost, judged)
+    result = CheckResult(
+        checks,
+        path,
+        updated,
+        earlier,
+        analysis.functions,
+        warnings,
+        lost,
+        judged,
+        syncs,
+        before.syncs if before else None,
+    )
     _write_reports(result, analysis, settings)
     return result
 
@@ -181,6 +223,8 @@ def _check_against(
     skipped = () if is_alike else ("redundant_flushes",)
     has_fewer = Patches(trace).has_removed_flushes
     yield from check_growth(before.functions, now.functions, settings, skipped, has_fewer)
+    if before.syncs is not None and now.syncs is not None:
+        yield from check_syncs(before.syncs, now.syncs, settings)
     if before.unpersisted is not None and now.unpersisted is not None:
         threads = trace.threads
         has_threads = len({thread.pid for thread in threads}) < len(threads)
@@ -201,12 +245,13 @@ def _fall_warning(before: ByFunction, now: ByFunction, has_stores: bool) -> Iter
         yield f"flushes fell from {old:,} to {new:,}, and {doubt}"
 
 
-def _check_run(analysis: Analysis) -> Iterator[Check]:
+def _check_run(analysis: Analysis, must_flush: bool) -> Iterator[Check]:
     outcome, damage = analysis.trace.outcome, analysis.trace.damage
     succeeded = outcome is not None and outcome.status == 0
     yield Check("command-failed", "command", succeeded, f"the command {outcome or 'did not end'}")
     seen = f"saw {counted(analysis.totals['flushes'], 'flush', 'flushes')}"
-    missing = no_flush_seen(analysis.trace, analysis.tally)
+    is_excused = analysis.keeps_only_files and not must_flush
+    missing = None if is_excused else no_flush_seen(analysis.trace, analysis.tally)
     message = f"{missing}. {no_flush_advice(analysis.trace)}" if missing else seen
     yield Check("no-flush", "flushes seen", missing is None, message)
     missed = (gap.message for gap in analysis.trace.gaps if gap.kind in _MISSED_CODE)
@@ -217,13 +262,12 @@ def _check_run(analysis: Analysis) -> Iterator[Check]:
 def _write_reports(result: CheckResult, analysis: Analysis, settings: ProjectSettings) -> None:
     checks = result.checks
     places = {row.origin.owner: row.origin for row in reversed(analysis.sites)}
+    places = analysis.files.places | places
     lossy = {loss.owner: loss.origin for loss in reversed(analysis.losses) if loss.origin}
     places = (
         places | lossy if any(c.rule == "durability" and not c.passed for c in checks) else places
     )
-    markdown = outputs.as_markdown(
-        checks, result.before, result.judged, [*result.warnings, *result.notes]
-    )
+    markdown = outputs.as_markdown(checks, *result.compared, [*result.warnings, *result.notes])
     for path, text in (
         (settings.junit, outputs.as_junit(checks)),
         (settings.sarif, outputs.as_sarif(checks, places, str(result.baseline))),

@@ -12,7 +12,9 @@ from bento.judging.crash import (
     DEFAULT_TIMEOUT,
     CheckerCommand,
     CrashTestResult,
+    FileSystem,
     Progress,
+    Promise,
     Sampling,
     Script,
     Workload,
@@ -45,7 +47,10 @@ def crashtest(
     start_from: StrPath | None = None,
     env: Mapping[str, str] | None = None,
     server: Server | None = None,
-    lose_unsynced: bool = False,
+    lose_unsynced: bool = True,
+    fs: FileSystem = "linux",
+    promise: Promise = "durable",
+    observe: str | None = None,
     explore: bool = False,
     budget: int | None = None,
     seed: int = 0,
@@ -64,7 +69,7 @@ def crashtest(
     time_limit: float | None = None,
     on_interrupt: Callable[[CrashTestResult], None] | None = None,
 ) -> CrashTestResult:
-    """Run `command`, and judge the pool images that a power cut could have left.
+    """Run `command`, and judge the pools and files that a power cut could have left.
 
     The options are those of `bento crashtest`. `{}` in the checker stands for an image's path, and
     `env` adds variables for every program. After Ctrl-C, the reports are written and `on_interrupt`
@@ -89,6 +94,9 @@ def crashtest(
         env=env,
         server=server,
         lose_unsynced=lose_unsynced,
+        fs=fs,
+        promise=promise,
+        observe=observe,
     )
     workload = replace(workload, persistent_caches=bool(assumed))
     reports = {sarif: crashes.as_sarif, junit: crashes.as_junit, html: crashes.as_html}
@@ -130,6 +138,7 @@ def crashtest(
     while series:
         with series.next_turn() as (oracle, share, focus):
             inputs = [baseline, script, *(pool.path for pool in oracle.recording.pools.all)]
+            inputs += oracle.recording.file_paths
             for report in filter(None, reports):
                 refuse_to_overwrite(report, filter(None, inputs))
             test, _ = crash_test(
@@ -168,7 +177,10 @@ def workload_of(
     start_from: StrPath | None = None,
     env: Mapping[str, str] | None = None,
     server: Server | None = None,
-    lose_unsynced: bool = False,
+    lose_unsynced: bool = True,
+    fs: FileSystem = "linux",
+    promise: Promise = "durable",
+    observe: str | None = None,
 ) -> Workload:
     """`{}` in the checker stands for an image's path. `env` adds variables for every program."""
     patterns = [ignore_lines] if isinstance(ignore_lines, str) else ignore_lines
@@ -184,4 +196,7 @@ def workload_of(
         server,
         start_from=start_from,
         lose_unsynced=lose_unsynced,
+        file_system=fs,
+        promise=promise,
+        observer=observe,
     )

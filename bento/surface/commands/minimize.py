@@ -13,7 +13,9 @@ from bento.editing.minimize.result import MinimizeResult
 from bento.judging.crash import (
     DEFAULT_TIMEOUT,
     CheckerCommand,
+    FileSystem,
     Progress,
+    Promise,
     Sampling,
     require_usable,
 )
@@ -56,7 +58,10 @@ def minimize(
     start_from: StrPath | None = None,
     env: Mapping[str, str] | None = None,
     server: Server | None = None,
-    lose_unsynced: bool = False,
+    lose_unsynced: bool = True,
+    fs: FileSystem = "linux",
+    promise: Promise = "durable",
+    observe: str | None = None,
     explore: bool = False,
     budget: int | None = None,
     seed: int = 0,
@@ -86,6 +91,9 @@ def minimize(
             env=env,
             server=server,
             lose_unsynced=lose_unsynced,
+            fs=fs,
+            promise=promise,
+            observe=observe,
         )
         for n, words in enumerate(workloads)
     ]
@@ -107,7 +115,9 @@ def minimize(
             work += [more for each in work for more in grow(each, seed, progress).workloads[1:]]
         minimizer = Minimizer(result, work, settings, keep, progress, first_grown=len(given))
         minimizer.test_afresh(binary, "original", seed)
-        refuse_to_overwrite(output, [pool for test in result.tests for pool in test.pools])
+        refuse_to_overwrite(
+            output, [pool for test in result.tests for pool in (*test.pools, *test.files)]
+        )
         minimizer.minimize(binary if rules == NO_RULES else start, minimized, _skipped(patched))
         shutil.copyfile(minimized, draft)
         shutil.copymode(binary, draft)

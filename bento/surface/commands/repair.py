@@ -10,7 +10,9 @@ from bento.editing.repair.repairer import Repairer, RepairResult
 from bento.judging.crash import (
     DEFAULT_TIMEOUT,
     CheckerCommand,
+    FileSystem,
     Progress,
+    Promise,
     Sampling,
     require_usable,
 )
@@ -36,7 +38,10 @@ def repair(
     start_from: StrPath | None = None,
     env: Mapping[str, str] | None = None,
     server: Server | None = None,
-    lose_unsynced: bool = False,
+    lose_unsynced: bool = True,
+    fs: FileSystem = "linux",
+    promise: Promise = "durable",
+    observe: str | None = None,
     explore: bool = False,
     budget: int | None = None,
     seed: int = 0,
@@ -61,6 +66,9 @@ def repair(
         env=env,
         server=server,
         lose_unsynced=lose_unsynced,
+        fs=fs,
+        promise=promise,
+        observe=observe,
     )
     workload = replace(workload, stdin=DEVNULL)
     sampling = Sampling(budget_of(budget, True, explore), seed, reading, jobs)

@@ -39,6 +39,10 @@ class ReportResult:
         return [row.to_json() for row in self._analysis.sites]
 
     @cached_property
+    def syncs(self) -> list[dict[str, Any]]:
+        return [row.to_json() for row in self._analysis.files.syncs]
+
+    @cached_property
     def findings(self) -> list[dict[str, Any]]:
         return [finding.to_json() for finding in self._analysis.findings]
 
@@ -52,6 +56,8 @@ class ReportResult:
             "schema": SCHEMA,
             **self._analysis.summary_json(),
             "sites": self.sites,
+            "syncs": self.syncs,
+            "unsynced": [row.to_json() for row in self._analysis.files.unsynced],
             "findings": self.findings,
             "suppressed": [finding.to_json() for finding in self._analysis.suppressed],
             "notes": self._analysis.notes,

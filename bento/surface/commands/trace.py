@@ -1,9 +1,11 @@
-"""`bento trace`: record a run's flushes and fences."""
+"""`bento trace`: record a run's flushes, fences and syncs."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from bento.judging.findings.missing_flushes import keeps_ordinary_files
+from bento.judging.findings.sync_tally import tally_syncs
 from bento.running.events import FENCES, FLUSHES, Detail, Gap, Kind, Outcome
 from bento.running.launch import Server
 from bento.running.tracers import Run, record
@@ -22,6 +24,11 @@ class TraceResult:
     threads: int
     pools: list[str]
     gaps: list[Gap]
+    syncs: int = 0
+    sync_seconds: float = 0.0
+    redundant_syncs: int = 0
+    unsynced_bytes: int = 0  # at a reply or at exit
+    keeps_files: bool = False  # and so has no need to flush
 
     @property
     def flushes(self) -> int:
@@ -57,10 +64,12 @@ def trace(
         env=env,
         timeout=timeout,
         server=server,
+        files=True,
     )
     recorded = record(run, output)
     kinds = [*FLUSHES, *FENCES, *([Kind.STORE] if stores else [])]
     outcome = recorded.outcome or Outcome(0)
+    files = tally_syncs(recorded)
     return TraceResult(
         Path(output),
         recorded.header.engine,
@@ -70,4 +79,9 @@ def trace(
         len(recorded.threads),
         [mapping.path for mapping in recorded.mappings if mapping.pm and mapping.shared],
         recorded.gaps,
+        files.calls.total(),
+        files.nanoseconds.total() / 1e9,
+        files.idle.total(),
+        files.unsynced.total(),
+        keeps_ordinary_files(recorded, files),
     )

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from bento.judging.findings.counts import METRICS, Counts, change
+from bento.judging.findings.counts import ALL_METRICS, METRICS, SYNC_METRICS, Counts, change
 from bento.support.names import short_name
 
 FUNCTION_METRICS = ("flushes", "fences", "redundant_flushes", "redundant_fences")
@@ -36,12 +36,15 @@ def changed_functions(
 
 
 def totals_table(before: Counts | None, after: Counts) -> list[list[str]]:
-    """A header, then a row for each count."""
+    """A header, then a row for each count. Those of files, or of PM, are left out if unused."""
+    both = after + (before or Counter())
+    has_files, has_pm = (any(map(both.get, names)) for names in (SYNC_METRICS, METRICS))
+    metrics = (ALL_METRICS if has_pm else SYNC_METRICS) if has_files else METRICS
     if before is None:
-        return [["count", "total"], *([label, f"{after[n]:,}"] for n, label in METRICS.items())]
+        return [["count", "total"], *([label, f"{after[n]:,}"] for n, label in metrics.items())]
     rows = [
         [label, f"{before[name]:,}", f"{after[name]:,}", change(before[name], after[name])]
-        for name, label in METRICS.items()
+        for name, label in metrics.items()
     ]
     return [["count", "before", "after", "change"], *rows]
 

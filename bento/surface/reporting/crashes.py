@@ -10,6 +10,7 @@ from bento.support.text import counted
 from bento.surface.reporting import gate
 from bento.surface.reporting.html.elements import tag
 from bento.surface.reporting.html.excerpts import source_listing
+from bento.surface.reporting.html.file_calls import calls_picture
 from bento.surface.reporting.html.page import document
 from bento.surface.reporting.sarif import related_locations, sarif_log, sarif_result
 
@@ -32,21 +33,33 @@ def untested(result: CrashTestResult) -> list[str]:
     ]
 
 
+def model_of(result: CrashTestResult) -> str:
+    """The words to follow a count of crash states. A run with nothing but pools needs none."""
+    model = f"--fs {result.fs}" if result.fs else "--keep-unsynced"
+    options = [model] * bool(result.files) + ["--promise prefix"] * (result.promise == "prefix")
+    return f" under {' '.join(options)}" if options else ""
+
+
 def crash_moment(failure: Failure) -> str:
+    if failure.cause.after_exit:
+        return "a crash that follows the exit"
     if failure.cause.during_start_up:
         return "a crash during start-up"
     if operation := failure.cause.operation:
         text = f" ({operation['text'][:80]})" if operation["text"] else ""
         return f"a crash at line {operation['line']:,} of the script{text}"
+    if failure.judge == "observer":
+        return "a crash while the command runs"
     return f"a crash with {counted(failure.output_bytes, 'byte')} of output"
 
 
 def _story(failure: Failure) -> str:
     summary = failure.cause.summary
     said = f": {failure.message.splitlines()[-1]}" if failure.message else ""
+    fix = f". Fix: {failure.cause.fix}." if failure.cause.fix else ""
     return (
         f"{summary[0].upper()}{summary[1:]}. After {crash_moment(failure)}, the {failure.judge} "
-        f"{failure.reason}{said}"
+        f"{failure.reason}{said.rstrip('.') if fix else said}{fix}"
     )
 
 
@@ -64,8 +77,9 @@ def as_sarif(result: CrashTestResult) -> str:
             ),
             fallback=result.command[0],
         )
+        noun = "call" if cause.overtaken_by and cause.overtaken_by.action else "store"
         found |= related_locations(
-            {"This store overtook it.": cause.overtaken_by.origin if cause.overtaken_by else None}
+            {f"This {noun} overtook it.": cause.overtaken_by.origin if cause.overtaken_by else None}
         )
         results.append(found | ({"suppressions": [{"kind": "external"}]} if failure.known else {}))
     return sarif_log(
@@ -81,7 +95,10 @@ def as_junit(result: CrashTestResult) -> str:
         for f in result.failures
     ]
     passed = Check(
-        "crashtest", "crash states", result.passed, f"tried {result.tried:,} crash states"
+        "crashtest",
+        "crash states",
+        result.passed,
+        f"tried {result.tried:,} crash states{model_of(result)}",
     )
     return gate.as_junit(checks or [passed], "bento crashtest")
 
@@ -93,7 +110,8 @@ def as_html(result: CrashTestResult) -> str:
         tag("h1", "bento crashtest"),
         tag(
             "p",
-            f"{shlex.join(result.command)}: {found} in {result.tried:,} crash states",
+            f"{shlex.join(result.command)}: {found} in {result.tried:,} crash states"
+            + model_of(result),
             class_="muted",
         ),
         *(tag("p", warning, class_="warning") for warning in result.warnings),
@@ -114,7 +132,8 @@ def _article(failure: Failure) -> Element:
             tag("span", "known", class_="fix") if failure.known else None,
         ),
         tag("p", _story(failure)),
-        _picture(failure),
+        None if cause.is_in_file else _picture(failure),
+        calls_picture(failure) if failure.calls else None,
         tag(
             "div",
             source_listing(cause.place),

@@ -33,6 +33,14 @@ def as_csv(analysis: Analysis, before: Analysis | None) -> str:
                 " ".join(kinds.get(row, [])),
             ]
             writer.writerow(_inert(cell) if isinstance(cell, str) else cell for cell in cells)
+        for sync in each.files.syncs:
+            place = sync.path.origin
+            cells = [
+                *(str(each.trace.path), sync.kind, sync.count, sync.redundant, 0, sync.time_ns),
+                *(place.module, f"{place.address:#x}", *_source_cells(place), *_source_cells(None)),
+                "redundant-sync" if sync.redundant else "",
+            ]
+            writer.writerow(_inert(cell) if isinstance(cell, str) else cell for cell in cells)
     return output.getvalue()
 
 

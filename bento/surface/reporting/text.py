@@ -9,6 +9,7 @@ from bento.judging.findings.catalog import FIXES
 from bento.judging.findings.finding import Finding
 from bento.support.text import counted, duration, printable
 from bento.surface.reporting.comparison import changed_functions, functions_table, totals_table
+from bento.surface.reporting.syncs import syncs_table
 
 Emphasis = Callable[[str], str]
 _WIDTH = 100
@@ -17,7 +18,7 @@ _WIDTH = 100
 def as_text(analysis: Analysis, before: Analysis | None, top: int, bold: Emphasis = str) -> str:
     """`top` limits each list, unless it is 0."""
     limit = top or None
-    totals = totals_table(before.totals if before else None, analysis.totals)
+    totals = totals_table(before.all_totals if before else None, analysis.all_totals)
     blocks = [[bold(printable(headline(analysis)))], aligned(totals)]
     if before and (changes := changed_functions(before.functions, analysis.functions)):
         blocks.append(aligned(functions_table(changes[:limit])) + _more(len(changes), top))
@@ -28,6 +29,9 @@ def as_text(analysis: Analysis, before: Analysis | None, top: int, bold: Emphasi
         ]
         table = aligned([["executed", "redundant", "kind", "site"], *rows], left=(2, 3))
         blocks.append([bold("Sites"), *table, *_more(len(analysis.sites), top)])
+    if syncs := analysis.files.syncs:
+        table = aligned(syncs_table(analysis.files, limit), left=(3, 4))
+        blocks.append([bold("Syncs"), *table, *_more(len(syncs), top)])
     findings = [finding for finding in analysis.findings if not (top and finding.is_minor)]
     blocks.append(
         [bold("Findings, by estimated cost" if analysis.findings else "No wasted work was found.")]

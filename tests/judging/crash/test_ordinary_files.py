@@ -28,9 +28,10 @@ def test_a_correct_program_passes(sidecar, way):
     assert sorted(map(str, Path().iterdir())) == ["old", "script"]
 
 
-def test_a_missing_sync_is_found_only_on_request(sidecar):
-    assert sidecar("unsynced").passed
-    assert not sidecar("unsynced", lose_unsynced=True).passed
+def test_a_missing_sync_is_found_unless_the_test_keeps_it(sidecar):
+    assert sidecar("unsynced", lose_unsynced=False).passed
+    cause = sidecar("unsynced").failure.cause
+    assert (cause.kind, cause.overtaken_by.pool) == ("missing-sync", str(Path("pool").absolute()))
 
 
 def test_a_change_that_was_not_recorded_is_named(sidecar):

@@ -9,8 +9,9 @@ import numpy as np
 from bento.judging.crash.diagnosis.causes import Cause, Race
 from bento.judging.crash.diagnosis.origins import Origins
 from bento.judging.crash.diagnosis.shrink import Trials, last_failing
+from bento.judging.crash.diagnosis.syncs import FileOrigins
 from bento.judging.crash.judges.oracle import Oracle
-from bento.judging.crash.recording.files import FileChange
+from bento.judging.crash.recording.file_events import FileEvent
 from bento.judging.crash.recording.run import State
 
 _FIRST_STORES = 12
@@ -21,7 +22,8 @@ _RECORD_LINES = 3
 
 
 class Atomicity:
-    def __init__(self, oracle: Oracle, origins: Origins) -> None:
+    def __init__(self, oracle: Oracle, origins: Origins, file_origins: FileOrigins) -> None:
+        self._file_origins = file_origins
         self._oracle, self._recording, self._origins = oracle, oracle.recording, origins
         self._writes = oracle.recording.writes
 
@@ -65,16 +67,21 @@ class Atomicity:
         cause.mended_by = last if last > first else None
         return cause
 
-    def of_change(self, state: State, change: FileChange, kind: str) -> Cause:
+    def of_change(self, state: State, change: FileEvent, kind: str) -> Cause:
         nearest = max(self._recording.writes_before(state.step) - 1, 0)
-        keys: set[Hashable] = {("file", self._origins.path(change.site)[0].source_line)}
+        keys: set[Hashable] = {("file", self._file_origins.of(change.site))}
         return Cause(kind, state, [Race(nearest, None)], False, keys, change=change)
+
+    def of_last_change(self, state: State) -> Cause:
+        history = self._recording.files
+        last = max(history.changes_before(state.step) - 1, 0)
+        return self.of_change(state, history.changes[last].event, "not-atomic")
 
     def _without_store(self, step: int, trials: Trials) -> Cause:
         """The failure begins with a change to a file, with the pool itself, or with an answer."""
         recording, state = self._recording, State(step)
         before = recording.writes_before(step)
-        changes = [*recording.files.changes, *recording.pool_names.changes]
+        changes = [*(each.event for each in recording.files.changes), *recording.pool_names.changes]
         if not step:
             changes = list(recording.pool_names.creations.values())
         if change := next((c for c in changes if c.step == step - 1 or not step), None):
@@ -84,10 +91,15 @@ class Atomicity:
             mended = last_failing(lambda at: trials.fails(State(at)), step, recording.steps)
             if change := next((c for c in changes if c.step == mended), None):
                 return self.of_change(state, change, "wrong-order")
+            following = recording.files.changes[recording.files.changes_before(step) :][:1]
+            if following and not self._writes:
+                return self.of_change(state, following[0].event, "wrong-order")
             if before < len(self._writes):
                 late = self._write_at(mended) or before
                 keys: set[Hashable] = {("answered", self._origins.lines.item(late))}
                 return Cause("wrong-order", state, [Race(late, None)], False, keys)
+        if not self._writes:
+            return self.of_last_change(state)
         keys = {("atomic", self._origins.lines.item(first))}
         return Cause("not-atomic", state, [Race(first, None)], False, keys)
 

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from bento.judging.crash.recording.files import FileChange
+from bento.judging.crash.recording.file_events import FileEvent
 from bento.judging.crash.recording.run import State
 
 KINDS = {
@@ -15,6 +15,12 @@ KINDS = {
     "wrong-order": "A store is persisted only after a later one that relies on it.",
     "not-atomic": "A crash between two stores breaks the data, in whichever order they persist.",
     "missing-log": "A store in a libpmemobj transaction was not added to it first.",
+    "missing-sync": "A change to a file is not synced before something that relies on it.",
+    "missing-directory-sync": (
+        "A file is made, renamed or removed, and its folder is not synced before something that "
+        "relies on that."
+    ),
+    "torn-write": "A write to a file breaks the data if it persists in part, and no sync can help.",
 }
 
 
@@ -38,8 +44,13 @@ class Cause:
     # Two causes are one bug if a key of either is a key or a neighbour of the other.
     keys: set[Hashable] = field(repr=False)
     neighbours: set[Hashable] = field(default_factory=set, repr=False)
-    change: FileChange | None = None  # to a file, if that is at fault and no store is
+    change: FileEvent | None = None  # to a file, if that is at fault and no store is
     mended_by: int | None = None  # the write with which the data is sound again
+    overtaking_change: FileEvent | None = None
+
+    @property
+    def lacks_sync(self) -> bool:
+        return self.kind in ("missing-sync", "missing-directory-sync")
 
     def is_same_bug(self, other: "Cause") -> bool:
         return bool(self.keys & (other.keys | other.neighbours) or self.neighbours & other.keys)

@@ -11,6 +11,7 @@ from bento.judging.crash.diagnosis.causes import Cause, Race
 from bento.judging.crash.diagnosis.ordering import Ordering, one_object
 from bento.judging.crash.diagnosis.origins import Origins
 from bento.judging.crash.diagnosis.shrink import shrink
+from bento.judging.crash.diagnosis.syncs import Syncs
 from bento.judging.crash.judges.oracle import Oracle
 from bento.judging.crash.judges.rejection import Rejection
 from bento.judging.crash.recording.pmdk import Pmdk
@@ -27,7 +28,8 @@ class Diagnoser:
         self._writes = oracle.recording.writes
         self.origins = Origins(oracle.recording)
         self._ordering = Ordering(oracle.recording, self.origins)
-        self._atomicity = Atomicity(oracle, self.origins)
+        self.syncs = Syncs(oracle.recording, self.origins, oracle.rejection)
+        self._atomicity = Atomicity(oracle, self.origins, self.syncs.origins)
         self._pmdk = Pmdk(oracle.recording)
         self._unmended = cache(lambda reading: Timeline(oracle.recording, reading))
 
@@ -40,7 +42,7 @@ class Diagnoser:
 
     def harm_of_loss(self, state: State) -> Rejection | None:
         """The state's rejection, unless it fails in the same way with nothing lost."""
-        harm, lossless = map(self._oracle.rejection, (state, state._replace(lost=())))
+        harm, lossless = map(self._oracle.rejection, (state, State(state.step)))
         return None if harm and lossless and harm.answers == lossless.answers else harm
 
     def confirmed_cause(
@@ -62,6 +64,13 @@ class Diagnoser:
     def diagnose(self, timeline: Timeline, state: State, known: Collection[Cause] = ()) -> Cause:
         """One of the known causes, or a new one, which may yet be the same bug."""
         rejection, recording = self._oracle.rejection, self._recording
+        while state.dropped and self.harm_of_loss(state):
+            if not (state := shrink(timeline, state, self.harm_of_loss)).dropped:
+                break
+            found = self.syncs.cause(timeline, state)
+            if isinstance(found, Cause):
+                return found
+            state = found
         if self.harm_of_loss(state):
             state = shrink(timeline, state, self.harm_of_loss)
             kept = timeline.last_kept_step(state) + 1
@@ -73,8 +82,8 @@ class Diagnoser:
                 state = State(max(kept, recording.first_crash))
         if rejection(State(state.step)):
             return self._in_transaction(self._atomicity.cause(state.step, list(known)), known)
-        if state.loses_unsynced and (change := recording.files.last_unsynced(state.step)):
-            return self._atomicity.of_change(state, change, "wrong-order")
+        if state.dropped or not self._writes:
+            return self._atomicity.of_last_change(state)
         write = state.lost[0] if state.lost else max(recording.writes_before(state.step) - 1, 0)
         keys = {("late", self.origins.lines.item(write))}
         return Cause("wrong-order", state, [Race(write, None)], False, {*keys})

@@ -3,16 +3,18 @@
 import os
 import shlex
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
 from bento.judging.crash.diagnosis.causes import Cause
+from bento.judging.crash.diagnosis.file_calls import FileCall, action_of, file_calls, remedy
 from bento.judging.crash.diagnosis.origins import Origins
+from bento.judging.crash.diagnosis.syncs import FileOrigins
 from bento.judging.crash.judges.oracle import Oracle
-from bento.judging.crash.recording.files import FileChange
-from bento.judging.crash.recording.pools import SCRIPT_NAME
+from bento.judging.crash.recording.file_events import FileEvent
+from bento.judging.crash.recording.pools import FILES_NAME, SCRIPT_NAME
 from bento.judging.crash.recording.run import Recording
 from bento.judging.crash.storage.images import save_image
 from bento.judging.findings.places import Place
@@ -24,13 +26,6 @@ _MAX_PERSISTED = 4
 _SHOWN_BYTES = 64
 _NEARBY_WORDS = 1 << 14
 _UNLISTED = ("is_callers_bug", "overtakers_callers")
-_CHANGES = {
-    Kind.FILE_WRITE: "write",
-    Kind.FILE_CREATE: "creation",
-    Kind.FILE_RESIZE: "resizing",
-    Kind.FILE_RENAME: "renaming",
-    Kind.FILE_REMOVE: "removal",
-}
 
 
 @dataclass(frozen=True)
@@ -46,6 +41,7 @@ class CrashStore:
     new: str
     place: Place
     caller: Place | None  # of a helper, such as memcpy
+    action: str | None = None  # the words for a change to an ordinary file
 
     @property
     def origin(self) -> Place:
@@ -71,6 +67,20 @@ class Fault:
     sound_after: Place | None = None  # the store that ends what a not-atomic one began
     is_in_file: bool = False  # the `store` is a system call's change to a file
     during_start_up: bool = False
+    after_exit: bool = False
+    fix: str | None = None  # the change to make in the source, for a bug in a file
+
+    @property
+    def where(self) -> str:
+        return _called_from(self.place, self.callers)
+
+    @property
+    def later(self) -> str:
+        """What relies on the store."""
+        if overtaker := self.overtaken_by:
+            where = _called_from(overtaker.origin, self.overtakers_callers)
+            return f"the {overtaker.action or 'store'} at {where}"
+        return "the exit" if self.after_exit else "the acknowledgement"
 
     @property
     def place(self) -> Place:
@@ -82,18 +92,17 @@ class Fault:
 
     @property
     def summary(self) -> str:
-        where = _called_from(self.place, self.callers) + "," * bool(self.callers)
+        where, later = self.where + "," * bool(self.callers), self.later
         if self.is_in_file:
-            change = f"the {self.store.kind} of {os.path.basename(self.store.pool)} at {where}"
-            if self.kind == "not-atomic":
-                return f"the data is broken from {change} until a later change"
-            return f"{change} is not durable before what relies on it"
+            change = f"the {self.store.action} at {where}"
+            return {
+                "not-atomic": f"the data is broken from {change} until a later change",
+                "wrong-order": f"{change} is made only after {later}",
+                "missing-sync": f"{change} is not synced before {later}",
+                "missing-directory-sync": f"no sync of its folder follows {change} before {later}",
+                "torn-write": f"{change} can persist in part",
+            }[self.kind]
         until = f"the store at {self.sound_after}" if self.sound_after else "a later one"
-        later = (
-            f"the store at {_called_from(self.overtaken_by.origin, self.overtakers_callers)}"
-            if self.overtaken_by
-            else "the acknowledgement"
-        )
         if self.kind == "not-atomic" and self.overtaken_by:
             return f"the store at {where} can persist in part"
         return {
@@ -114,6 +123,8 @@ class Fault:
             **self.place.to_json(),
             "summary": self.summary,
             "store": self.store.to_json(),
+            "path": self.store.pool,
+            "call": self.store.kind if self.is_in_file else None,
             "caller": self.callers[0].to_json() if self.callers else None,
             "callers": [place.to_json() for place in self.callers],
             "other_stores": [place.to_json() for place in self.other_stores],
@@ -144,6 +155,7 @@ class Failure:
     known: bool = False  # to the baseline
     ignore_lines: tuple[str, ...] = ()  # patterns, if only additional lines of output differ
     script: Path | None = None  # that shows it, if that is not the user's own
+    calls: list[FileCall] = field(default_factory=list)  # on ordinary files, up to the crash
 
     @property
     def identity(self) -> Hashable:
@@ -156,6 +168,7 @@ class Failure:
         return {
             **vars(self),
             "cause": self.cause.to_json(),
+            "calls": [call.to_json() for call in self.calls],
             "ignore_lines": list(self.ignore_lines),
             "script": self.script and str(self.script),
             "persisted": [store.to_json() for store in self.persisted],
@@ -185,7 +198,8 @@ def explain(
         index = max(position.done - (not position.interrupted), 0)
         if not recording.is_starting(state.step):
             operation = {"line": index + 1, "text": oracle.restarts.script.operation(index)}
-        if rejection.answers is not None and (wrong := oracle.first_wrong_answer(state)):
+        is_answered = rejection.answers is not None and rejection.subject != "observer"
+        if is_answered and (wrong := oracle.first_wrong_answer(state)):
             line, wanted, seen = wrong
             message = f"the answer to line {line:,} of the script is {seen}"
             message += f", and a clean run gives {wanted}"
@@ -194,6 +208,11 @@ def explain(
             reproduce = _restart_line(recording, folder)
     if files and oracle.checker and rejection.subject == "checker":
         reproduce = oracle.checker.command_line(*files)
+    if files and oracle.observer and rejection.subject == "observer":
+        reproduce = oracle.observer.command_line(files[0], recording.home)
+    origins = origins or Origins(recording)
+    file_origins, image = FileOrigins(recording, origins), files[0] if files else None
+    calls = file_calls(recording, cause, lambda site: _named(recording, file_origins.path(site)[0]))
     return Failure(
         reason=rejection.reason,
         message=message,
@@ -202,12 +221,15 @@ def explain(
         not_persisted=stores(state.lost, slice(_MAX_LOST)),
         words_lost=len(lost),
         next_store=upcoming[0] if upcoming else None,
-        image=files[0] if files else None,
+        image=image,
         reproduce=reproduce,
         judge=rejection.subject,
-        cause=_fault(
-            recording, origins or Origins(recording), cause, operation, files and files[0]
+        cause=(
+            _file_fault(recording, file_origins, cause, operation, image)
+            if cause.change
+            else _fault(recording, origins, cause, operation, image)
         ),
+        calls=calls if cause.change or state.dropped else [],
         ignore_lines=rejection.ignore_lines,
     )
 
@@ -221,18 +243,6 @@ def _fault(
 ) -> Fault:
     late, overtaker = cause.races[0][:2]
     is_starting = recording.is_starting(cause.state.step)
-    if cause.change:
-        store = _file_change(recording, cause.change)
-        return Fault(
-            cause.kind,
-            store,
-            None,
-            operation,
-            False,
-            image,
-            is_in_file=True,
-            during_start_up=is_starting,
-        )
 
     def callers_of(write: int) -> tuple[Place, ...]:
         return tuple(_named(recording, p) for p in origins.callers(recording.writes[write].site))
@@ -253,6 +263,7 @@ def _fault(
         tuple(_named(recording, place) for place in places.values()),
         None if cause.mended_by is None else _named(recording, origins.place(cause.mended_by)),
         during_start_up=is_starting,
+        after_exit=recording.has_exited(cause.state.step),
     )
 
 
@@ -260,15 +271,65 @@ def _called_from(place: Place, callers: Sequence[Place]) -> str:
     return ", called from ".join(map(str, (place, *callers)))
 
 
+def _file_fault(
+    recording: Recording,
+    origins: FileOrigins,
+    cause: Cause,
+    operation: dict[str, Any] | None,
+    image: Path | None,
+) -> Fault:
+    assert cause.change is not None
+    overtaker, store = None, cause.races[0].overtaker
+    if cause.overtaking_change:
+        overtaker = _file_change(recording, origins, cause.overtaking_change)
+    elif store is not None:
+        overtaker = _store(recording, [store])
+    fault = Fault(
+        cause.kind,
+        _file_change(recording, origins, cause.change),
+        overtaker,
+        operation,
+        False,
+        image,
+        tuple(_named(recording, place) for place in origins.places(cause.change.site)[1:]),
+        is_in_file=True,
+        is_callers_bug=len(origins.places(cause.change.site)) > 1,
+        during_start_up=recording.is_starting(cause.state.step),
+        after_exit=recording.has_exited(cause.state.step),
+    )
+    return replace(fault, fix=remedy(cause, fault.where, fault.later))
+
+
 def _restart_line(recording: Recording, folder: Path) -> str | None:
     """The command on the kept image, if its arguments name the pool and it reads the script."""
     images = {pool.path: str(folder / pool.name) for pool in recording.pools.all}
     images |= {str(recording.pool_names.final[path]): image for path, image in images.items()}
     command = list(recording.trace.header.command)
+    if not recording.writes and not recording.is_served:
+        return _restart_in_folder(recording, folder.absolute(), command)
     words = [images.get(os.path.realpath(word), word) for word in command]
     if words == command or recording.is_served:
         return None
     return f"{shlex.join(words)} < {shlex.quote(str(folder / SCRIPT_NAME))}"
+
+
+def _restart_in_folder(recording: Recording, folder: Path, command: list[str]) -> str | None:
+    """With no pool, the kept files stand for the working folder."""
+    files, home = folder / FILES_NAME, recording.home
+    if home != os.getcwd():
+        return None
+
+    def moved(word: str) -> str:
+        if word.startswith(f"{home}/") and (files / word[len(home) + 1 :]).exists():
+            return word[len(home) + 1 :]
+        is_left_behind = os.path.isfile(word) and not (files / word).exists()
+        return os.path.abspath(word) if is_left_behind and word not in made else word
+
+    made = {os.path.relpath(path) for path in recording.file_paths}
+    if any(word.startswith("/") and word in recording.file_paths for word in map(moved, command)):
+        return None
+    line = f"{shlex.join(map(moved, command))} < ../{SCRIPT_NAME}"
+    return f"(cd {shlex.quote(str(files))} && {line})"
 
 
 def _runs(recording: Recording, indexes: Sequence[int]) -> list[list[int]]:
@@ -291,12 +352,12 @@ def _store(recording: Recording, run: list[int]) -> CrashStore:
     return CrashStore(pool.path, offset, size, first.route.noun, first.thread, old, new, *places)
 
 
-def _file_change(recording: Recording, change: FileChange) -> CrashStore:
-    kind, new = _CHANGES.get(change.kind, "change"), change.content[:_SHOWN_BYTES].hex()
-    offset = change.offset if change.content else 0
-    places = _places(recording, change.site)
+def _file_change(recording: Recording, origins: FileOrigins, event: FileEvent) -> CrashStore:
+    size = event.size if event.kind == Kind.FILE_WRITE else 0
+    new = recording.files.spool.read(event.source, min(size, _SHOWN_BYTES)).hex()
+    place, offset = _named(recording, origins.path(event.site)[0]), event.offset if size else 0
     return CrashStore(
-        str(change.path), offset, len(change.content), kind, change.thread, "", new, *places
+        event.path, offset, size, event.call, event.thread, "", new, place, None, action_of(event)
     )
 
 

@@ -104,7 +104,8 @@ def _other_forms(failure: Failure) -> Iterator[Bug]:
         older = [("wrong-order", cause.place)]
     elif cause.is_in_file:
         nearest = failure.persisted[-1] if failure.persisted else failure.next_store
-        older = [(cause.kind, nearest.origin)] if nearest else []
+        kind = "not-atomic" if cause.kind == "not-atomic" else "wrong-order"
+        older = [(kind, nearest.origin)] if nearest else []
     elif cause.kind == "not-atomic" and cause.sound_after:
         older = [("wrong-order", cause.sound_after)]
     elif cause.kind == "wrong-order" and not cause.mendable:

@@ -34,10 +34,9 @@ def shrink(
     timeline: Timeline, state: State, rejected: Callable[[State], Rejection | None]
 ) -> State:
     trials = Trials(rejected)
-    if state.loses_unsynced and trials.fails(state._replace(loses_unsynced=False)):
-        state = state._replace(loses_unsynced=False)
     while True:
-        smaller = _crash_earlier(timeline, _lose_less(timeline, state, trials), trials)
+        smaller = _lose_less(timeline, _drop_less(timeline, state, trials), trials)
+        smaller = _crash_earlier(timeline, smaller, trials)
         if smaller == state:
             return state
         state = smaller
@@ -82,11 +81,33 @@ def _lose_less(timeline: Timeline, state: State, trials: Trials) -> State:
     return state
 
 
+def _drop_less(timeline: Timeline, state: State, trials: Trials) -> State:
+    """The same for changes to ordinary files."""
+    if not (size := len(state.dropped)):
+        return state
+    files, step = timeline.files, state.step
+    unsafe = files.unsafe(step, since=state.dropped[0][0])
+    while size:
+        start = 0
+        while start < len(state.dropped) and trials.remain:
+            kept = files.with_predecessors(step, unsafe, dict(state.dropped[start : start + size]))
+            left = ((index, mask & ~kept.get(index, 0)) for index, mask in state.dropped)
+            candidate = state._replace(dropped=tuple(loss for loss in left if loss[1]))
+            if candidate != state and trials.fails(candidate):
+                state = candidate
+            else:
+                start += size
+        size //= 2
+    return state
+
+
 def _crash_earlier(timeline: Timeline, state: State, trials: Trials) -> State:
     recording = timeline.recording
 
     def at(step: int) -> State:
         executed = recording.writes_before(step)
-        return state._replace(step=step, lost=tuple(i for i in state.lost if i < executed))
+        unsafe = timeline.files.unsafe(step, since=state.dropped[0][0]) if state.dropped else {}
+        dropped = timeline.files.with_dependents(step, unsafe, dict(state.dropped))
+        return State(step, tuple(i for i in state.lost if i < executed), dropped)
 
     return at(last_failing(lambda step: trials.fails(at(step)), state.step, recording.first_crash))

@@ -1,7 +1,7 @@
 """Going on after a failure, so as to find each bug once.
 
-Each ordering bug that is found is mended in the timeline, by flushes that the run never had. So it
-neither shows again nor hides another.
+Each ordering bug that is found is mended in the timeline, by flushes or syncs that the run never
+had. So it neither shows again nor hides another.
 """
 
 from collections import Counter
@@ -18,10 +18,10 @@ from bento.judging.crash.exploring.states import (
     FRUITLESS_DRAWS,
     every_state,
     states_at_least,
-    with_unsynced_lost,
 )
-from bento.judging.crash.exploring.trial import Coverage, coverage_of
+from bento.judging.crash.exploring.trial import Coverage, coverage_of, in_order
 from bento.judging.crash.judges.oracle import Oracle, Progress
+from bento.judging.crash.recording.inodes import Sync
 from bento.judging.crash.storage.timeline import State, Timeline
 from bento.judging.crash.workload import Sampling
 from bento.judging.model import WORDS_PER_LINE
@@ -40,6 +40,9 @@ class Hunt:
         self.diagnoser = Diagnoser(oracle)
         self._original = self._timeline = Timeline(oracle.recording, sampling.reading)
         self._added: list[NDArray[np.int64]] = []
+        self._syncs: list[Sync] = []
+        self._tearing: set[Hashable] = set()  # the origins of the known torn writes
+        self._mends = 0
         self._seen: set[Hashable] = set()
         self._draws, self._repeats = Counter[Hashable](), Counter[Hashable]()
         self._covered: set[int] = set()
@@ -51,7 +54,8 @@ class Hunt:
     def run(self, progress: Progress | None) -> None:
         budget, everything = self._sampling.budget, self._everything
         states = iter(everything) if everything is not None else self._sample()
-        while batch := sorted(islice(states, min(_BATCH, budget - len(self.tried)))):
+        while batch := list(islice(states, min(_BATCH, budget - len(self.tried)))):
+            batch = in_order(self._original, batch)
             # One failure at a time, since what is learnt from it may rule out the next.
             while batch:
                 allowed = [state for state in batch if self._is_possible(state)]
@@ -78,25 +82,31 @@ class Hunt:
         return coverage_of(existing, tried, len(paths), len(paths & self._covered))
 
     def _is_possible(self, state: State) -> bool:
-        return self._timeline is self._original or self._timeline.allows(state)
+        return not self._has_known_tear(state) and (
+            self._timeline is self._original or self._timeline.allows(state)
+        )
+
+    def _has_known_tear(self, state: State) -> bool:
+        origin, torn = self.diagnoser.syncs.origins.of, self._original.files.torn(state.dropped)
+        return bool(self._tearing) and any(origin(c.event.site) in self._tearing for c in torn)
 
     def _sample(self) -> Iterator[State]:
         fruitless = 0
+        places = len(self.diagnoser.origins.records) + len(self._recording.file_sites)
         while True:
             timeline = self._timeline
-            sampler = Sampler(timeline, self._sampling.seed + len(self._added), None, self._focus)
+            sampler = Sampler(timeline, self._sampling.seed + self._mends, None, self._focus)
             sampler.covered = self._covered
-            for state in with_unsynced_lost(timeline, sampler.draw()):
+            for state in sampler.draw():
                 fingerprint, place = self._recording.fingerprint(state), self._place(state)
                 # With a loss, the few crashes that no known bug spoils may show another.
-                part = 0.9 if state.lost else 0.3
+                part = 0.9 if state.lost or state.dropped else 0.3
                 is_spent = self._repeats[place] >= max(_ENOUGH_REPEATS, part * self._draws[place])
-                share = _BATCH + _MOST_SHARES * len(self._seen) / len(
-                    self.diagnoser.origins.records
-                )
+                share = _BATCH + _MOST_SHARES * len(self._seen) / places
                 if (
                     fingerprint in self._seen
                     or is_spent
+                    or self._has_known_tear(state)
                     or self._recording.is_excused(state.step)
                     or (self._draws[place] > share and fruitless < FRUITLESS_DRAWS)
                 ):
@@ -113,7 +123,12 @@ class Hunt:
                 return
 
     def _place(self, state: State) -> Hashable:
-        last = self._timeline.last_kept_write(state)
+        last, history = self._timeline.last_kept_write(state), self._recording.files
+        change = state.dropped[0][0] if state.dropped else self._timeline.last_kept_change(state)
+        if change >= 0 and not state.lost:
+            event = history.changes[change].event
+            if state.dropped or last < 0 or self._recording.writes[last].step < event.step:
+                return "file", event.site, bool(state.dropped)
         return self.diagnoser.origins.lines.item(last) if last >= 0 else None, bool(state.lost)
 
     def _learn_from(self, state: State) -> None:
@@ -127,18 +142,24 @@ class Hunt:
         if cause is None:
             return
         is_new = cause not in self.causes
-        if not cause.is_mendable:
+        if not (cause.is_mendable or cause.lacks_sync):
             self._repeats[self._place(state)] += 1
         # A flush keeps a store that was not logged from being lost, if not from persisting early.
         is_mended = is_new and (cause.is_mendable or cause.kind == "missing-log")
         if is_mended:
             self._added.append(self._mending(cause))
+        elif is_mended := cause.lacks_sync:
+            self._syncs += self.diagnoser.syncs.mending(cause)
+        elif cause.kind == "torn-write" and cause.change:
+            self._tearing.add(self.diagnoser.syncs.origins.of(cause.change.site))
         if is_new:
             self._add(cause)
         if not is_mended:
             return
+        self._mends += 1
+        added = np.concatenate(self._added, axis=1) if self._added else None
         self._timeline = Timeline(
-            self._recording, self._sampling.reading, added=np.concatenate(self._added, axis=1)
+            self._recording, self._sampling.reading, added=added, syncs=self._syncs
         )
 
     def _add(self, cause: Cause) -> None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from bento.judging.crash.exploring.file_sampling import FileSampler
 from bento.judging.crash.recording.columns import count_below
 from bento.judging.crash.storage.timeline import State, Timeline
 
@@ -54,6 +55,8 @@ class Sampler:
         self._groups = self._grouped()
         self._turns = {group: self._in_turn(members) for group, members in self._groups.items()}
         self.paths = {site for group in self._groups for site in group[:2] if site}
+        self._files = FileSampler(timeline, self._rng, beyond, focus)
+        self.paths |= self._files.paths
         self.covered: set[int] = set()
         self._moves: list[_Move] = [self._lose_it_late, self._lose_all]
         if beyond:
@@ -68,30 +71,37 @@ class Sampler:
         edges = np.zeros(len(points) + 1, np.int64)
         np.add.at(edges, points.searchsorted(self._safe_until, "right"), 1)
         np.subtract.at(edges, points.searchsorted(self._timeline.last_unsafe, "right"), 1)
+        np.add.at(edges, points.searchsorted(self._files.safe_until, "right"), 1)
+        np.subtract.at(edges, points.searchsorted(self._timeline.files.last_unsafe, "right"), 1)
         found: list[int] = np.flatnonzero(edges.cumsum() > 0).tolist()
         return found
 
     def draw(self) -> Iterator[State]:
-        groups, files = self._new_code_first(), self._file_steps()
+        groups = self._new_code_first()
         focused = [group for group in groups if not self._focus.isdisjoint(group[:2])]
-        others = self._rounds([g for g in groups if self._focus.isdisjoint(g[:2])], files)
-        chosen = self._rounds(focused, [])
+        others = self._rounds([g for g in groups if self._focus.isdisjoint(g[:2])], True)
+        chosen = self._rounds(focused, False)
         while focused:
             yield from islice(chosen, _FOCUSED_DRAWS)
             yield from islice(others, _OTHER_DRAWS)
         yield from others
 
-    def _rounds(self, groups: list[_Group], files: list[list[int]]) -> Iterator[State]:
+    def _rounds(self, groups: list[_Group], with_files: bool) -> Iterator[State]:
+        renamings = self._renaming_steps() if with_files else []
         # The states of one operation share their reference runs, so a script's come together.
         is_scripted = bool(self._timeline.recording.exchange.request_steps)
         rounds = [self._moves[:3], self._moves[3:]] if is_scripted else [[m] for m in self._moves]
-        while groups or files:
+        while groups or renamings or (with_files and self._files):
             for moves in rounds:
                 for group in groups:
                     self.covered.update(filter(None, group[:2]))
                     write = next(self._turns[group])
                     yield from (move(write) for move in moves)
-                yield from (self._after_file_change(self._rng.choice(steps)) for steps in files)
+                yield from (self._after_renaming(self._rng.choice(steps)) for steps in renamings)
+                for _ in moves if with_files else ():
+                    for state in self._files.round():
+                        self.covered |= self._files.covered
+                        yield state
 
     def _grouped(self) -> dict[_Group, NDArray[np.int32]]:
         timeline, writes = self._timeline, self._writes
@@ -142,16 +152,16 @@ class Sampler:
             seen |= instructions | paths
         return sorted(groups, key=ranks.__getitem__)
 
-    def _file_steps(self) -> list[list[int]]:
-        """The changes to ordinary files, by call path."""
+    def _renaming_steps(self) -> list[list[int]]:
+        """The changes to the names of pools, by call path."""
         recording = self._timeline.recording
         steps = defaultdict(list)
-        for change in (*recording.files.changes, *recording.pool_names.changes):
+        for change in recording.pool_names.changes:
             if change.step >= recording.first_crash:
                 steps[change.site].append(change.step)
         return list(steps.values())
 
-    def _after_file_change(self, step: int) -> State:
+    def _after_renaming(self, step: int) -> State:
         points = self._timeline.crash_points
         point = count_below(points, step + 1) + int(self._rng.expovariate(0.4))
         step = max(points.item(min(point, len(points) - 1)), step + 1)

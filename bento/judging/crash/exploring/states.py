@@ -10,13 +10,15 @@ from bento.judging.crash.storage.timeline import State, Timeline
 # Enumeration meets the same image many times, so it may look at this many states for each one kept.
 _ENUMERATION_SLACK = 20
 FRUITLESS_DRAWS = 500
+# A state of ordinary files costs more to make.
+_FILE_SLACK, _MOST_UNSAFE_PARTS = 4, 96
 
 
 @dataclass(frozen=True)
 class ChosenStates:
     states: list[State]  # distinct images, the most telling first
     existing: int  # with equal images counted apart, unless all could be listed
-    paths: int  # call paths that store to PM, flush it or fence it
+    paths: int  # call paths that store to PM, flush it or fence it, or change or sync a file
     paths_covered: int
 
     @property
@@ -37,9 +39,7 @@ def select_states(
     points = sampler.points() if beyond else None
     if (everything := every_state(timeline, budget, points, beyond)) is not None:
         return ChosenStates(everything, len(everything), paths, paths)
-    drawn = distinct(
-        timeline, with_unsynced_lost(timeline, sampler.draw()), FRUITLESS_DRAWS, beyond
-    )
+    drawn = distinct(timeline, sampler.draw(), FRUITLESS_DRAWS, beyond)
     states = list(islice(drawn, budget))
     existing = timeline.state_count.total - (beyond.state_count.total if beyond else 0)
     return ChosenStates(
@@ -48,8 +48,8 @@ def select_states(
 
 
 def states_at_least(timeline: Timeline, counted: int, sample: list[State]) -> int:
-    """A count may be an estimate, and leaves out the loss of unsynced bytes."""
-    is_exact = timeline.state_count.sizes is not None and not timeline.recording.may_lose_unsynced
+    """A count may be an estimate."""
+    is_exact = timeline.state_count.sizes is not None and not timeline.state_count.has_files
     return max(counted, len(sample) + (not is_exact))
 
 
@@ -65,23 +65,23 @@ def every_state(
     counts = [10 ** min(sizes[point], 18) for point in points]
     if max(counts) > 2 * budget or sum(counts) > _ENUMERATION_SLACK * budget:
         return None
+    steps, files = timeline.crash_points[points].tolist(), timeline.files
+    has_files = timeline.state_count.has_files
+    if has_files and any(
+        sum(mask.bit_count() for mask in files.unsafe(step, _MOST_UNSAFE_PARTS + 1).values())
+        > _MOST_UNSAFE_PARTS
+        for step in steps
+    ):
+        return None
     states = (
-        State(step, tuple(sorted(chain.from_iterable(losses))))
-        for step in timeline.crash_points[points].tolist()
+        State(step, tuple(sorted(chain.from_iterable(losses))), dropped)
+        for step in steps
+        for dropped in files.losses(step)
         for losses in product(*map(timeline.order.losses, timeline.unsafe_lines(step).values()))
     )
-    different = distinct(timeline, with_unsynced_lost(timeline, states), None, beyond)
-    found = list(islice(different, budget + 1))
-    return found if len(found) <= budget else None
-
-
-def with_unsynced_lost(timeline: Timeline, states: Iterable[State]) -> Iterator[State]:
-    """Each state, and where the test asks for it, the same without the files' unsynced bytes."""
-    recording = timeline.recording
-    for state in states:
-        yield state
-        if recording.may_lose_unsynced and recording.files.last_unsynced(state.step):
-            yield state._replace(loses_unsynced=True)
+    listed = islice(states, _FILE_SLACK * budget if has_files else None)
+    found = list(islice(distinct(timeline, listed, None, beyond), budget + 1))
+    return found if len(found) <= budget and next(states, None) is None else None
 
 
 def distinct(

@@ -52,7 +52,7 @@ def try_states(
 ) -> Trial:
     """Check up to `budget` states, and stop at the first that is rejected."""
     selection = select_states(timeline, budget, seed, beyond)
-    states = _in_order(selection.states)
+    states = in_order(timeline, selection.states)
     index = _first_repeated(oracle, states, 0, progress)
     tried = states if index is None else states[: index + 1]
     coverage = coverage_of(selection.existing, len(tried), selection.paths, selection.paths_covered)
@@ -67,7 +67,7 @@ class FirstBug:
         self._oracle, self.diagnoser = oracle, Diagnoser(oracle)
         self._timeline = Timeline(oracle.recording, sampling.reading)
         self._selection = select_states(self._timeline, sampling.budget, sampling.seed, None, focus)
-        self._states = _in_order(self._selection.states)
+        self._states = in_order(self._timeline, self._selection.states)
         self._suspect: int | None = None
         self.causes: list[Cause] = []
 
@@ -97,10 +97,15 @@ class FirstBug:
         return coverage_of(chosen.existing, len(self.tried), chosen.paths, chosen.paths_covered)
 
 
-def _in_order(states: list[State]) -> list[State]:
-    """Neighbours in time differ in few pages, and of several failures the earliest is plainest."""
+def in_order(timeline: Timeline, states: list[State]) -> list[State]:
+    """Neighbours in time differ in few pages, and of several failures the earliest is plainest.
+    A whole write that is lost is plainer than a torn one."""
+
+    def rank(state: State) -> tuple[bool, State]:
+        return any(timeline.files.torn(state.dropped)), state
+
     starts = range(0, len(states), _BATCH)
-    return [state for start in starts for state in sorted(states[start : start + _BATCH])]
+    return [state for at in starts for state in sorted(states[at : at + _BATCH], key=rank)]
 
 
 def _first_repeated(

@@ -11,15 +11,17 @@ import numpy as np
 
 from bento.judging.crash.recording.capture import captured
 from bento.judging.crash.recording.run import Recording
+from bento.judging.crash.session import fastest_folder
 from bento.judging.crash.workload import Workload
 from bento.judging.findings.libraries import is_library_file
 from bento.running.launch import Launch, View
 from bento.support.errors import BentoError
 
-# The user's own frames of a store, a flush or a fence: each a file and an address.
+# The user's own frames of a store, a flush, a fence or a file call: each a file and an address.
 CodePath = tuple[tuple[str, int], ...]
 # Deeper frames mostly tell the levels of a recursion apart.
 _FRAMES = 3
+_ROOM = 8 << 30
 
 
 class Trial(NamedTuple):
@@ -34,7 +36,8 @@ def paths_by_site(recording: Recording) -> dict[int, CodePath]:
     trace = recording.trace
     is_own = [not is_library_file(module.path) for module in trace.modules]
     paths = {}
-    for index in np.union1d(recording.writes.site, recording.barriers.site).tolist():
+    stores = np.union1d(recording.writes.site, recording.barriers.site).tolist()
+    for index in {*stores, *recording.file_sites}:
         site = trace.sites[index]
         frames = [(site.module, site.address), *site.callers]
         own = [frame for frame in frames if is_own[frame[0]]] or frames
@@ -59,7 +62,10 @@ def run_once(workload: Workload, lines: Sequence[bytes], seconds: float | None =
     """Raises BentoError if the program fails, overruns, or does not read every line."""
     assert workload.script is not None
     start, script = monotonic(), workload.script.with_lines(lines)
-    with captured(_Limited(**{**vars(workload), "script": script}, seconds=seconds)) as recording:
+    parent = fastest_folder(_ROOM)  # where a sync costs nothing
+    with captured(
+        _Limited(**{**vars(workload), "script": script}, seconds=seconds), parent
+    ) as recording:
         handovers = recording.exchange.handover_steps
         if len(handovers) < len(lines):
             raise BentoError(f"the program stopped reading after line {len(handovers):,}")

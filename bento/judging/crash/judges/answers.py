@@ -14,6 +14,7 @@ from typing import IO, NamedTuple
 from bento.judging.crash.judges.rejection import Rejection
 from bento.judging.crash.recording.feeding import wait_for_reader
 from bento.judging.crash.script import Script
+from bento.judging.crash.storage.images import StartingViews
 from bento.judging.crash.workload import Workload
 from bento.running.events import Outcome
 from bento.running.launch import ServingError, View, start
@@ -43,6 +44,7 @@ class Runner:
     script: Script
     scratch: Path
     cancel: Event
+    starts: StartingViews
 
     def run(
         self,

@@ -10,10 +10,12 @@ from pathlib import Path
 
 from bento.judging.crash.judges.checker import Checker, Checking
 from bento.judging.crash.judges.machine import is_room_scarce, require_no_lack_of_room
+from bento.judging.crash.judges.observer import Observer
 from bento.judging.crash.judges.rejection import Rejection
 from bento.judging.crash.judges.restarts import Restarts
 from bento.judging.crash.recording.run import Recording, State
 from bento.judging.crash.storage.images import ImageFolder, ImageView
+from bento.judging.crash.workload import Promise
 from bento.running.launch import View
 from bento.support.errors import BentoError
 from bento.support.scratch import require_room
@@ -45,7 +47,7 @@ class _Bench:
 
     def for_checker(self, state: State) -> tuple[Path, Path, View]:
         """The image, the output, and a view in which only their folder is changed in place."""
-        self._folder.show(state)
+        self._folder.show(state, self._checker_view.take_writes())
         self._checker_view.clear()
         return self._folder.image, self._folder.output, self._checker_view
 
@@ -56,7 +58,9 @@ class _Bench:
 
     @cached_property
     def _checker_view(self) -> View:
-        return self.cleanup.enter_context(View(self._scratch, [self._folder.folder.parent]))
+        view = self.cleanup.enter_context(View(self._scratch, [self._folder.folder.parent]))
+        view.logs_writes = self._recording.has_huge_file
+        return view
 
 
 class Oracle:
@@ -68,9 +72,12 @@ class Oracle:
         jobs: int = 1,
         restarts: Restarts | None = None,
         cancel: threading.Event | None = None,
+        observer: Observer | None = None,
     ) -> None:
         """Once `cancel` is set, running judges are stopped, and raise CancelledError."""
         self.recording, self.checker, self.restarts = recording, checker, restarts
+        self.observer = observer
+        self.promise: Promise = "durable"
         self.cancel = cancel or threading.Event()
         self.unrepeatable = 0  # failures that did not come again
         self.is_frozen = False  # it runs nothing more, and accepts the images that it has not met
@@ -116,6 +123,8 @@ class Oracle:
         return True
 
     def require_clean_image_accepted(self) -> None:
+        for _ in range(2):
+            self._require_sound_observer()
         if rejection := self._ask(State(self.recording.steps), self._benches[0], in_full=True):
             said = f": {rejection.message.splitlines()[-1]}" if rejection.message else ""
             raise BentoError(
@@ -182,9 +191,15 @@ class Oracle:
         if self.cancel.is_set():
             raise CancelledError
         checker, restarts, rejection = self.checker, self.restarts, None
-        if checker and self.recording.has_named_pools(state.step):
+        if checker and self.recording.has_named_pools(state):
             rejection = checker.patience.judge(
                 lambda seconds: bench.checking(checker, state).check(seconds, self.cancel),
+                in_full,
+            )
+        if (observer := self.observer) and not rejection:
+            has_exited = self.recording.has_exited(state.step)
+            rejection = observer.patience.judge(
+                lambda seconds: observer.check(bench.restart_view.show(state), has_exited, seconds),
                 in_full,
             )
         if restarts and (position := self.recording.position(state.step)) and not rejection:
@@ -206,14 +221,21 @@ class Oracle:
             if not (verdict and verdict.is_tentative)
         }
 
+    def _require_sound_observer(self) -> None:
+        if self.observer:
+            end = State(self.recording.steps)
+            self.observer.require_sound(lambda: self._benches[0].restart_view.show(end))
+
     def _require_sound_machine(self, state: State, rejection: Rejection) -> None:
         bench, position = self._benches[0], self.recording.position(state.step)
-        is_scarce = is_room_scarce(self._scratch, self.recording.pools.size)
+        is_scarce = is_room_scarce(self._scratch, self.recording.size)
         if self.checker and rejection.subject == "checker":
             self.require_clean_image_accepted()
             if is_scarce and not rejection.timed_out:
                 launch = self.checker.launch(*bench.for_checker(state))
                 require_no_lack_of_room(launch, self._scratch)
+        elif rejection.subject == "observer":
+            self._require_sound_observer()
         elif self.restarts and position:
             self.restarts.require_sound_references(position)
             if is_scarce and not rejection.timed_out:

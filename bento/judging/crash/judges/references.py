@@ -6,10 +6,9 @@ from functools import lru_cache
 
 from bento.judging.crash.judges.answers import Answers, Runner
 from bento.judging.crash.judges.comparing import StartUpText, describe_difference, quoted
-from bento.running.launch import View
 from bento.support.errors import BentoError
 
-_CACHED = 128
+_CACHED, _CACHED_PREFIXES = 128, 4096
 # A restart may take this many times as long as the whole script, if --timeout is less.
 _SLOWDOWN = 4
 _HINT = "--ignore-lines leaves out lines that may differ"
@@ -20,7 +19,8 @@ class References:
         self._runner, self._lines = runner, runner.script.lines
         self._banner: bytes | None = None  # of a clean restart, if it is always the same
         self._clean_limit: float | None = None
-        self.after = lru_cache(_CACHED)(self.run_after)
+        is_prefix = runner.workload.promise == "prefix"
+        self.after = lru_cache(_CACHED_PREFIXES if is_prefix else _CACHED)(self.run_after)
         self.whole = self._runs(self._lines)[0]
         self.limit = max(runner.workload.timeout, _SLOWDOWN * self.whole.seconds)
         self._clean_limit = 10 * self.limit
@@ -92,9 +92,9 @@ class References:
     def _runs(
         self, *parts: Sequence[bytes], is_watched: bool = True, last_limit: float | None = None
     ) -> list[Answers]:
-        """One after the other, from the files as the user has them. The first must succeed."""
+        """One after the other, from the files as the run found them. The first must succeed."""
         runs: list[Answers] = []
-        with View(self._runner.scratch) as view:
+        with self._runner.starts.take() as view:
             self._runner.workload.prepare(view)
             for lines in parts:
                 limit = last_limit if runs and last_limit else self._clean_limit

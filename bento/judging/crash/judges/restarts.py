@@ -23,6 +23,7 @@ from bento.support.errors import BentoError
 Show = Callable[[], View]  # puts the image into a view, afresh each time
 
 _EARLY_REPEATS = 4
+_MOST_PREFIXES_SEARCHED = 32
 
 
 class Restarts:
@@ -34,6 +35,7 @@ class Restarts:
         self.patience.note(self._references.whole.seconds)
         self.failing_references: dict[int, str] = {}  # by the line that the rest starts from
         self._repeats = count()
+        self._may_lose_operations = runner.workload.promise == "prefix"
 
     def rest(self, position: Position) -> Sequence[bytes]:
         return self.script.lines[position.rest :]
@@ -45,7 +47,7 @@ class Restarts:
     def check(self, position: Position, show: Show, seconds: float) -> Rejection | None:
         got = self._runner.run(show(), self.rest(position), seconds)
         references = {}
-        for done in _choices(position):
+        for done in self._prefixes(position):
             references[done] = reference = self._references.after(done, position.rest)
             if self._is_alike(reference, got):
                 return self._accept(position, reference)
@@ -67,6 +69,8 @@ class Restarts:
         expected = max(map(self._answers_in, sound), key=lambda each: agreement(each, answered))
         runs = "both clean runs, with the operation and without it"
         runs = runs if position.interrupted else "a clean run"
+        if self._may_lose_operations:
+            runs = "a clean run after any prefix of the operations"
         return Rejection(
             f"answered the rest of the script unlike {runs}",
             describe_difference(expected, answered),
@@ -100,17 +104,25 @@ class Restarts:
         def compare(stop: int) -> tuple[bytes, bytes] | None:
             lines = self.script.lines[position.rest : stop]
             got = self._runner.run(show(), lines, self.patience.limit)
-            clean = [self._references.run_after(n, position.rest, stop) for n in _choices(position)]
-            if any(self._is_alike(each, got) for each in clean):
-                return None
+            clean = []
+            for done in self._prefixes(position):
+                clean.append(self._references.run_after(done, position.rest, stop))
+                if self._is_alike(clean[-1], got):
+                    return None
             answered = self._answers_in(got.output, clean[0].banner)
             expected = (self._answers_in(each.output) for each in clean)
             return max(expected, key=lambda each: agreement(each, answered)), answered
 
+        if len(self._prefixes(position)) > _MOST_PREFIXES_SEARCHED:
+            return None
         stops = range(position.rest, len(self.script.lines) + 1)
         found = bisect_left(stops, True, key=lambda stop: compare(stop) is not None)
         outputs = compare(stops[found]) if 0 < found < len(stops) else None
         return outputs and (stops[found], *difference(*outputs)[1:])
+
+    def _prefixes(self, position: Position) -> Sequence[int]:
+        """How many lines may have survived, the most first."""
+        return range(position.rest, -1, -1) if self._may_lose_operations else _choices(position)
 
     def _accept(self, position: Position, reference: Answers) -> Rejection | None:
         if reference.failure:

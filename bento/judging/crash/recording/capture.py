@@ -4,22 +4,25 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
 from bento.judging.crash.recording.exchange import Transcript
 from bento.judging.crash.recording.feeding import feed_by_line, wait_for_reader, wait_until_blocked
+from bento.judging.crash.recording.file_events import paged_mappings
 from bento.judging.crash.recording.pmdk import Pmdk
 from bento.judging.crash.recording.pool_names import has_data
 from bento.judging.crash.recording.pools import Pools
 from bento.judging.crash.recording.replay_check import check_replay, replay_error
 from bento.judging.crash.recording.run import MAX_WRITES, Recording
+from bento.judging.crash.recording.snapshot import take_snapshot
 from bento.judging.crash.workload import Workload
 from bento.judging.findings.patches import Patches
-from bento.running.events import Detail, Trace
+from bento.running.events import Detail, Kind, Trace
 from bento.running.launch import View, processes_holding
 from bento.running.tracers import Marks, Run, record
 from bento.support.errors import BentoError
@@ -31,19 +34,27 @@ _MOST_MISSES = 3  # in a row, before bento gives up waiting for a program to blo
 
 
 @contextmanager
-def captured(workload: Workload) -> Iterator[Recording]:
-    """Run the command once, with its script if it has one. It must succeed."""
+def captured(workload: Workload, parent: str | None = None) -> Iterator[Recording]:
+    """Run the command once, with its script if it has one. It must succeed.
+
+    Its private files go in `parent`, or else in TMPDIR.
+    """
     with scratch_folder() as folder:
-        with View() as view:
+        with View(parent) as view:
             trace, transcript = _trace(workload, view, folder)
             now = {m.path: view.current(m.path) for m in trace.mappings if m.pm}
             sizes = {path: f.stat().st_size for path, f in now.items() if f and f.is_file()}
-            pools = Pools(trace, folder, sizes)
+            has_caches = workload.persistent_caches or Patches(trace).persistent_caches
+            paged = () if workload.pm or has_caches else paged_mappings(trace)
+            pools = Pools(trace, folder, sizes, paged)
             recording = Recording(trace, transcript, pools, [str(folder / "output")])
+            take_snapshot(recording.files, view, folder, {pool.path for pool in pools.all})
             recording.stale_files = check_replay(recording, view)
-        recording.persistent_caches = workload.persistent_caches or Patches(trace).persistent_caches
+        recording.persistent_caches = has_caches
         recording.existing_pools = [p.path for p in pools.all if has_data(p.path)]
-        recording.may_lose_unsynced = workload.lose_unsynced
+        recording.file_system = workload.file_system if workload.lose_unsynced else None
+        if workload.observer is not None and workload.promise == "durable":
+            recording.add_exit()
         recording.aliases = {
             os.path.realpath(build): str(path) for path, build in workload.builds.items()
         }
@@ -56,7 +67,7 @@ def require_lockstep(workload: Workload, recording: Recording) -> None:
     """If work that follows a line is also done without that line, it belongs to an earlier one."""
     assert workload.script is not None
     reader, lines = "client" if workload.server else "program", workload.script.lines
-    requests, writes = recording.exchange.handover_steps, recording.writes_before
+    requests, writes = recording.exchange.handover_steps, partial(_work_before, recording)
     if not requests:
         raise BentoError(f"the {reader} never read its standard input, so --script cannot drive it")
     if len(requests) < len(lines):
@@ -67,14 +78,17 @@ def require_lockstep(workload: Workload, recording: Recording) -> None:
     first = next((line for line, (start, end) in slots if writes(end) > writes(start)), None)
     is_ahead = first is None and writes(recording.steps) > writes(requests[-1])
     if first is None and not is_ahead:
-        raise BentoError("no line of the script changed PM, so there is no crash to test")
+        raise BentoError("no line of the script changed PM or a file, so there is no crash to test")
+    # A program that keeps files may well hold its writes back, and make them at its end.
+    is_ahead &= bool(recording.writes)
     if first:
         with captured(replace(workload, script=workload.script.with_lines(lines[:first]))) as short:
-            late = range(short.writes_before(short.exchange.handover_steps[-1]), len(short.writes))
-            signatures = {_signature(short, index) for index in late}
+            signatures = set(_signatures(short, short.exchange.handover_steps[-1], short.steps))
         # A background thread's stores are among both, so a few that match mean nothing.
-        work = range(writes(requests[first]), writes([*requests, recording.steps][first + 1]))
-        is_ahead = 2 * sum(_signature(recording, index) in signatures for index in work) > len(work)
+        work = list(
+            _signatures(recording, requests[first], [*requests, recording.steps][first + 1])
+        )
+        is_ahead = 2 * sum(signature in signatures for signature in work) > len(work)
     if is_ahead:
         raise BentoError(
             f"the {reader} reads ahead of its work, so bento cannot tell which operation a crash "
@@ -82,9 +96,21 @@ def require_lockstep(workload: Workload, recording: Recording) -> None:
         )
 
 
-def _signature(recording: Recording, index: int) -> tuple[int, int, int]:
-    write = recording.writes[index]
-    return recording.instruction(write.site).address, write.word, write.new
+def _work_before(recording: Recording, step: int) -> int:
+    return recording.writes_before(step) if recording.writes else recording.changes_before(step)
+
+
+def _signatures(recording: Recording, start: int, stop: int) -> Iterator[Hashable]:
+    """Of the stores between two steps, or with no pool, of the changes to files."""
+    for index in range(recording.writes_before(start), recording.writes_before(stop)):
+        write = recording.writes[index]
+        yield recording.instruction(write.site).address, write.word, write.new
+    files = recording.files
+    for change in files.changes[files.changes_before(start) : files.changes_before(stop)]:
+        if not recording.writes and (event := change.event).kind == Kind.FILE_WRITE:
+            path = recording.trace.sites[event.site].callers
+            content = files.spool.read(event.source, event.size)
+            yield tuple(address for _, address in path), event.offset, hash(content)
 
 
 def _trace(workload: Workload, view: View, folder: Path) -> tuple[Trace, Transcript]:

@@ -1,42 +1,177 @@
-"""A trace's events of files, as the changes by path that a `FileHistory` takes."""
+"""A trace's events of ordinary files, each with its step, its system call and its bytes."""
 
-from collections import defaultdict
+import os
+import tempfile
+import weakref
+from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
-from bento.judging.crash.recording.files import FileChange
-from bento.running.events import Kind, Mapping
+import numpy as np
+from numpy.typing import NDArray
+
+from bento.running.events import WITH_TWO_PATHS, Batch, Flag, Kind, Mapping, Trace
+from bento.running.syscalls import syscalls
+from bento.support.errors import BentoError
+
+FILE_KINDS = tuple(kind for kind in Kind if Kind.FILE_CREATE <= kind <= Kind.SYNC_ALL)
+MAX_FILE_EVENTS = 2_000_000
+STORE = "store"  # in place of a call's name, for a store to a mapped file
+_LONGEST_RUN = 1 << 16
 
 
-class ChangesByPath:
+class FileEvent(NamedTuple):
+    step: int
+    kind: Kind
+    thread: int
+    site: int
+    path: str  # empty if the file has none
+    offset: int = 0  # or the new size, or the mode
+    size: int = 0
+    new_path: str = ""  # or a symbolic link's text
+    file: int = 0  # the same under all of a file's names
+    source: int = 0  # where a write's bytes lie in the spool
+    call: str = ""  # empty for an event that bento adds, and that no crash loses
+    covers: int | None = None  # for a sync: the last step before its call began
+
+
+class Spool:
+    """The bytes of all writes, kept out of memory."""
+
     def __init__(self) -> None:
-        self._paths: dict[int, Path] = {}  # of files that had no name at first
-        self._unnamed: defaultdict[int, list[FileChange]] = defaultdict(list)
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as this object
+        weakref.finalize(self, self._file.close)
+        self._size = 0
 
-    def of(self, change: FileChange, mapping: Mapping, size: int) -> list[FileChange]:
-        if change.kind == Kind.SYNC_ALL:
-            return [change._replace(kind=Kind.FILE_SYNC, path=Path("/"))]
-        if change.kind == Kind.FILE_ZERO:
-            change = change._replace(kind=Kind.FILE_WRITE, content=bytes(size))
-        if not mapping.path:
-            return self._of_unnamed(change, mapping.file)
-        if change.kind == Kind.FILE_EXCHANGE and change.new_path:
-            one, other, aside = change.path, change.new_path, change.path.with_name(".exchanged")
-            moves = (one, aside), (other, one), (aside, other)
-            return [change._replace(kind=Kind.FILE_RENAME, path=a, new_path=b) for a, b in moves]
-        if self._paths.get(mapping.file) == change.path:
-            if change.kind == Kind.FILE_RENAME and change.new_path:
-                self._paths[mapping.file] = change.new_path
-            elif change.kind == Kind.FILE_REMOVE:
-                del self._paths[mapping.file]
-        return [change]
+    def add(self, content: bytes) -> int:
+        self._size += self._file.write(content)
+        return self._size - len(content)
 
-    def _of_unnamed(self, change: FileChange, file: int) -> list[FileChange]:
-        """A file from O_TMPFILE appears with all its changes at once, when it is linked."""
-        if file in self._paths:
-            return [change._replace(path=self._paths[file])]
-        if change.kind == Kind.FILE_LINK and change.new_path:
-            path = self._paths[file] = change.new_path
-            return [c._replace(step=change.step, path=path) for c in self._unnamed.pop(file, [])]
-        if change.kind == Kind.FILE_CREATE or file in self._unnamed:
-            self._unnamed[file].append(change)
-        return []
+    def flush(self) -> None:
+        self._file.flush()
+
+    def read(self, position: int, size: int) -> bytes:
+        return os.pread(self._file.fileno(), size, position)
+
+
+class FileEvents:
+    """Give it the batches in order. `paged` are the mappings that hold a file's pages, not PM."""
+
+    def __init__(self, trace: Trace, paged: Collection[int], left_out: Collection[str]) -> None:
+        self.all: list[FileEvent] = []
+        self.spool = Spool()
+        self._mappings, self._left_out = trace.mappings, left_out
+        self._paged = list(paged)
+        self._payloads = trace.payloads()
+        self._calls: dict[int, int] = {}  # each thread's latest
+        self._began: dict[int, int] = {}
+
+    def add(self, batch: Batch, steps: NDArray[np.int64]) -> None:
+        is_store = batch.kind == Kind.STORE.value
+        wanted = np.isin(batch.kind, (*FILE_KINDS, Kind.SYSCALL, Kind.SEND))
+        ends = steps
+        if self._paged:
+            is_msync = batch.kind == Kind.MSYNC.value
+            wanted |= (is_store | is_msync) & np.isin(batch.mapping, self._paged)
+            ends = (batch.size * is_store).cumsum(dtype=np.int64)
+        columns = steps, batch.kind, batch.thread, batch.site, batch.mapping, batch.offset
+        rows = np.flatnonzero(wanted)
+        for step, kind, thread, site, index, offset, size, flags, end in zip(
+            *(column[rows].tolist() for column in (*columns, batch.size, batch.flags, ends)),
+            strict=True,
+        ):
+            if kind == Kind.SYSCALL:
+                self._calls[thread], self._began[thread] = offset, step
+                continue
+            if kind == Kind.SEND:
+                self._payloads.take(size)
+                continue
+            mapping, call = self._mappings[index], _name_of(self._calls.get(thread))
+            event = FileEvent(
+                step,
+                Kind(kind),
+                thread,
+                site,
+                mapping.path,
+                offset,
+                size,
+                "",
+                mapping.file,
+                0,
+                call,
+            )
+            if kind == Kind.MSYNC or (kind in (Kind.FILE_SYNC, Kind.SYNC_ALL) and not size):
+                event = event._replace(covers=self._began.get(thread))
+            if kind == Kind.STORE:
+                event = event if flags & Flag.KERNEL else event._replace(call=STORE)
+                self._add_write(event._replace(path=""), batch.data[end - size : end], mapping)
+            elif kind == Kind.FILE_WRITE:
+                self._add_write(event, self._payloads.take(size))
+            elif kind == Kind.MSYNC:
+                if call == "msync":  # the other calls have a FILE_SYNC too
+                    self.all.append(
+                        event._replace(kind=Kind.FILE_SYNC, new_path=event.path, path="")
+                    )
+            elif kind == Kind.FILE_UNDESCRIBED:
+                raise BentoError(
+                    f"the command calls {_name_of(offset)}{' on ' * bool(event.path)}{event.path}, "
+                    "and bento has no model of what a crash leaves of that"
+                )
+            elif kind in WITH_TWO_PATHS:
+                self.all.append(event._replace(offset=0, new_path=self._mappings[offset].path))
+            elif event.path not in self._left_out:
+                self.all.append(event)
+        if len(self.all) > MAX_FILE_EVENTS:
+            raise BentoError(
+                f"the run changes files more than {MAX_FILE_EVENTS:,} times: use a shorter one"
+            )
+        self.spool.flush()
+
+    def _add_write(self, event: FileEvent, content: bytes, mapped: Mapping | None = None) -> None:
+        """A mapping outlasts its file's names, so its path is only a hint, in `new_path`."""
+        if event.path in self._left_out:
+            return
+        source, hint = self.spool.add(content), mapped.path if mapped else ""
+        event = event._replace(kind=Kind.FILE_WRITE, source=source, new_path=hint)
+        last = self.all[-1] if self.all else event
+        # One loop that fills a range counts as one write, which can be torn like any other.
+        if (
+            event.call == last.call == STORE
+            and (event.site, event.file, event.step) == (last.site, last.file, last.step + 1)
+            and event.offset == last.offset + last.size
+            and last.size < _LONGEST_RUN
+        ):
+            self.all[-1] = last._replace(step=event.step, size=last.size + event.size)
+        else:
+            self.all.append(event)
+
+
+def paged_mappings(trace: Trace) -> set[int]:
+    """A mapping that is never flushed is a file's pages, if the run syncs it or writes to ordinary
+    files. But a program that uses PMDK means its mappings as pools, however it persists them."""
+    if any(Path(area.path).name.startswith("libpmem") for area in trace.areas):
+        return set()
+    unflushed = {n for n, m in enumerate(trace.mappings) if m.pm and m.shared and m.file}
+    mapped_files = {trace.mappings[index].file for index in unflushed}
+    synced, written = set[int](), set[int]()
+    for batch in trace.batches():
+        is_streamed = (batch.kind == Kind.STORE.value) & (batch.flags & Flag.NON_TEMPORAL != 0)
+        flushed = batch.mapping[batch.kind <= Kind.CLWB.value]
+        # The C library's memcpy streams large copies, and only a program's own mean PM.
+        unflushed -= {*np.flatnonzero(np.bincount(flushed)).tolist()}
+        for row in np.unique(batch.site[is_streamed], return_index=True)[1].tolist():
+            module = trace.modules[trace.sites[batch.site[is_streamed][row]].module]
+            if not Path(module.path).name.startswith("libc."):
+                unflushed.discard(int(batch.mapping[is_streamed][row]))
+        if not unflushed:
+            break
+        synced.update(np.unique(batch.mapping[batch.kind == Kind.MSYNC.value]).tolist())
+        written.update(np.unique(batch.mapping[batch.kind == Kind.FILE_WRITE.value]).tolist())
+    if any(trace.mappings[index].file not in mapped_files for index in written):
+        return unflushed
+    return unflushed & synced
+
+
+def _name_of(number: int | None) -> str:
+    call = syscalls().get(-1 if number is None else number)
+    return call.name if call else "a system call"

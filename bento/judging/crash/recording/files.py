@@ -1,191 +1,197 @@
-"""The ordinary files that a run writes, as they stand at any crash."""
+"""The history of a run's ordinary files: its events by path, turned into changes to inodes."""
 
+import os
+import stat
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
-from typing import NamedTuple
 
+from bento.judging.crash.recording.file_events import STORE, FileEvent, Spool
+from bento.judging.crash.recording.inodes import Change, Inode, Name, Sync, resizing, writing
+from bento.judging.crash.recording.links import Links
 from bento.running.events import Kind
 
-FILE_KINDS = (
-    Kind.FILE_CREATE,
-    Kind.FILE_WRITE,
-    Kind.FILE_RESIZE,
-    Kind.FILE_SYNC,
-    Kind.FILE_RENAME,
-    Kind.FILE_LINK,
-    Kind.FILE_REMOVE,
-    Kind.FOLDER_CREATE,
-    Kind.FILE_SYMLINK,
-    Kind.FILE_ZERO,
-    Kind.FILE_EXCHANGE,
-    Kind.SYNC_ALL,
-)
-_CHANGES_BYTES = (Kind.FILE_WRITE, Kind.FILE_RESIZE)
-Content = bytes | bytearray | Path  # a path is the text of a symbolic link
-
-
-class FileChange(NamedTuple):
-    step: int
-    kind: Kind
-    thread: int
-    site: int
-    path: Path
-    offset: int = 0  # or the new size
-    content: bytes = b""
-    new_path: Path | None = None  # or a symbolic link's text
-
-    def apply(self, content: bytearray) -> None:
-        content += bytes(max(self.offset - len(content), 0))
-        end = None if self.kind == Kind.FILE_RESIZE else self.offset + len(self.content)
-        content[self.offset : end] = self.content
-
-
-@dataclass(eq=False)
-class _File:
-    written: bytearray = field(default_factory=bytearray)
-    synced: bytearray = field(default_factory=bytearray)
-    unsynced: list[FileChange] = field(default_factory=list)
-    target: Path | None = None  # of a symbolic link
-
-    def content(self, lose_unsynced: bool) -> Content:
-        return self.target or (self.synced if lose_unsynced else self.written)
+_NEW_FOLDER, _NEW_FILE = stat.S_IFDIR | 0o755, stat.S_IFREG | 0o644
+_MAKING = (Kind.FILE_CREATE, Kind.FOLDER_CREATE, Kind.NODE_CREATE, Kind.FILE_SYMLINK)
 
 
 class FileHistory:
-    """The changes to files that are not pools. A file starts as the user has it."""
+    """It knows only the names that the run uses. The user's other files stay where they are."""
 
-    def __init__(self, changes: Iterable[FileChange]) -> None:
-        self.changes = list(changes)
-        self.paths = {
-            path
-            for c in self.changes
-            if c.kind != Kind.FILE_SYNC
-            for path in (c.path, c.kind != Kind.FILE_SYMLINK and c.new_path)
-            if path
-        }
-        self.steps = [change.step for change in self.changes]
+    def __init__(self, events: Iterable[FileEvent], spool: Spool) -> None:
+        self.spool = spool
+        self.root = Inode(_NEW_FOLDER, os.stat("/").st_dev, original="/", is_shared=True)
+        self.changes: list[Change] = []
+        self.syncs: list[Sync] = []
+        self.initial: dict[Name, Inode | None] = {}
+        self.inodes: list[Inode] = []
+        # The user's files beside those that the run changes, by path.
+        self.bystanders: dict[str, Inode] = {}
+        self._entries: dict[Name, Inode | None] = {}
+        self._numbered: dict[int, Inode] = {}
+        self._linked: dict[tuple[int, int], Inode] = {}
+        self._lengths: dict[Inode, int] = {}
+        self._paths: dict[Inode, str] = {}
+        for event in events:
+            self._add(event)
+        self.steps = [change.event.step for change in self.changes]
+        self.renamings = [n for n, change in enumerate(self.changes) if change.names]
+
+    @cached_property
+    def links(self) -> Links:
+        return Links(self.initial, self.changes)
 
     def changes_before(self, step: int) -> int:
         return bisect_left(self.steps, step)
 
-    def last_unsynced(self, step: int) -> FileChange | None:
-        return self._unsynced[self.changes_before(step)]
+    def include(self, path: str) -> None:
+        """A file of the user's that the run opened for writing, whether or not it wrote."""
+        vars(self).pop("links", None)
+        if os.path.isfile(path):
+            folder: Inode | None = self.root
+            for part in path.split("/")[1:]:
+                if folder and folder.is_shared:
+                    self._entry((folder, part))
+                    folder = self.initial[folder, part]
 
-    @cached_property
-    def _unsynced(self) -> list[FileChange | None]:
-        return [None, *FileReplay(self).unsynced_so_far()]
+    def _add(self, event: FileEvent) -> None:
+        if event.kind == Kind.SYNC_ALL:
+            device = self._name(event.path)[0].device if event.path else None
+            inode = self._entry(self._name(event.path)) if event.path else None
+            self.syncs.append(Sync(event, None, inode.device if inode else device))
+        elif event.kind in _MAKING:
+            self._make(event)
+        elif inode := self._inode(event):
+            self._change(event._replace(path=event.path or self._paths.get(inode, "")), inode)
+
+    def _change(self, event: FileEvent, inode: Inode) -> None:
+        length, stop = self._lengths.get(inode, inode.length), event.offset + event.size
+        match event.kind:
+            case Kind.FILE_SYNC:
+                self.syncs.append(Sync(event, inode))
+            case Kind.FILE_WRITE | Kind.FILE_ZERO:
+                if event.kind == Kind.FILE_ZERO or event.call == STORE:
+                    stop = min(stop, length)
+                if stop > event.offset:
+                    self._change_bytes(writing(event, inode, event.offset, stop, length))
+            case Kind.FILE_RESIZE if event.offset != length:
+                self._change_bytes(resizing(event, inode, length, event.offset))
+            case Kind.FILE_ATTRIBUTE if not inode.is_shared:
+                if event.offset != (inode.modes[-1][1] if inode.modes else inode.mode):
+                    inode.modes.append((len(self.changes), event.offset))
+                    self.changes.append(Change(event, inode))
+            case Kind.FILE_REMOVE:
+                self._rename(event, inode, (event.path, None))
+            case Kind.FILE_LINK:
+                self._rename(event, inode, (event.new_path, inode))
+            case Kind.FILE_RENAME:
+                self._rename(event, inode, (event.path, None), (event.new_path, inode))
+            case Kind.FILE_EXCHANGE:
+                other = self._entry(self._name(event.new_path))
+                self._rename(event, inode, (event.path, other), (event.new_path, inode))
+
+    def _change_bytes(self, change: Change) -> None:
+        self._lengths[change.inode] = change.new_length
+        change.inode.changes.append(len(self.changes))
+        self.changes.append(change)
+
+    def _make(self, event: FileEvent) -> None:
+        is_link = event.kind == Kind.FILE_SYMLINK
+        mode = stat.S_IFLNK | 0o777 if is_link else event.offset
+        # A socket means nothing without its server, and only root can make a device.
+        if event.kind == Kind.NODE_CREATE and not stat.S_ISFIFO(mode):
+            return
+        device = self._name(event.path)[0].device if event.path else 0
+        inode = self._numbered[event.file] = Inode(mode, device, target=event.new_path)
+        self.inodes.append(inode)
+        if event.path:
+            self._rename(event, inode, (event.path, inode))
+
+    def _rename(self, event: FileEvent, inode: Inode, *paths: tuple[str, Inode | None]) -> None:
+        names = tuple((self._name(path), new) for path, new in paths)
+        for (name, new), (path, _) in zip(names, paths, strict=True):
+            if old := self._entry(name):
+                self._unshare(old)
+            self._entries[name] = new
+            if new:
+                self._paths[new], new.device = path, name[0].device
+        self.changes.append(Change(event, inode, names=names, stages=int(bool(event.call))))
+
+    def _inode(self, event: FileEvent) -> Inode | None:
+        """A path is trusted first: in a private view, a new copy may reuse a file's number."""
+        inode = self._entry(self._name(event.path)) if event.path else None
+        if event.path == "/":
+            return self.root
+        if not event.path or (inode is None and event.kind != Kind.FILE_REMOVE):
+            inode = self._numbered.get(event.file) if event.file else None
+        hint = event.new_path if event.kind in (Kind.FILE_WRITE, Kind.FILE_SYNC) else ""
+        if inode is None and hint and (inode := self._entry(self._name(hint))):
+            self._paths.setdefault(inode, hint)
+        if inode is None and event.path and event.kind in (Kind.FILE_WRITE, Kind.FILE_RESIZE):
+            inode = self._assume(self._name(event.path), _NEW_FILE)
+        if inode:
+            self._numbered[event.file] = inode
+            if event.path:
+                self._paths[inode] = event.path
+        return inode
+
+    def _name(self, path: str) -> Name:
+        folder, (*above, last) = self.root, path.split("/")[1:] or [path]
+        for part in above:
+            inner = self._entry((folder, part))
+            is_there = inner is not None and inner.is_folder
+            folder = inner if inner and is_there else self._assume((folder, part), _NEW_FOLDER)
+        return folder, last
+
+    def _assume(self, name: Name, mode: int) -> Inode:
+        """Something that a client has made, which is not traced."""
+        inode = self._entries[name] = Inode(mode, name[0].device)
+        self.initial[name] = self.initial.get(name) or inode
+        self.inodes.append(inode)
+        return inode
+
+    def _entry(self, name: Name) -> Inode | None:
+        if name not in self._entries:
+            folder, found = name[0], None
+            if folder.original and name[1]:
+                found = self._load(os.path.join(folder.original, name[1]))
+            self._entries[name] = self.initial[name] = found
+        return self._entries[name]
+
+    def _load(self, path: str) -> Inode | None:
+        inode = users_inode(path)
+        if inode is None or inode.status is None:
+            return None
+        known = self._linked.setdefault((inode.device, inode.status.st_ino), inode)
+        if inode.is_folder or known is inode:
+            self.inodes.append(inode)
+            return inode
+        return known
+
+    def _unshare(self, folder: Inode) -> None:
+        """A folder that moves, or goes, takes all that it holds with it."""
+        if folder.is_shared and folder.original:
+            folder.is_shared = False
+            for name in listing(folder.original):
+                self._entry((folder, name))
+                if inner := self.initial[folder, name]:
+                    self._unshare(inner)
 
 
-class FileReplay:
-    """Moves through a history. Going forwards costs only the changes that are passed."""
-
-    def __init__(self, history: FileHistory) -> None:
-        self._changes = history.changes
-        self._rewind()
-
-    def contents(self, step: int, lose_unsynced: bool) -> Mapping[Path, Content | None]:
-        """Each path that the run has changed by then. None stands for one that is gone."""
-        self._move_to(step)
-        return {
-            path: None if file is None else file.content(lose_unsynced)
-            for path, file in self._files.items()
-        }
-
-    def folders(self, step: int) -> list[Path]:
-        """Those that the run has made by then."""
-        self._move_to(step)
-        return sorted(self._folders)
-
-    def unsynced_so_far(self) -> Iterator[FileChange | None]:
-        """After each change of the history: the latest whose bytes no fsync has covered."""
-        for change in self._changes:
-            self._move_to(change.step + 1)
-            files = filter(None, self._files.values())
-            yield max((file.unsynced[-1] for file in files if file.unsynced), default=None)
-
-    def _rewind(self) -> None:
-        self._done = 0
-        self._files: dict[Path, _File | None] = {}
-        self._folders: set[Path] = set()
-
-    def _move_to(self, step: int) -> None:
-        count = bisect_left(self._changes, step, key=lambda change: change.step)
-        if count < self._done:
-            self._rewind()
-        for change in self._changes[self._done : count]:
-            self._apply(change)
-        self._done = count
-
-    def _apply(self, change: FileChange) -> None:
-        path = change.path
-        if change.kind == Kind.FOLDER_CREATE:
-            self._folders.add(path)
-        elif change.kind == Kind.FILE_REMOVE:
-            self._folders.discard(path)
-            self._files[path] = None
-        elif change.kind == Kind.FILE_SYNC:
-            is_all = path == Path("/")
-            for file in filter(None, self._files.values() if is_all else [self._files.get(path)]):
-                for earlier in file.unsynced:
-                    earlier.apply(file.synced)
-                file.unsynced.clear()
-        elif change.kind == Kind.FILE_SYMLINK:
-            self._files[path] = _File(target=change.new_path)
-        elif change.new_path and (path in self._folders or self._is_users_folder(path)):
-            self._rename_folder(path, change.new_path)
-        elif change.new_path:
-            self._files[change.new_path] = self._file(path)
-            if change.kind == Kind.FILE_RENAME and path != change.new_path:
-                self._files[path] = None
-        else:
-            file = self._file(path)
-            if change.kind in _CHANGES_BYTES:
-                change.apply(file.written)
-                file.unsynced.append(change)
-
-    def _file(self, path: Path) -> _File:
-        file = self._files.get(path)
-        if file is None:
-            found = None if self._is_replaced(path) else users_content(path)
-            content, target = (b"", found) if isinstance(found, Path) else (found or b"", None)
-            file = self._files[path] = _File(bytearray(content), bytearray(content), [], target)
-        return file
-
-    def _is_replaced(self, path: Path) -> bool:
-        return any(part in self._files for part in (path, *path.parents))
-
-    def _is_users_folder(self, path: Path) -> bool:
-        return path.is_dir() and not path.is_symlink() and not self._is_replaced(path)
-
-    def _rename_folder(self, old: Path, new: Path) -> None:
-        def moved(path: Path) -> Path:
-            return new / path.relative_to(old) if path.is_relative_to(old) else path
-
-        is_the_users = self._is_users_folder(old)
-        for path in [old, *old.rglob("*")] if is_the_users else ():
-            if self._is_users_folder(path):
-                self._folders.add(path)
-            elif not self._is_replaced(path):
-                self._file(path)
-        self._folders = set(map(moved, self._folders))
-        self._files = {moved(path): file for path, file in self._files.items()}
-        if is_the_users:
-            self._files[old] = None
+def users_inode(path: str) -> Inode | None:
+    try:
+        status = os.lstat(path)
+        target = os.readlink(path) if stat.S_ISLNK(status.st_mode) else ""
+    except OSError:
+        return None
+    mode, owner = status.st_mode, (status.st_uid, status.st_gid)
+    if stat.S_ISCHR(mode) or stat.S_ISBLK(mode):
+        return None
+    length = status.st_size * stat.S_ISREG(mode)
+    return Inode(mode, status.st_dev, length, path, status, None, target, owner, stat.S_ISDIR(mode))
 
 
-def users_content(path: Path) -> Content | None:
-    return path.readlink() if path.is_symlink() else path.read_bytes() if path.is_file() else None
-
-
-def write_contents(contents: Mapping[Path, Content]) -> None:
-    """Every folder is made before any link, so that no write can follow a link out of the image."""
-    for path in contents:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    for path, content in contents.items():
-        if isinstance(content, Path):
-            path.symlink_to(content)
-        else:
-            path.write_bytes(content)
+def listing(folder: str) -> Iterator[str]:
+    with suppress(OSError):
+        yield from sorted(os.listdir(folder))

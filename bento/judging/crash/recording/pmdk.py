@@ -85,7 +85,7 @@ class Pmdk:
     def _events(self) -> tuple[NDArray[np.int64], ...]:
         """The step, thread and site of every write, barrier and change to a file, in order."""
         recording = self._recording
-        files = np.array([(c.step, c.thread, c.site) for c in recording.all_file_changes], np.int32)
+        files = np.array([(c.step, c.thread, c.site) for c in recording.file_events], np.int32)
         tables = [(t.step, t.thread, t.site) for t in (recording.writes, recording.barriers)]
         columns = [np.concatenate(c) for c in zip(*tables, files.reshape(-1, 3).T, strict=True)]
         order = np.argsort(columns[0], kind="stable")

@@ -1,7 +1,7 @@
 """The PM files of a run as they were at its start, laid end to end in one address space."""
 
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from bento.support.sparse import PAGE, write_sparsely
 
 PAGE_WORDS = PAGE // WORD
 # What bento itself writes beside the images.
-OUTPUT_NAME, SCRIPT_NAME = "output", "remaining-script"
+OUTPUT_NAME, SCRIPT_NAME, FILES_NAME = "output", "remaining-script", "files"
 
 
 class Pool(NamedTuple):
@@ -28,14 +28,20 @@ class Pool(NamedTuple):
 
 
 class Pools:
-    def __init__(self, trace: Trace, folder: Path, sizes: Mapping[str, int]) -> None:
-        """`sizes` are the files' final lengths. One that is gone is as long as its mappings."""
+    def __init__(
+        self, trace: Trace, folder: Path, sizes: Mapping[str, int], paged: Collection[int] = ()
+    ) -> None:
+        """`sizes` are the files' final lengths. One that is gone is as long as its mappings.
+
+        The `paged` mappings hold the pages of ordinary files, and are no pools.
+        """
+        self.paged = paged
         self.all: list[Pool] = []
         self._starts, self._sizes = np.zeros((2, len(trace.mappings)), np.int64)
         start, names = 0, {OUTPUT_NAME, SCRIPT_NAME}
         for index, mapping in enumerate(trace.mappings):
             size = sizes.get(mapping.path) or trace.extent(index)
-            if not (mapping.pm and mapping.shared and size):
+            if not (mapping.pm and mapping.shared and size) or index in paged:
                 continue
             name = claim_name(Path(mapping.path).name, names)
             pool = Pool(mapping.path, name, start, size, folder / f"initial-{index}")
@@ -47,7 +53,7 @@ class Pools:
             self._starts[index], self._sizes[index] = start, size
             start += -(-size // PAGE) * PAGE
         self.size = start
-        if not self.all:
+        if not self.all and trace.header.pm:
             raise BentoError("the command mapped no PM file: check --pm, and that it is MAP_SHARED")
 
     def spans(

@@ -5,32 +5,36 @@ from pathlib import Path
 
 import numpy as np
 
-from bento.judging.crash.recording.files import Content, FileReplay, users_content
+from bento.judging.crash.recording.file_tree import Version, first_bytes
 from bento.judging.crash.recording.pools import PAGE_WORDS
-from bento.judging.crash.recording.run import Recording
+from bento.judging.crash.recording.run import Recording, State
 from bento.running.launch import View
 from bento.support.errors import BentoError
 from bento.support.sparse import PAGE
+
+_PIECE = 256 * PAGE
 
 
 def check_replay(recording: Recording, view: View) -> list[str]:
     """Returns the files that differ for a known reason: they are mapped, and are no pools."""
     _check_pools(recording, view)
-    replayed = FileReplay(recording.files).contents(recording.steps, lose_unsynced=False)
-    pools = {*recording.pool_names.final.values(), *(Path(p.path) for p in recording.pools.all)}
-    mapped = {Path(m.path) for m in recording.trace.mappings if m.shared and not m.pm}
-    written = set(map(Path, view.written()))
+    replayed = recording.tree(State(recording.steps))
+    pools = {*map(str, recording.pool_names.final.values()), *(p.path for p in recording.pools.all)}
+    mapped = {m.path for m in recording.trace.mappings if m.shared and not m.pm}
+    written = view.written().keys()
     # A client's own files are in the view too, and no image needs them.
-    paths = {*replayed, *(written & mapped if recording.is_served else written)} - pools
+    paths = {
+        *replayed,
+        *recording.file_paths,
+        *(written & mapped if recording.is_served else written),
+    }
     stale = []
-    for path in sorted(paths):
-        expected = replayed[path] if path in replayed else users_content(path)
-        left = view.current(path)
-        if _is_same(expected, users_content(left) if left else None):
+    for path in sorted(paths - pools):
+        if _is_same(recording, replayed.get(path), view.current(path)):
             continue
         if path not in mapped and not recording.was_cut_short:
             raise replay_error(f"{path} differs")
-        stale.append(str(path))
+        stale.append(path)
     return stale
 
 
@@ -41,8 +45,24 @@ def replay_error(difference: str) -> BentoError:
     )
 
 
-def _is_same(expected: Content | None, left: Content | None) -> bool:
-    return (expected or b"") == (left or b"")
+def _is_same(recording: Recording, version: Version | None, left: Path | None) -> bool:
+    if left is not None and left.is_symlink():
+        return version is not None and version.inode.target == os.readlink(left)
+    size = left.stat().st_size if left and left.is_file() else 0
+    if version is None or left is None or not size or not os.access(left, os.R_OK):
+        return size == (version.length if version else 0) and not (version and version.inode.target)
+    if size != version.length:
+        return False
+    pages, inode = recording.file_pages, version.inode
+    with left.open("rb", buffering=0) as file:
+        for start in range(0, size, _PIECE):
+            expected = bytearray(first_bytes(inode, start, min(_PIECE, size - start)))
+            for at in range(0, len(expected), PAGE):
+                if pages.is_changed(inode, number := (start + at) // PAGE):
+                    expected[at : at + PAGE] = pages.page(version, number, {})
+            if os.pread(file.fileno(), _PIECE, start) != expected:
+                return False
+    return True
 
 
 def _check_pools(recording: Recording, view: View) -> None:

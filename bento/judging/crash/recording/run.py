@@ -1,10 +1,12 @@
 """A traced run, as crash testing needs it: word-sized writes, and what makes them durable."""
 
 import os
+import time
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -15,11 +17,15 @@ from numpy.typing import NDArray
 from bento.judging.crash.recording.code import Code
 from bento.judging.crash.recording.columns import Barriers, Writes, count_below, joined
 from bento.judging.crash.recording.exchange import Transcript, Transfer
-from bento.judging.crash.recording.file_events import ChangesByPath
-from bento.judging.crash.recording.files import FILE_KINDS, FileChange, FileHistory
+from bento.judging.crash.recording.file_events import FILE_KINDS, FileEvent, FileEvents
+from bento.judging.crash.recording.file_tree import Pages, Tree, fingerprint_of, tree_at
+from bento.judging.crash.recording.files import FileHistory
+from bento.judging.crash.recording.inodes import Dropped
 from bento.judging.crash.recording.pool_names import PoolNames
-from bento.judging.crash.recording.pools import PAGE_WORDS, Pools
+from bento.judging.crash.recording.pools import PAGE_WORDS, Pool, Pools
+from bento.judging.crash.recording.snapshot import home_of
 from bento.judging.crash.recording.splitting import StoreSplitter
+from bento.judging.crash.workload import FileSystem
 from bento.judging.findings.places import Places
 from bento.judging.model import WORD
 from bento.judging.model.bulk import Column, next_of_thread
@@ -27,8 +33,6 @@ from bento.running.events import (
     FENCES,
     FLUSHES,
     LINE,
-    WITH_PAYLOAD,
-    WITH_TWO_PATHS,
     Batch,
     Flag,
     Frame,
@@ -49,6 +53,8 @@ _WAKING_CALLS = [
     *(n for n, call in syscalls().items() if call.name in ("shutdown", "futex", "kill")),
 ]
 _ROWS_PER_PASS = 1 << 20
+# Reading a file of this size costs more than logging the writes to it.
+_HUGE_FILE = 32 << 20
 
 _Steps = NDArray[np.int64]
 
@@ -58,7 +64,7 @@ class State(NamedTuple):
 
     step: int
     lost: tuple[int, ...] = ()
-    loses_unsynced: bool = False  # the bytes of ordinary files that no fsync has covered
+    dropped: Dropped = ()  # the changes to ordinary files that it loses
 
 
 class Position(NamedTuple):
@@ -95,27 +101,85 @@ class Recording:
         self.after_streaming: set[int] = set()  # sites of fences after any non-temporal store
         # What the test takes a crash to be. Whoever records the run sets these.
         self.persistent_caches = False
-        self.may_lose_unsynced = False
+        self.file_system: FileSystem | None = "linux"  # None if it keeps what is unsynced
+        self.exit_step: int | None = None  # if a judge tells a crash after the exit from others
         self.first_crash = 0
         self.excused: dict[range, str] = {}  # steps, with the PMDK function that makes a pool then
         self.is_served = transcript.served
         self._script_length = len(transcript.line_sizes)
         self._transfers: dict[Kind, list[Transfer]] = {kind: [] for kind in _TRANSFERS}
-        self._file_changes: list[FileChange] = []
-        self._by_path = ChangesByPath()
+        self._file_events = FileEvents(trace, pools.paged, other_files)
         self._flushes_elsewhere: list[_Steps] = []
         self._signals: list[int] = []
         self._open_writes: dict[
             int, int
         ] = {}  # each thread's write call that has had no effect yet
-        self._payloads = trace.payloads()
         self.writes, self.barriers = self._read()
         outputs, inputs, sends = (self._transfers.pop(kind) for kind in _TRANSFERS)
         self.exchange = transcript.exchange(outputs, inputs, sends, sorted(self._signals))
-        self.all_file_changes = [c for c in self._file_changes if str(c.path) not in other_files]
+        events, spool = self._file_events.all, self._file_events.spool
+        self.file_events = events  # those of pools too
+        self.file_sites = sorted({event.site for event in events})
         first_stores = self._first_stores()
-        self.pool_names = PoolNames(self.all_file_changes, first_stores, min(first_stores.values()))
-        self.files = FileHistory(self.pool_names.other_changes)
+        self.pool_names = PoolNames(
+            events, spool, first_stores, min(first_stores.values(), default=self.steps)
+        )
+        self.files = FileHistory(self.pool_names.other_changes, spool)
+        self.file_pages = Pages(self.files)
+        self.recorded_ns = time.time_ns()
+        self._tree_fingerprint = lru_cache(1 << 13)(
+            lambda step, dropped: fingerprint_of(tree_at(self.files, step, dropped))
+        )
+
+    def add_exit(self) -> None:
+        """The command's exit becomes a step, which acknowledges all that it did."""
+        exchange, self.exit_step = self.exchange, self.steps
+        self.exchange = replace(
+            exchange,
+            output_steps=[*exchange.output_steps, self.steps],
+            output_totals=[*exchange.output_totals, self.output_before(self.steps)],
+        )
+        self.steps += 1
+
+    def has_exited(self, step: int) -> bool:
+        return self.exit_step is not None and step > self.exit_step
+
+    def tree(self, state: State) -> Tree:
+        return tree_at(self.files, state.step, state.dropped)
+
+    @cached_property
+    def home(self) -> str:
+        return home_of(self.files)
+
+    @cached_property
+    def file_paths(self) -> list[str]:
+        """All at which an image may differ from what the user has."""
+        paths = {path for change in self.files.changes for path in change.paths}
+        paths -= {pool.path for pool in self.pools.all}
+        shared = {inode.original for inode in self.files.inodes if inode.is_shared}
+        return sorted(paths.union(self.tree(State(0))) - shared)
+
+    @cached_property
+    def size(self) -> int:
+        """About the most that an image holds."""
+        return self.pools.size + sum(self._longest_lengths)
+
+    @property
+    def has_huge_file(self) -> bool:
+        return max(self._longest_lengths, default=0) >= _HUGE_FILE
+
+    @cached_property
+    def _longest_lengths(self) -> list[int]:
+        changes = self.files.changes
+        return [
+            max([inode.length, *(changes[index].new_length for index in inode.changes)])
+            for inode in self.files.inodes
+        ]
+
+    @property
+    def main_pool(self) -> Pool | None:
+        """The one that the run stores to first, which a checker is given."""
+        return self.pools.containing(self.writes[0].word * WORD) if self.writes else None
 
     @cached_property
     def pages(self) -> NDArray[np.int64]:
@@ -136,8 +200,7 @@ class Recording:
     def places(self) -> Places:
         return Places(
             self.trace,
-            np.unique(np.append(self.writes.site, self.barriers.site)).tolist()
-            + [change.site for change in self.all_file_changes],
+            np.unique(np.append(self.writes.site, self.barriers.site)).tolist() + self.file_sites,
         )
 
     def writes_before(self, step: int) -> int:
@@ -167,9 +230,12 @@ class Recording:
         """Whether a crash comes before the script's first line is asked for."""
         return any(step <= first for first in self.exchange.request_steps[:1])
 
-    def has_named_pools(self, step: int) -> bool:
+    def has_named_pools(self, state: State) -> bool:
         """False until the program gives a pool that it has made under another name its own."""
-        names, final = self.pool_names.at(step), self.pool_names.final
+        names, final = self.pool_names.at(state.step), self.pool_names.final
+        if (unmapped := self.pool_names.unmapped(state.step)) and (pool := self.main_pool):
+            if pool.path in unmapped and pool.path not in self.tree(state):
+                return False
         return all(names[path] in (None, final[path]) or final[path] is None for path in names)
 
     def is_excused(self, step: int) -> bool:
@@ -210,9 +276,9 @@ class Recording:
             int(digests[self.writes_before(state.step)] ^ undone),
             self.output_before(state.step),
             self.position(state.step),
-            self.files.changes_before(state.step),
+            self._tree_fingerprint(state.step, state.dropped) if self.files.changes else None,
             self.pool_names.changes_before(state.step),
-            state.loses_unsynced,
+            self.has_exited(state.step),
         )
 
     def instruction(self, site: int) -> Frame:
@@ -232,7 +298,21 @@ class Recording:
         counts = zip(
             *(column.tolist() for column in np.unique(keys, return_counts=True)), strict=True
         )
-        return Counter({(key // len(Kind), Kind(key % len(Kind))): n for key, n in counts})
+        executed = Counter({(key // len(Kind), Kind(key % len(Kind))): n for key, n in counts})
+        return executed + Counter((event.site, event.kind) for event in self._whole_syncs)
+
+    @cached_property
+    def untested_syncs(self) -> set[int]:
+        """The sites of those that also cover something which no crash loses, as a pool's name."""
+        tested = {sync.event.step for sync in self.files.syncs if self.file_system}
+        names = [Path(pool.path) for pool in self.pools.all]
+        above_pools = {str(folder) for name in names for folder in name.parents}
+        syncs = self._whole_syncs
+        return {each.site for each in syncs if each.step not in tested or each.path in above_pools}
+
+    @property
+    def _whole_syncs(self) -> Iterator[FileEvent]:
+        return (each for each in self.file_events if each.call in ("fsync", "fdatasync"))
 
     @cached_property
     def _digests(self) -> NDArray[np.uint64]:
@@ -278,6 +358,7 @@ class Recording:
             writes.append(splitter.split(batch, steps))
             barriers.append(self._barriers(batch, steps - is_locked, np.flatnonzero(is_barrier)))
             self._note_external(batch, steps, np.flatnonzero(is_external))
+            self._file_events.add(batch, steps)
             self._forget_finished_writes(batch)
             words += len(writes[-1])
             if words > MAX_WRITES or self.steps > MAX_STEPS:
@@ -328,10 +409,9 @@ class Recording:
         return Barriers(own_steps, kinds, batch.thread[rows], start // LINE, lines, sites)
 
     def _note_external(self, batch: Batch, steps: _Steps, rows: NDArray[np.intp]) -> None:
-        mappings = self.trace.mappings
-        columns = steps, batch.kind, batch.thread, batch.site, batch.mapping, batch.offset
-        for step, kind, thread, site, mapping, offset, size in zip(
-            *(column[rows].tolist() for column in (*columns, batch.size)), strict=True
+        columns = steps, batch.kind, batch.thread, batch.offset, batch.size
+        for step, kind, thread, offset, size in zip(
+            *(column[rows].tolist() for column in columns), strict=True
         ):
             call = self._open_writes.pop(thread, None)
             if kind == Kind.SYSCALL:
@@ -344,14 +424,8 @@ class Recording:
                 self._open_writes[thread] = call  # a mark is no event of that thread's
             elif kind == Kind.SEND and call is not None:
                 self._signals.append(call)
-            content = self._payloads.take(size) if kind in WITH_PAYLOAD else b""
             if kind in _TRANSFERS:
                 self._transfers[kind].append(Transfer(step, size, offset))
-                continue
-            path = Path(mappings[mapping].path)
-            new_path = Path(mappings[offset].path) if kind in WITH_TWO_PATHS else None
-            change = FileChange(step, Kind(kind), thread, site, path, offset, content, new_path)
-            self._file_changes += self._by_path.of(change, mappings[mapping], size)
 
 
 def _scrambled(values: NDArray[np.uint64]) -> NDArray[np.uint64]:

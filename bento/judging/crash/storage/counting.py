@@ -2,13 +2,14 @@
 
 import math
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bento.judging.crash.recording.run import Recording
+from bento.judging.crash.storage.file_model import FileModel
 from bento.judging.crash.storage.lines import LineOrder
 from bento.judging.model import WORDS_PER_LINE
 
@@ -22,6 +23,7 @@ class _Timeline(Protocol):
     recording: Recording
     order: LineOrder
     last_unsafe: NDArray[np.int32]
+    files: FileModel
 
     @property
     def crash_points(self) -> NDArray[np.int32]: ...
@@ -33,9 +35,48 @@ class _Timeline(Protocol):
 class StateCount(NamedTuple):
     total: int
     sizes: list[float] | None  # the logarithm of the count at each crash point, if it is exact
+    has_files: bool = False  # then `sizes` leave them out, and `total` is an estimate
 
 
 def count_states(timeline: _Timeline) -> StateCount:
+    count, bits = _count_for_pools(timeline), _bits_for_files(timeline)
+    if bits is None:
+        return count
+    if count.sizes is None:
+        bits += math.log2(max(count.total / len(bits), 1))
+    else:
+        bits += np.array(count.sizes) * math.log2(10)
+    return StateCount(_power_of_two(np.logaddexp2.reduce(bits)), count.sizes, True)
+
+
+def _bits_for_files(timeline: _Timeline) -> NDArray[np.float64] | None:
+    """The logarithm of the choices at each crash point, or None if no change can be lost."""
+    history, until, points = (
+        timeline.recording.files,
+        timeline.files.last_unsafe,
+        timeline.crash_points,
+    )
+    if not len(points) or not (until > history.steps).any():
+        return None
+    earlier, bits = Counter[object](), []
+    for change, synced in zip(history.changes, until.tolist(), strict=True):
+        place = change.names[0][0][0] if change.names else change.inode
+        choices = 0.0
+        for cell, parts, ways in (
+            (change.first_sector, change.sectors, 1),
+            (None, 1, change.stages),
+        ):
+            rank = earlier[place, synced, cell]
+            earlier[place, synced, cell] += ways
+            choices += parts * math.log2((rank + ways + 1) / (rank + 1))
+        bits.append(choices)
+    growth = np.zeros(len(points) + 1)
+    np.add.at(growth, points.searchsorted(history.steps, "right"), bits)
+    np.subtract.at(growth, points.searchsorted(until, "right"), bits)
+    return growth.cumsum()[:-1]
+
+
+def _count_for_pools(timeline: _Timeline) -> StateCount:
     if len(timeline.recording.writes) > _MOST_COUNTED:
         return StateCount(_estimate(timeline), None)
     recording, last_unsafe = timeline.recording, timeline.last_unsafe.tolist()
@@ -85,7 +126,10 @@ def _estimate(timeline: _Timeline) -> int:
         bits = np.where(timeline.order.in_order[rows], np.log2((rank + 2) / (rank + 1)), 1)
         np.add.at(growth, points.searchsorted(writes.step[rows], "right"), bits)
         np.subtract.at(growth, points.searchsorted(until, "right"), bits)
-    bits = np.logaddexp2.reduce(growth.cumsum()[:-1])
+    return _power_of_two(np.logaddexp2.reduce(growth.cumsum()[:-1]))
+
+
+def _power_of_two(bits: float) -> int:
     shift = max(int(bits) - _FLOAT_BITS, 0)
     return int(2 ** (bits - shift)) << shift
 

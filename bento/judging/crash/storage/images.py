@@ -1,15 +1,16 @@
 """Image files, moved from crash state to crash state by the pages that differ."""
 
 import os
-import shutil
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bento.judging.crash.recording.files import FileReplay, users_content, write_contents
+from bento.judging.crash.recording.file_tree import Tree, unchanged
 from bento.judging.crash.recording.pools import (
+    FILES_NAME,
     OUTPUT_NAME,
     PAGE_WORDS,
     SCRIPT_NAME,
@@ -17,10 +18,12 @@ from bento.judging.crash.recording.pools import (
     claim_name,
 )
 from bento.judging.crash.recording.run import Recording
+from bento.judging.crash.recording.snapshot import has_changed_since
+from bento.judging.crash.storage.file_images import FileImage, WriteLog
 from bento.judging.crash.storage.image_file import ImageFile
 from bento.judging.crash.storage.timeline import State
-from bento.judging.model import WORD
 from bento.running.launch import View
+from bento.running.launch.view import empty_folder
 from bento.support.sparse import PAGE
 
 
@@ -98,92 +101,166 @@ class _PoolFiles:
 
 
 class ImageFolder:
-    """Holds each pool's image under its own name, the run's other files, and its output so far."""
+    """Holds each pool's image under its own name, the run's other files, and its output so far.
+
+    With no pool, the image is a folder of its own, which stands for the run's home.
+    """
 
     def __init__(self, recording: Recording, folder: Path) -> None:
         self._recording, self.folder = recording, folder
         self._pools = _PoolFiles(recording)
-        self._files = FileReplay(recording.files)
-        # The checker is given the pool that the run stores to first.
-        first = recording.pools.containing(recording.writes[0].word * WORD)
-        self.image, self.output = folder / first.name, folder / OUTPUT_NAME
-        self._pool_names = {pool.name for pool in recording.pools.all}
-        self._home = Path(first.path).parent
-        self._taken = {*self._pool_names, OUTPUT_NAME, SCRIPT_NAME}
-        self._names: dict[Path, Path] = {}
-        for path in sorted(recording.files.paths, key=lambda path: path.parent != self._home):
-            self._place_of(path)
+        self._files = FileImage(recording.file_pages, recording.recorded_ns)
+        self._shown: dict[Pool, Path] = {}
+        self.output = folder / OUTPUT_NAME
+        self._places = {pool.path: folder / pool.name for pool in recording.pools.all}
+        self._taken = {place.name for place in self._places.values()}
+        if pool := recording.main_pool:
+            self._home, self._top = os.path.dirname(pool.path), folder
+            self.image = folder / pool.name
+            self._taken |= {OUTPUT_NAME, SCRIPT_NAME}
+        else:
+            self._home = recording.home
+            self.image = self._top = folder / FILES_NAME
+        # The home's own files have the first claim to their names.
+        paths = {path for change in recording.files.changes for path in change.paths}
+        for path in sorted(paths, key=lambda path: (not self._is_at_home(path), path)):
+            self.place_of(path, paths)
 
-    def _place_of(self, path: Path) -> Path:
-        if path not in self._names:
-            is_below = path.parent != self._home and path.is_relative_to(self._home)
-            name = path.relative_to(self._home) if is_below else claim_name(path.name, self._taken)
-            self._names[path] = self.folder / name
-        return self._names[path]
+    def place_of(self, path: str, folders: Container[str] = ()) -> Path:
+        """A file outside the home goes by its last name, unless it is in one of `folders`."""
+        if path not in self._places:
+            parent, name = os.path.split(path)
+            is_nested = self._is_at_home(parent) or parent in folders or parent in self._places
+            self._places[path] = (
+                self.place_of(parent, folders) / name
+                if is_nested and parent != self._home
+                else self._top / claim_name(name, self._taken)
+            )
+        return self._places[path]
 
     def close(self) -> None:
         self._pools.close()
+        self._files.close()
 
-    def show(self, state: State) -> None:
+    def show(self, state: State, log: WriteLog | None = None) -> None:
         """Make the folder hold exactly this state, whatever was done to it since the last one."""
-        kept = self._pool_names if self._pools.repair() else ()
+        recording = self._recording
+        unmapped = recording.pool_names.unmapped(state.step)
+        pools = {p: self.folder / p.name for p in recording.pools.all if p.path not in unmapped}
+        if pools != self._shown:
+            self._pools.close()
+            self._shown = pools
+        bystanders = {path: unchanged(each) for path, each in recording.files.bystanders.items()}
+        tree = _without(bystanders | recording.tree(state), (pool.path for pool in pools))
+        kept = [*self._files.reusable(tree, log).values()]
+        kept += pools.values() if self._pools.repair() else ()
         self.folder.mkdir(parents=True, exist_ok=True)
-        for entry in list(os.scandir(self.folder)):
-            if entry.name not in kept:
-                (shutil.rmtree if entry.is_dir(follow_symlinks=False) else os.unlink)(entry.path)
-        self._pools.show(state, {p: self.folder / p.name for p in self._recording.pools.all})
-        contents = self._files.contents(state.step, state.loses_unsynced)
-        for path in self._files.folders(state.step):
-            self._place_of(path).mkdir(parents=True, exist_ok=True)
-        placed = {}
-        for path in {*self._recording.files.paths, *contents}:
-            is_changed = any(part in contents for part in (path, *path.parents))
-            content = contents.get(path) if is_changed else users_content(path)
-            if content is not None:
-                placed[self._place_of(path)] = content
-        write_contents(placed)
-        output = self._recording.exchange.output
-        self.output.write_bytes(output[: self._recording.output_before(state.step)])
+        empty_folder(self.folder, map(str, kept))
+        self._top.mkdir(exist_ok=True)
+        self._pools.show(state, pools)
+        self._files.write(tree, self._made_place)
+        self.output.write_bytes(recording.exchange.output[: recording.output_before(state.step)])
+
+    def _is_at_home(self, path: str) -> bool:
+        return path.startswith(self._home.rstrip("/") + "/")
+
+    def _made_place(self, path: str) -> Path:
+        place = self.place_of(path)
+        place.parent.mkdir(parents=True, exist_ok=True)
+        return place
 
 
 class ImageView:
     """A private view in which the command finds a crash state at its usual paths."""
 
     def __init__(self, recording: Recording, scratch: Path) -> None:
-        self._view, self._files = View(scratch), FileReplay(recording.files)
+        self._view = View(scratch)
+        self._view.logs_writes = recording.has_huge_file
+        self._files = FileImage(recording.file_pages, recording.recorded_ns)
         self._recording, self._pools = recording, _PoolFiles(recording)
+        self._first = recording.tree(State(0))
         self._names: dict[Pool, Path] = {}
 
     def close(self) -> None:
         self._pools.close()
+        self._files.close()
         self._view.close()
 
     def show(self, state: State) -> View:
         view, pools = self._view, self._recording.pools.all
         current = self._recording.pool_names.at(state.step)
         names = {pool: name for pool in pools if (name := current[pool.path])}
-        if names != self._names:
-            self._pools.close()
-            self._names = names
-        view.clear(frozenset(map(str, names.values()) if self._pools.repair() else ()))
+        self._show_files(self._recording.tree(state), names)
         for pool, name in names.items():
             if name != Path(pool.path):
                 view.hide(pool.path)
-        contents = self._files.contents(state.step, state.loses_unsynced)
-        folders = self._files.folders(state.step)
-        for path in sorted(path for path, content in contents.items() if content is None):
-            view.hide(path)
-        for path in folders:
-            view.private_path(path).mkdir(exist_ok=True)
         self._pools.show(state, {pool: view.private_path(name) for pool, name in names.items()})
-        write_contents(
-            {
-                view.private_path(path): content
-                for path, content in contents.items()
-                if content is not None
-            }
-        )
         return view
+
+    def show_start(self) -> View:
+        """The ordinary files as the run found them, and the user's own pools."""
+        self._show_files(self._first, {})
+        return self._view
+
+    def _show_files(self, tree: Tree, pools: dict[Pool, Path]) -> None:
+        view, bystanders = self._view, self._recording.files.bystanders
+        if pools != self._names:
+            self._pools.close()
+            self._names = pools
+        changed = {
+            path: unchanged(inode)
+            for path, inode in bystanders.items()
+            if inode.is_file and has_changed_since(inode)
+        }
+        tree = _without(changed | tree, map(str, pools.values()))
+        kept = {*self._files.reusable(tree, view.take_writes())}
+        view.clear(frozenset(kept.union(map(str, pools.values() if self._pools.repair() else ()))))
+        hidden = "\0"
+        for path in self._hidden(tree):
+            if not path.startswith(hidden):
+                view.hide(path)
+                hidden = f"{path}/"
+        self._files.write(tree, view.private_path)
+
+    def _hidden(self, tree: Tree) -> list[str]:
+        """A private file covers the user's by itself, but a folder would show its entries."""
+        return sorted(
+            (
+                path
+                for path in self._recording.file_paths
+                if (path not in tree or tree[path].inode.is_folder) and os.path.lexists(path)
+            ),
+            key=lambda path: path.split("/"),
+        )
+
+
+class StartingViews:
+    """Views for clean runs. They are used again, so that a large file is copied only once."""
+
+    def __init__(self, recording: Recording, scratch: Path) -> None:
+        self._recording, self._scratch = recording, scratch
+        self._idle: list[ImageView] = []
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+    @contextmanager
+    def take(self) -> Iterator[View]:
+        try:
+            images = self._idle.pop()
+        except IndexError:
+            images = ImageView(self._recording, self._scratch)
+        try:
+            yield images.show_start()
+        finally:
+            self._idle.append(images)
+
+
+def _without(tree: Tree, paths: Iterable[str]) -> Tree:
+    for path in paths:
+        tree.pop(path, None)
+    return tree
 
 
 def save_image(recording: Recording, state: State, folder: Path) -> tuple[Path, Path]:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
@@ -11,8 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bento.judging.crash.recording.columns import Barriers, count_below
+from bento.judging.crash.recording.inodes import Sync
 from bento.judging.crash.recording.run import Recording, State
 from bento.judging.crash.storage.counting import StateCount, count_states
+from bento.judging.crash.storage.file_model import FileModel
 from bento.judging.crash.storage.lines import LineOrder
 from bento.judging.model import WORDS_PER_LINE, BarrierColumns, Reading, durable_steps
 from bento.running.events import Frame, Kind
@@ -34,8 +36,12 @@ class Timeline:
         reading: Reading = "px86",
         edits: Edits | None = None,
         added: NDArray[np.int64] | None = None,
+        syncs: Iterable[Sync] = (),
     ) -> None:
-        """`added` has a row of steps and a row of lines, for clflushes that the run lacks."""
+        """`added` has a row of steps and a row of lines, for clflushes that the run lacks.
+
+        It lacks the `syncs` too.
+        """
         self.recording = recording
         self.reading = reading
         self.order = LineOrder(recording.writes, reading)
@@ -44,12 +50,15 @@ class Timeline:
         durable = durable_steps(recording.writes, columns, reading, recording.persistent_caches)
         # The last step at which each write can be lost.
         self.last_unsafe = np.minimum(durable, recording.steps, out=durable).astype(np.int32)
+        removed = {site for site, kind in (edits or {}).items() if kind is None}
+        self.files = FileModel(
+            recording.files, recording.steps, recording.file_system, removed, syncs
+        )
 
     @cached_property
     def external_steps(self) -> list[int]:
         """Events that change what a judge is given, or expects, though the pools stay the same."""
-        recording = self.recording
-        return sorted({*recording.exchange.output_steps, *self._ends, *self._file_steps})
+        return sorted({*self._told, *self.recording.files.steps})
 
     @cached_property
     def crash_points(self) -> NDArray[np.int32]:
@@ -94,7 +103,8 @@ class Timeline:
         return lines
 
     def unsafe_at_exit(self) -> int:
-        return int(np.count_nonzero(self.last_unsafe == self.recording.steps))
+        dates = self.last_unsafe, self.files.last_unsafe
+        return sum(int(np.count_nonzero(each == self.recording.steps)) for each in dates)
 
     def writes_to_line(self, line: int) -> NDArray[np.int32]:
         word, by_line = self.recording.writes.word.item, self._by_line
@@ -114,7 +124,16 @@ class Timeline:
     def allows(self, state: State) -> bool:
         """Whether a crash can leave this, then or as soon as its last kept write or output ran."""
         latest = self.last_kept_step(state)
-        return bool((self.last_unsafe[list(state.lost)] > latest).all())
+        is_unsafe = (self.last_unsafe[list(state.lost)] > latest).all()
+        return bool(is_unsafe) and self.files.allows(state.step, state.dropped)
+
+    def last_kept_change(self, state: State) -> int:
+        """The index of the last change to a file of which a part is kept, or -1."""
+        history, lost = self.recording.files, dict(state.dropped)
+        kept = history.changes_before(state.step) - 1
+        while kept in lost and lost[kept] == history.changes[kept].parts:
+            kept -= 1
+        return kept
 
     def last_kept_write(self, state: State) -> int:
         """Its index, or -1."""
@@ -125,11 +144,19 @@ class Timeline:
 
     def last_kept_step(self, state: State) -> int:
         """Of the last event that has left a mark on this state, or -1."""
-        write, told = self.last_kept_write(state), bisect_left(self.external_steps, state.step)
+        write, told = self.last_kept_write(state), bisect_left(self._told, state.step)
+        change = self.last_kept_change(state)
         return max(
             self.recording.writes[write].step if write >= 0 else -1,
-            self.external_steps[told - 1] if told else -1,
+            self._told[told - 1] if told else -1,
+            self.recording.files.steps[change] if change >= 0 else -1,
         )
+
+    @cached_property
+    def _told(self) -> list[int]:
+        """The external steps that no crash undoes."""
+        recording = self.recording
+        return sorted({*recording.exchange.output_steps, *self._ends, *recording.pool_names.steps})
 
     @cached_property
     def _file_steps(self) -> list[int]:

@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element, tostring
 
 from bento.judging.findings.analysis import Analysis
 from bento.judging.findings.catalog import FIXES
-from bento.judging.findings.counts import METRICS, change
+from bento.judging.findings.counts import ALL_METRICS, SYNC_METRICS, change
 from bento.judging.findings.finding import Finding
 from bento.judging.findings.sites import SiteRow
 from bento.support.text import duration
@@ -16,6 +16,7 @@ from bento.surface.reporting.comparison import changed_functions, functions_tabl
 from bento.surface.reporting.html.charts import heat_map, timeline
 from bento.surface.reporting.html.elements import Child, plain_table, tag
 from bento.surface.reporting.html.excerpts import Excerpts
+from bento.surface.reporting.syncs import syncs_table
 from bento.surface.reporting.text import headline
 
 _OPEN_FINDINGS = 8
@@ -55,6 +56,9 @@ def as_html(analysis: Analysis, before: Analysis | None) -> str:
         _section("Before and after", *_comparison(analysis, before)) if before else None,
         _section("Findings", *_findings(analysis, anchors)),
         _section("Sites", *_sites(analysis, anchors)),
+        _section("Syncs", plain_table(syncs_table(analysis.files)))
+        if analysis.files.syncs
+        else None,
         _section("Timeline", *(timeline(run.tally.timeline, label) for label, run in runs)),
         _section("Heat map", *(chart for label, run in runs for chart in _heat_maps(run, label))),
         _section("Source and disassembly", *_excerpts(analysis, anchors)),
@@ -80,16 +84,20 @@ def _section(title: str, *content: Child) -> Element:
 
 def _cards(analysis: Analysis, before: Analysis | None) -> Element:
     cards = []
-    for name in _CARDS:
-        now = analysis.totals[name]
-        was = before.totals[name] if before else None
+    names = [
+        *(() if analysis.keeps_only_files else _CARDS),
+        *(SYNC_METRICS if analysis.files.totals else ()),
+    ]
+    for name in names:
+        now = analysis.all_totals[name]
+        was = before.all_totals[name] if before else None
         trend = None if was is None else f"was {was:,} ({change(was, now)})"
-        cards.append(tag("div", tag("b", f"{now:,}"), METRICS[name], tag("small", trend)))
+        cards.append(tag("div", tag("b", f"{now:,}"), ALL_METRICS[name], tag("small", trend)))
     return tag("div", *cards, class_="cards")
 
 
 def _comparison(analysis: Analysis, before: Analysis) -> Iterator[Element]:
-    yield plain_table(totals_table(before.totals, analysis.totals))
+    yield plain_table(totals_table(before.all_totals, analysis.all_totals))
     if note := analysis.leading_fence_note:
         yield tag("p", note.replace("`", ""))
     if changes := changed_functions(before.functions, analysis.functions):
@@ -115,7 +123,9 @@ def _finding(finding: Finding, anchors: dict[SiteRow, str]) -> Element:
     return tag(
         "article",
         tag("h3", finding.title, cost, fix),
-        tag("p", _link(finding.rows[0], lines[0], anchors)) if lines else None,
+        tag("p", _link(finding.rows[0], lines[0], anchors) if finding.rows else lines[0])
+        if lines
+        else None,
         *(tag("p", line, class_="muted") for line in lines[1:]),
         tag("p", finding.message),
         tag("p", finding.advice, class_="muted"),

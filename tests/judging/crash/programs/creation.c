@@ -1,5 +1,5 @@
 /* Makes its magic number durable before its layout, so a crash leaves a pool that never opens.
- * usage: creation stores|check POOL */
+ * usage: creation stores|write|check POOL */
 #include <fcntl.h>
 #include <immintrin.h>
 #include <stdio.h>
@@ -18,6 +18,9 @@ int main(int c, char **v) {
     if (!s.st_size && *v[1] == 'c')
         return 0;
     if (!s.st_size && *v[1] == 's' && ftruncate(fd, BYTES))
+        return 2;
+    static long first[4 * PAGE] = {[0] = MAGIC, [3 * PAGE] = 1};
+    if (!s.st_size && *v[1] == 'w' && (write(fd, first, BYTES) != BYTES || fsync(fd)))
         return 2;
     volatile long *p = mmap(0, BYTES, 3, MAP_SHARED, fd, 0);
     if (p[0] != MAGIC) {

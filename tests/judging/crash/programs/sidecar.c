@@ -54,12 +54,13 @@ int main(int count, char **words) {
     way = words[count - 1];
     const char *folder = is("renamed") ? "new/inner" : ".";
     if (is("renamed"))
-        rename("old", "new");
+        rename("old", "new"), must(fsync(must(open(".", O_RDONLY))));
     long *saved = map(must(open(words[1], O_RDWR | O_CREAT, 0666)));
     for (char line[TEXT], name[TEXT]; fgets(line, sizeof line, stdin); fflush(stdout)) {
         if (strcmp(line, "list\n") != 0) {
             snprintf(name, sizeof name, "%s/value%ld", folder, *saved);
             save(name, line);
+            must(fsync(must(open(folder, O_RDONLY))));
             ++*saved;
             _mm_clflush(saved);
             puts("ok");
