@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from bento.binary.elf import Image, Record
 from bento.binary.flow import Program
 from bento.editing.writing import Backend, new_record, write_binary
-from bento.judging.proof.prover import Progress
 from bento.rewriting.backends.e9patch import E9patchBackend
 from bento.rewriting.backends.native import NativeBackend
 from bento.rewriting.plan.request import Request
@@ -34,6 +33,7 @@ from bento.support.assumptions import (
 from bento.support.errors import BentoError
 from bento.support.files import StrPath, atomic_output, copy_attributes, write_atomically
 from bento.support.memory import collector_paused
+from bento.support.progress import Progress
 from bento.support.scratch import scratch_folder
 
 

@@ -8,7 +8,6 @@ from typing import NamedTuple, Protocol
 from bento.binary.elf import Image, Record
 from bento.binary.flow import Function
 from bento.judging.proof import Proof, prove
-from bento.judging.proof.prover import Progress
 from bento.rewriting.backends.e9patch import E9patchBackend
 from bento.rewriting.backends.native import NativeBackend
 from bento.rewriting.backends.placed import Written
@@ -17,6 +16,7 @@ from bento.rewriting.plan.guards import why_unwritable
 from bento.rewriting.plan.planner import OUT_OF_REACH
 from bento.support.assumptions import Assumption
 from bento.support.errors import BentoError
+from bento.support.progress import Progress
 from bento.support.version import __version__
 
 Backend = NativeBackend | E9patchBackend

@@ -17,7 +17,6 @@ from bento.judging.crash import (
     Diagnoser,
     Failure,
     Oracle,
-    Progress,
     Sampling,
     State,
     Workload,
@@ -34,6 +33,7 @@ from bento.running.events import FENCES, FLUSHES, Kind
 from bento.support.assumptions import FENCES_FOR_FLUSHES, SINGLE_THREADED
 from bento.support.errors import BentoError
 from bento.support.files import StrPath
+from bento.support.progress import Progress
 
 
 class CrashTestFailed(Exception):

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Literal, NamedTuple
 
-from bento.judging.crash import Coverage, Oracle, Progress, State, Timeline, try_states
+from bento.judging.crash import Coverage, Oracle, State, Timeline, try_states
 from bento.judging.model import Reading
 from bento.running.events import FENCES, Frame, Kind
+from bento.support.progress import Progress
 
 # Rough relative costs. Only the order of the search depends on them.
 _COST = {Kind.CLFLUSH: 8, Kind.CLFLUSHOPT: 5, Kind.CLWB: 4, Kind.MFENCE: 3, Kind.SFENCE: 1}

@@ -5,9 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from bento.binary.elf import read_record
-from bento.binary.facts.semantics import Effect, semantics_of
+from bento.binary.facts.semantics import RAX, Effect, semantics_of
 from bento.binary.flow import CodeSite, Program
-from bento.binary.isa import RAX
 from bento.editing.edits import Edit, apply_edits
 from bento.editing.minimize.library_calls import PmdkCall
 from bento.editing.writing import new_record

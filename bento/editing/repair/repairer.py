@@ -11,19 +11,13 @@ from bento.binary.flow import Program
 from bento.editing.edits import apply_edits
 from bento.editing.repair.mending import Mender, Repairs, UnmendableError
 from bento.editing.writing import new_record, require_writable
-from bento.judging.crash import (
-    CrashTestResult,
-    Diagnoser,
-    Failure,
-    Progress,
-    Sampling,
-    crash_test,
-)
+from bento.judging.crash import CrashTestResult, Diagnoser, Failure, Sampling, crash_test
 from bento.judging.crash.growing import Growth, Series
 from bento.judging.findings.binaries import Binary
 from bento.judging.findings.places import Place
 from bento.support.errors import BentoError
 from bento.support.files import StrPath
+from bento.support.progress import Progress
 
 CAVEAT = (
     "The result is only as good as the workload: it is proved to keep every guarantee of the "
@@ -119,10 +113,10 @@ class Repairer:
             )
             run, record = oracle.recording, read_record(load_image(build))
             mender = Mender(self._program, Diagnoser(oracle), run, run.module_of(build), record)
-            for cause, failure in zip(causes, series.add(test), strict=True):
+            for cause, found, failure in zip(causes, test.failures, series.add(test), strict=True):
                 try:
                     if not cause.is_mendable:
-                        raise UnmendableError(_by_hand(failure))
+                        raise UnmendableError(_by_hand(found))
                     if is_last_round:
                         raise UnmendableError(f"new bugs still showed after {_MOST_ROUNDS} rounds")
                     mender.mend(cause, own := deepcopy(tested))

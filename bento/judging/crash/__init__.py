@@ -20,7 +20,7 @@ from bento.judging.crash.exploring.trial import (
     Coverage,
     try_states,
 )
-from bento.judging.crash.judges.oracle import Oracle, Progress
+from bento.judging.crash.judges.oracle import Oracle
 from bento.judging.crash.recording.capture import captured
 from bento.judging.crash.recording.run import Recording, State
 from bento.judging.crash.result import CrashTestResult, crash_test
@@ -53,7 +53,6 @@ __all__ = [
     "FileCall",
     "FileSystem",
     "Oracle",
-    "Progress",
     "Promise",
     "Race",
     "Recording",

@@ -15,11 +15,12 @@ from bento.judging.crash.diagnosis.failure import Failure, explain
 from bento.judging.crash.diagnosis.keeping import default_folder, new_folder
 from bento.judging.crash.exploring.hunt import Hunt
 from bento.judging.crash.exploring.trial import Coverage, FirstBug
-from bento.judging.crash.judges.oracle import Oracle, Progress
+from bento.judging.crash.judges.oracle import Oracle
 from bento.judging.crash.recording.unreached import Unreached, unreached
 from bento.judging.crash.storage.images import save_image
 from bento.judging.crash.workload import Sampling
 from bento.support.files import StrPath
+from bento.support.progress import Progress
 
 INTERRUPTED, TIME_LIMIT = "interrupted", "time-limit"
 

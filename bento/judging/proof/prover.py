@@ -1,7 +1,7 @@
 """Decides whether a pair of files can be judged, and proves each changed function."""
 
 import filecmp
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from bento.binary.elf import (
     Image,
@@ -29,10 +29,10 @@ from bento.support.assumptions import (
 )
 from bento.support.files import StrPath
 from bento.support.memory import collector_paused
+from bento.support.progress import Progress
 
 START_UP = "bento's start-up code"
 _MINIMIZED = "minimize removed flushes on the evidence of crash tests: it is asserted, not proved"
-Progress = Callable[[int, int], None]
 
 
 def prove(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from bento.support.errors import BentoError
+from bento.support.progress import Progress
 from bento.support.timing import Estimate, estimate, interleave, paired_ratio
 
 ORIGINAL = "original"
@@ -41,7 +42,7 @@ class Contest:
         self,
         runs: Mapping[str, Callable[[], Observation]],
         rounds: int,
-        progress: Callable[[int, int], None],
+        progress: Progress,
     ) -> None:
         self._runs = runs
         self._rounds = rounds

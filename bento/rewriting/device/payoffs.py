@@ -1,12 +1,12 @@
 """Which rewrites pay here: each one's sequence is timed before and after, side by side."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
 from bento.rewriting.device.stopwatch import LINE, Pattern, Stopwatch, Task
+from bento.support.progress import Progress
 from bento.support.timing import Estimate, interleave, paired_ratio
 
 ROUNDS = 15
@@ -78,7 +78,7 @@ class Payoff:
 
 
 def measure_payoffs(
-    watch: Stopwatch, on_progress: Callable[[int, int], None] = lambda done, total: None
+    watch: Stopwatch, on_progress: Progress = lambda done, total: None
 ) -> dict[str, Payoff]:
     """Rewrites to an instruction that this CPU lacks are left out."""
     payoffs = {}

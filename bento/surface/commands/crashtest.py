@@ -13,7 +13,6 @@ from bento.judging.crash import (
     CheckerCommand,
     CrashTestResult,
     FileSystem,
-    Progress,
     Promise,
     Sampling,
     Script,
@@ -32,6 +31,7 @@ from bento.running.launch import Server
 from bento.support.assumptions import PERSISTENT_CACHES, parse_assumptions
 from bento.support.errors import BentoError
 from bento.support.files import StrPath, write_atomically
+from bento.support.progress import Progress
 from bento.support.userfiles import refuse_to_overwrite
 from bento.surface.reporting import crashes
 

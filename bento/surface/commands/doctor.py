@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from bento.rewriting.rules.cpu import cpu_named
 from bento.support.errors import BentoError
 from bento.support.files import StrPath, shipped
 from bento.support.host import landlock_version, persistence_domains, read_host, shows_devices
+from bento.support.progress import Progress
 from bento.support.version import __version__
 
 SCHEMA = 1
@@ -47,7 +47,7 @@ def doctor(
     measure: bool = False,
     pool: StrPath | None = None,
     *,
-    on_progress: Callable[[int, int], None] = lambda done, total: None,
+    on_progress: Progress = lambda done, total: None,
 ) -> Diagnosis:
     """The CPU's flush instructions, and where the optional tools are.
 

@@ -14,7 +14,6 @@ from bento.judging.crash import (
     DEFAULT_TIMEOUT,
     CheckerCommand,
     FileSystem,
-    Progress,
     Promise,
     Sampling,
     require_usable,
@@ -32,6 +31,7 @@ from bento.support.assumptions import (
 )
 from bento.support.errors import BentoError
 from bento.support.files import StrPath, atomic_output
+from bento.support.progress import Progress
 from bento.support.scratch import scratch_folder
 from bento.support.userfiles import refuse_to_overwrite
 from bento.surface.commands.crashtest import budget_of, workload_of

@@ -7,7 +7,6 @@ from pathlib import Path
 from bento.binary.elf import load_image
 from bento.binary.flow import Program
 from bento.editing.patching import PatchOptions, patch_file
-from bento.judging.proof.prover import Progress
 from bento.rewriting.plan.request import Request
 from bento.rewriting.rewriter.results import (
     PatchResult,
@@ -21,6 +20,7 @@ from bento.support.assumptions import (
 from bento.support.documents import unknown_name
 from bento.support.errors import BentoError
 from bento.support.files import StrPath
+from bento.support.progress import Progress
 from bento.surface.commands.bundle import patch_with_libraries
 
 BACKENDS = ("native", "e9patch")

@@ -11,7 +11,6 @@ from bento.judging.crash import (
     DEFAULT_TIMEOUT,
     CheckerCommand,
     FileSystem,
-    Progress,
     Promise,
     Sampling,
     require_usable,
@@ -20,6 +19,7 @@ from bento.judging.crash.growing import grow, ungrown
 from bento.judging.model import Reading
 from bento.running.launch import Server, command_for
 from bento.support.files import StrPath, atomic_output
+from bento.support.progress import Progress
 from bento.support.scratch import scratch_folder
 from bento.support.userfiles import refuse_to_overwrite
 from bento.surface.commands.crashtest import budget_of, workload_of

@@ -23,6 +23,7 @@ from bento.support.assumptions import (
 )
 from bento.support.errors import BentoError
 from bento.support.files import StrPath, atomic_output, draft_in
+from bento.support.progress import Progress
 from bento.support.scratch import scratch_folder
 from bento.support.timing import FEWEST_ROUNDS, Estimate
 from bento.surface.commands.patch import patch
@@ -60,7 +61,7 @@ def tune(
     stdin: StrPath | None = None,
     server: Server | None = None,
     in_place: bool = False,
-    progress: Callable[[int, int], None] = lambda done, total: None,
+    progress: Progress = lambda done, total: None,
 ) -> TuneResult:
     """For a library, `arguments` is a whole command that uses it.
 

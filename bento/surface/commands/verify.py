@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -36,8 +36,8 @@ from bento.support.assumptions import (
 )
 from bento.support.errors import BentoError
 from bento.support.files import StrPath
+from bento.support.progress import Progress
 
-Progress = Callable[[int, int], None]
 # On the progress bar, the proof and each of the first two runs take this share.
 _STAGE, _WHOLE = 100, 300
 

@@ -20,11 +20,12 @@ from bento.judging.crash.exploring.states import (
     states_at_least,
 )
 from bento.judging.crash.exploring.trial import Coverage, coverage_of, in_order
-from bento.judging.crash.judges.oracle import Oracle, Progress
+from bento.judging.crash.judges.oracle import Oracle
 from bento.judging.crash.recording.inodes import Sync
 from bento.judging.crash.storage.timeline import State, Timeline
 from bento.judging.crash.workload import Sampling
 from bento.judging.model import WORDS_PER_LINE
+from bento.support.progress import Progress
 
 _BATCH = 48
 # Crashes just after a store are no longer tried once this many, and most, had a known cause.

@@ -8,9 +8,10 @@ from bento.judging.crash.diagnosis.causes import Cause
 from bento.judging.crash.diagnosis.diagnoser import Diagnoser
 from bento.judging.crash.diagnosis.shrink import shrink
 from bento.judging.crash.exploring.states import select_states
-from bento.judging.crash.judges.oracle import Oracle, Progress
+from bento.judging.crash.judges.oracle import Oracle
 from bento.judging.crash.storage.timeline import State, Timeline
 from bento.judging.crash.workload import Sampling
+from bento.support.progress import Progress
 
 # The largest count that every JSON reader holds exactly.
 MAX_COUNT = 2**53

@@ -11,10 +11,10 @@ from bento.judging.crash.growing.composer import Composer, Order, Phase, Recipe
 from bento.judging.crash.growing.grammar import Operation, operations_of
 from bento.judging.crash.growing.trials import CodePath, Trial, run_once
 from bento.judging.crash.growing.words import KeySpace, key_spaces
-from bento.judging.crash.judges.oracle import Progress
 from bento.judging.crash.session import recorded
 from bento.judging.crash.workload import Workload
 from bento.support.errors import BentoError
+from bento.support.progress import Progress
 
 MAX_RUNS, MAX_SCRIPTS = 96, 10
 # Keys in a run. The largest leaves room only to read them back.

@@ -2,7 +2,7 @@
 
 import tempfile
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
 from functools import cached_property
@@ -18,9 +18,8 @@ from bento.judging.crash.storage.images import ImageFolder, ImageView
 from bento.judging.crash.workload import Promise
 from bento.running.launch import View
 from bento.support.errors import BentoError
+from bento.support.progress import Progress
 from bento.support.scratch import require_room
-
-Progress = Callable[[int, int], None]
 
 _PROGRESS_SECONDS = 0.1
 # Once a failure has not come again, the others must come again this often.
