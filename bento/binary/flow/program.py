@@ -99,6 +99,11 @@ class Program:
                 found[caller.start] = caller
         return list(found.values())
 
+    def jumps_into(self, function: Function) -> list[int]:
+        """Where other code jumps to any of its instructions."""
+        bounds = self.layout.bounds_at(function.start)
+        return [source for source, _ in self._first_look(bounds).foreign_jumps] if bounds else []
+
     def _decode_alone(self, bounds: Bounds) -> FunctionDecoder:
         decoder = FunctionDecoder(self.layout, bounds)
         decoder.decode()
@@ -119,13 +124,15 @@ class Program:
         return function
 
     def _table_owners(self, function: Function) -> list[Function]:
-        """Its other parts, and the code just before it, whose table may seem to run on into it."""
+        """Its other parts, and the code just before it, whose table may seem to run on into it.
+        That is often a cold part, whose table belongs to a function far away."""
         bounds = self.layout.bounds_at(function.start)
         owners = list(self._relatives(self._first_look(bounds))) if bounds else []
-        for address in range(function.start - 1, function.start - _TABLE_REACH, -_STEP):
-            before = self.layout.bounds_at(address)
-            if before and before.end - before.start <= MAX_FUNCTION_SIZE:
-                owners.append(self._first_look(before).function)
+        addresses = range(function.start - 1, function.start - _TABLE_REACH, -_STEP)
+        for before in dict.fromkeys(filter(None, map(self.layout.bounds_at, addresses))):
+            if before.end - before.start <= MAX_FUNCTION_SIZE:
+                decoder = self._first_look(before)
+                owners += [decoder.function, *self._relatives(decoder)]
         return list(dict.fromkeys(owners))
 
     def _relatives(self, decoder: FunctionDecoder) -> Iterator[Function]:

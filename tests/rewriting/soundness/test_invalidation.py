@@ -33,13 +33,13 @@ def is_kept(execution):
     return "clflush" in kinds and "mfence" in kinds[len(kinds) - kinds[::-1].index("clflush") :]
 
 
-def assert_only_readers_keep_their_flushes(before, after, writers_gain=True):
-    assert len(after) == 23 and all(map(is_kept, before.values()))
+def assert_only_readers_keep_their_flushes(before, after, cases=23):
+    assert len(after) == cases and all(map(is_kept, before.values()))
     for (name, value), execution in after.items():
         if name.startswith("reads"):
             assert is_kept(execution), f"{name}: {execution}"
             assert execution.counts["clflush"] == before[name, value].counts["clflush"], name
-        elif writers_gain:
+        else:
             assert not execution.counts["clflush"], f"{name}: {execution}"
 
 
@@ -62,6 +62,23 @@ def test_one_stripped_helper_serves_writers_and_readers(tmp_path, stepper, compi
     program = build_readers(tmp_path / "main", f"{compiler} {level} {way} {placement}", stepper)
     output, _ = patched(program, cpu="intel")
     assert_only_readers_keep_their_flushes(execute(program), execute(output))
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["gcc -O0", "gcc -O2", "gcc -O3 -funroll-loops -s", "gcc -O2 -fno-pie -no-pie -s", "clang -O2"],
+)
+def test_readers_that_take_a_longer_way(tmp_path, stepper, command):
+    program = checking.build(tmp_path, "far_readers.c", command, stepper, f"-I{PROGRAMS}")
+    output, _ = patched(program)
+    assert_only_readers_keep_their_flushes(execute(program), execute(output), cases=37)
+
+
+@pytest.mark.parametrize("command", ["g++ -O0", "g++ -O2", "clang++ -O2"])
+def test_a_reader_in_an_exception_handler(tmp_path, command):
+    result = bento.scan(checking.build(tmp_path, "caught_reader.cpp", command), cpu="intel")
+    assert checking.flush_actions(result, "reader") == {"skipped"}
+    assert checking.flush_actions(result, "writer") == {"rewritten"}
 
 
 @pytest.mark.parametrize("command", ["gcc -O0", "gcc -O2", "gcc -O3 -fno-plt", "clang -O1"])

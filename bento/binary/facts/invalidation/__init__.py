@@ -20,6 +20,7 @@ _EVICTING = (SiteKind.CLFLUSH, SiteKind.CLFLUSHOPT)
 _MAX_DEPTH, _POINTER_DEPTH, _NAME_DEPTH = 8, 3, 3
 # A line that a global variable names is known to every caller, however remote.
 _GLOBAL_DEPTH = 2
+_MAX_UNROLLED = 40
 _UNSEEN = "its callers cannot be seen, and nothing shows that the file persists data"
 
 
@@ -57,7 +58,8 @@ class Invalidation:
             return None
         addresses = [*(call.address for call in context.calls), instruction.address]
         path = [Site(self._own, *pair) for pair in zip(context.chain, addresses, strict=True)]
-        return self._reason_for_flush(path[-1], path[:-1])
+        calls = [site for site in path[:-1] if not site.stays_in_its_function]
+        return self._reason_for_flush(path[-1], calls)
 
     @property
     def writers_behind_pointers(self) -> dict[int, tuple[int, ...]]:
@@ -85,7 +87,21 @@ class Invalidation:
             yield from (_Step(site, flush) for site in callers.sites)
 
     def _reason_for_flush(self, flush: Site, calls: list[Site]) -> str | None:
-        return self._contexts[flush.file].of_file or self._judge(_Step(flush), calls, _MAX_DEPTH)
+        return self._contexts[flush.file].of_file or _first(
+            self._judge(_Step(each), calls, _MAX_DEPTH) for each in self._unrolled_with(flush)
+        )
+
+    def _unrolled_with(self, flush: Site) -> list[Site]:
+        """A compiler makes several flushes of one loop, and only the first may name the pointer."""
+        accesses = flush.file.accesses(flush.function)
+        if len(accesses.flushed) > _MAX_UNROLLED or not accesses.striding_flushes:
+            return [flush]
+        sites = {at: flush._replace(address=at) for at in [flush.address, *accesses.flushed]}
+        fates = {site: self._fate(_Step(site)) for site in sites.values()}
+        own = fates[flush]
+        alike = [s for s, fate in fates.items() if not fate.is_stored and fate.fences == own.fences]
+        has_loop = any(site.address in accesses.striding_flushes for site in alike)
+        return alike if has_loop and not own.is_stored else [flush]
 
     def _reason_for_fence(self, fence: Node, address: int) -> str | None:
         self._judge_all()
@@ -103,11 +119,14 @@ class Invalidation:
 
     def _judge(self, step: _Step, calls: list[Site], depth: int) -> str | None:
         """`calls` are those known to lead here, from the outermost. Beyond them, any may."""
-        file, function, address = step.site
+        file, part, address = step.site
+        function = file.parts.owner(part)
         if is_libpmem(file.program, function):
             return None
         context, fate = self._contexts[file], self._fate(step)
-        reason = None if step.inner and fate.is_stored else context.of_function(function)
+        reason = None
+        if not (step.inner and fate.is_stored):
+            reason = context.of_function(part) or context.of_function(function)
         if fate.is_reloaded:
             reason = reason or f"{readable_name(function)} goes on to load the line"
         reason = reason or context.of_inlined_names(address)  # last, since DWARF is slow to read

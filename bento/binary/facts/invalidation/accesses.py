@@ -4,13 +4,21 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from enum import Enum, auto
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 from iced_x86 import Mnemonic
 
+from bento.binary import isa
 from bento.binary.elf import Image
-from bento.binary.facts.invalidation.addresses import ZERO, Address, argument, in_caller, made
+from bento.binary.facts.invalidation.addresses import (
+    RETURN_ADDRESS,
+    ZERO,
+    Address,
+    argument,
+    in_caller,
+    made,
+)
 from bento.binary.facts.invalidation.blocks import Blocks
 from bento.binary.facts.invalidation.registers import State
 from bento.binary.facts.semantics import (
@@ -22,16 +30,22 @@ from bento.binary.facts.semantics import (
     RDI,
     RDX,
     RSI,
+    RSP,
     Effect,
     semantics_of,
 )
+from bento.binary.facts.values import LINE
 from bento.binary.flow import Flow, Function, Instruction, SiteKind
 
 _ARGUMENTS = (RDI, RSI, RDX, RCX, R8, R9)
 _CALLER_SAVED = frozenset(range(16)) - set(CALLEE_SAVED)
-_MAX_PASSES = 6
+_MAX_PASSES, _PEELED = 6, 8
 _LONGEST_FORMAT = 256
+_CONVERSION = re.compile(rb"%([-+ #\d.*]*)[hlLjzt]*(.)")
 _MAX_SUMMARY = 96
+_CHOICES = isa.mnemonics("CMOV")
+# These leave flags that compare their result with zero.
+_COUNTDOWNS = (Mnemonic.TEST, Mnemonic.SUB, Mnemonic.DEC, Mnemonic.ADD)
 
 
 class Use(Enum):
@@ -59,6 +73,7 @@ class Summary(NamedTuple):
     result: Address | None = None
     clobbers: frozenset[int] = _CALLER_SAVED
     is_sized: bool = False  # whether the third argument is the length of each access
+    handed_out: tuple[tuple[Address, Address], ...] = ()  # each place, and the pointer left there
 
 
 class Call(NamedTuple):
@@ -86,10 +101,11 @@ def library_summary(name: str) -> Summary | None:
 _LIBRARY: dict[str, tuple[Use | None, ...]] = {
     r"mem(p?cpy|move)|st[rp]n?cpy": (Use.STORE, Use.LOAD),
     r"memset": (Use.STORE,),
-    r"(mem|b|strn?)cmp": (Use.LOAD, Use.LOAD),
-    r"strn?len|(mem|str)chr|strn?dup|f?puts|fwrite": (Use.LOAD,),
+    r"(mem|b|strn?(case)?)cmp|strstr": (Use.LOAD, Use.LOAD),
+    r"strn?len|(mem|str)r?chr|strn?dup|f?puts|fwrite": (Use.LOAD,),
+    r"ato(i|ll?|f)|(isoc\d+_)?(strto(u?ll?|d|f)|sscanf)": (Use.LOAD,),
     r"p?write(64)?|send(to)?|crc32|adler32": (None, Use.LOAD),
-    r"pthread_(mutex|spin|rwlock|cond)_\w+|sched_yield|(u|nano)?sleep|clock_gettime|f?printf": (),
+    r"pthread_(mutex|spin|rwlock|cond)_\w+|sched_yield|(u|nano)?sleep|clock_gettime": (),
 }
 
 
@@ -105,6 +121,7 @@ class Accesses:
         self._summary_of = summary_of
         # For each loop head, what a round changes, and whether only by stepping it on.
         self._changed: dict[int, dict[Hashable, bool]] = defaultdict(dict)
+        self._strides: dict[tuple[int, Hashable], int] = {}
         for _ in range(_MAX_PASSES):
             self.at: dict[int, list[Access]] = {}
             self.flushed: dict[int, Address] = {}
@@ -112,6 +129,9 @@ class Accesses:
             self.mfences: set[int] = set()
             self.results: dict[int, Address] = {}  # rax, at each way back to the caller
             self.loop_tests: list[tuple[Address, Address]] = []
+            # For each edge into a meeting of paths or a cmov: the values that get new names there.
+            self.renamed: dict[tuple[int, int], list[tuple[Address, Address]]] = defaultdict(list)
+            self.handed_out: dict[Address, Address] = {}  # through a pointer that it was given
             self._clobbers: set[int] = set()
             if not self._evaluate():
                 break
@@ -122,37 +142,53 @@ class Accesses:
             for use, address, size in accesses
         )
 
+    @cached_property
+    def striding_flushes(self) -> set[int]:
+        """Those that each round of a loop moves by more than a line."""
+        return {at for at, address in self.flushed.items() if abs(address.stride) > LINE}
+
     def summary(self) -> Summary:
         results = set(self.results.values())
         result = results.pop() if len(results) == 1 else None
         if result and (result.loops or result.is_stack):
             result = None
         visible = dict.fromkeys(
-            Access(use, address._replace(loops=frozenset()), 0 if address.loops else size)
+            Access(use, address.first, 0 if address.loops else size)
             for accesses in self.at.values()
             for use, address, size in accesses
             if address.is_known_to_callers or (result and address.terms == result.terms)
         )
         kept = sorted(visible, key=lambda access: access.use is Use.LOAD)[:_MAX_SUMMARY]
-        return Summary(tuple(kept), bool(self.mfences), result, _CALLER_SAVED & self._clobbers)
+        clobbers, handed_out = _CALLER_SAVED & self._clobbers, tuple(self.handed_out.items())
+        return Summary(tuple(kept), bool(self.mfences), result, clobbers, handed_out=handed_out)
 
     def _evaluate(self) -> bool:
         """One pass, which takes loops to change only what they are known to. Is that too little?"""
         blocks, is_wrong = self.blocks, False
         assumed: dict[int, State] = {}
-        arriving: dict[int, list[State]] = defaultdict(list)
+        arriving: dict[int, dict[int, State]] = defaultdict(dict)
         for start, code in blocks.in_order.items():
-            state = _join(start, arriving.pop(start, [])) or self._at_entry(start)
+            sources = arriving.pop(start, {})
+            state = _join(start, list(sources.values())) or self._at_entry(start)
             if start in blocks.back_edges:
                 self._enter_loop(start, state)
                 assumed[start] = state.copy()
+            for source, before in sources.items() if len(blocks.predecessors[start]) > 1 else ():
+                self._note_new_names(source, start, before, state)
             self._run(code, state)
-            for following in blocks.successors[code[-1].address]:
+            for following in blocks.successors[last := code[-1].address]:
                 if following in assumed:
                     is_wrong |= self._widen(following, assumed[following], state)
+                    self._note_new_names(last, following, state, assumed[following])
                 else:
-                    arriving[following].append(state)
+                    arriving[following][last] = state
         return is_wrong
+
+    def _note_new_names(self, source: int, at: int, before: State, after: State) -> None:
+        pairs = list(zip(before.registers, after.registers, strict=True))
+        if before.memory != after.memory:
+            pairs += ((before.memory.get(place, new), new) for place, new in after.memory.items())
+        self.renamed[source, at] += (pair for pair in pairs if pair[0].terms != pair[1].terms)
 
     def _at_entry(self, start: int) -> State:
         state = State.at_entry()
@@ -167,7 +203,8 @@ class Accesses:
             if isinstance(what, int):
                 old = state.registers[what]
             assert old is not None
-            new = old._replace(loops=old.loops | {head}) if steps else made(head, what)
+            stepped = old._replace(loops=old.loops | {head}, stride=self._strides[head, what])
+            new = stepped if steps else made(head, what)
             if isinstance(what, int):
                 state.registers[what] = old if old.is_stack and not steps else new
             elif isinstance(what, Address):
@@ -188,6 +225,8 @@ class Accesses:
                 steps = old.terms <= new.terms if old.terms else not new.terms
                 is_wider |= changed.get(what) != steps
                 changed[what] = steps
+                stride = new.offset - old.offset if old.terms == new.terms else 0
+                self._strides.setdefault((head, what), stride)
         return is_wider
 
     def _run(self, code: list[Instruction], state: State) -> None:
@@ -196,18 +235,39 @@ class Accesses:
             at = instruction.address
             if instruction.flow is Flow.NEXT:
                 self._note_accesses(instruction, state)
-                state.step(instruction)
+                self._step(instruction, state)
                 prepared.update(semantics_of(instruction.data).written)
             elif instruction.flow is Flow.RETURN:
                 self.results[at] = state.registers[RAX]
+                self._note_handed_out(state)
             elif instruction.flow is Flow.CALL:
                 self._call(instruction, state, prepared)
                 self._clobbers |= prepared
                 prepared.clear()
             elif self.blocks.leaves(instruction):
-                self._call(instruction, state.copy(), prepared)
+                self._call(instruction, left := state.copy(), prepared)
+                self._note_handed_out(left)
                 self.results[at] = self.calls[at].result
         self._clobbers |= prepared
+
+    def _step(self, instruction: Instruction, state: State) -> None:
+        mnemonic, at = instruction.decoded.mnemonic, instruction.address
+        choices = state.operands(instruction) if mnemonic in _CHOICES else []
+        state.step(instruction)
+        if choices:
+            chosen = state.operands(instruction)[0]
+            self.renamed[at, instruction.end] += ((each, chosen) for each in choices)
+        elif mnemonic in _COUNTDOWNS and self.blocks.back_edges:
+            following = self.function.instructions.get(instruction.end)
+            if following and following.flow is Flow.BRANCH:
+                if (count := state.operands(instruction)[0]).stride:
+                    self.loop_tests.append((count, ZERO))
+
+    def _note_handed_out(self, state: State) -> None:
+        for place, value in state.memory.items():
+            if value.terms and not value.is_stack and not value.loops:
+                if place.is_known_to_callers and place.arguments:
+                    self.handed_out.setdefault(place, value)
 
     def _note_accesses(self, instruction: Instruction, state: State) -> None:
         at, meaning = instruction.address, semantics_of(instruction.data)
@@ -228,6 +288,8 @@ class Accesses:
 
     def _call(self, instruction: Instruction, state: State, prepared: set[int]) -> None:
         at, before = instruction.address, state.copy()
+        if instruction.flow is Flow.CALL:
+            before.registers[RSP] = before.registers[RSP].plus(-RETURN_ADDRESS)
         target = ZERO.plus(instruction.target or 0)
         if instruction.target is None:
             target = state.operands(instruction)[0]
@@ -256,17 +318,30 @@ class Accesses:
                 )
             elif use is not Use.LOAD:
                 state.store(address, made(at, address))
+        for inner, value in summary.handed_out:
+            if (place := call.value_of(inner, at)).is_stack:
+                state.store(place, call.value_of(value, at))
 
     def _given(self, prepared: Iterable[int], state: State) -> Iterator[Access]:
         """A register past the last one that was set for a call holds something left over. One
         past a format string is only printed."""
         count = max((_ARGUMENTS.index(n) for n in prepared if n in _ARGUMENTS), default=0) + 1
-        for number in _ARGUMENTS[:count]:
+        for index, number in enumerate(_ARGUMENTS[:count]):
             value = state.registers[number]
             if not value.terms and self._image.is_read_only(value.offset):
-                if b"%" in self._image.read(value.offset, _LONGEST_FORMAT).partition(b"\0")[0]:
+                text = self._image.read(value.offset, _LONGEST_FORMAT).partition(b"\0")[0]
+                if b"%" in text:
+                    yield from _printed_strings(text, _ARGUMENTS[index + 1 :])
                     return
             yield Access(Use.GIVEN, argument(number), 0)
+
+
+def _printed_strings(text: bytes, registers: Iterable[int]) -> Iterator[Access]:
+    """A width of `*` takes a register too, and a floating-point number none of these."""
+    kinds = b"".join(b"*" * size.count(b"*") + kind for size, kind in _CONVERSION.findall(text))
+    for kind, number in zip(kinds.translate(None, b"%maAeEfFgG"), registers, strict=False):
+        if kind == ord("s"):
+            yield Access(Use.LOAD, argument(number), 0)
 
 
 def _join(at: int, states: list[State]) -> State | None:
@@ -291,5 +366,11 @@ def _either(at: int, what: Hashable, first: Address, second: Address) -> Address
         return first
     # A pointer that a loop has stepped on, met by the path that skips the loop.
     if first.terms == second.terms and (first.loops or second.loops):
-        return Address(first.terms, min(first.offset, second.offset), first.loops | second.loops)
+        offset, loops = min(first.offset, second.offset), first.loops | second.loops
+        return Address(first.terms, offset, loops, first.stride or second.stride)
+    # The same where a compiler has peeled a loop's first rounds off.
+    gap, low = abs(first.offset - second.offset), min(first.offset, second.offset)
+    is_step = gap <= LINE if first.terms else gap == LINE and 0 <= low <= _PEELED * LINE
+    if first.terms == second.terms and is_step and not first.is_stack:
+        return Address(first.terms, low, frozenset([at]))
     return made(at, what)

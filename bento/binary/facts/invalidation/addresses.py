@@ -10,7 +10,8 @@ from typing import NamedTuple
 from bento.binary.facts.semantics import RSP
 from bento.binary.flow.instructions import signed
 
-ARGUMENT, LOADED = "argument", "loaded"
+ARGUMENT, LOADED, SHIFTED, REMAINDER = "argument", "loaded", "shifted", "remainder"
+RETURN_ADDRESS = 8
 _MAX_TERMS, _MAX_DEPTH = 5, 6
 
 
@@ -29,9 +30,16 @@ class Address(NamedTuple):
     offset: int = 0
     # The heads of the loops that move it. The rest is its value in their first round.
     loops: frozenset[int] = frozenset()
+    stride: int = 0  # how far a round of the innermost moves it, where that is fixed
+
+    @property
+    def first(self) -> "Address":
+        return Address(self.terms, self.offset) if self.loops else self
 
     def plus(self, constant: int) -> "Address":
-        return Address(self.terms, signed(self.offset + constant), self.loops) if constant else self
+        if not constant:
+            return self
+        return Address(self.terms, signed(self.offset + constant), self.loops, self.stride)
 
     def add(self, other: "Address", factor: int = 1) -> "Address":
         terms = self.terms
@@ -40,7 +48,8 @@ class Address(NamedTuple):
             for term, weight in other.terms:
                 weights[term] = signed(weights.get(term, 0) + weight * factor)
             terms = frozenset(pair for pair in weights.items() if pair[1])
-        return Address(terms, signed(self.offset + other.offset * factor), self.loops | other.loops)
+        offset, stride = self.offset + other.offset * factor, self.stride + other.stride * factor
+        return Address(terms, signed(offset), self.loops | other.loops, stride)
 
     @property
     def made_at(self) -> frozenset[int]:
@@ -57,11 +66,13 @@ class Address(NamedTuple):
 
     @property
     def arguments(self) -> set[Hashable]:
-        """The registers at the function's entry that it derives from."""
+        """The registers and stack arguments at the function's entry that it derives from."""
         found: set[Hashable] = set()
         for term, _ in self.terms:
             if term.operation == ARGUMENT:
                 found.add(term.operands[0].offset)
+            elif term.operation == LOADED and _is_stack_argument(term.operands[0]):
+                found.add(term)
             else:
                 found.update(*(operand.arguments for operand in term.operands))
         return found
@@ -86,6 +97,10 @@ def argument(register: int) -> Address:
 (_STACK,) = argument(RSP).terms
 
 
+def _is_stack_argument(place: Address) -> bool:
+    return place.terms == argument(RSP).terms and place.offset >= RETURN_ADDRESS
+
+
 def made(at: int, what: Hashable) -> Address:
     return _of(Term((at, what), (), frozenset([at])))
 
@@ -100,6 +115,12 @@ def computed(at: int, operation: Hashable, *operands: Address) -> Address:
 
 
 def bounded(at: int, value: Address) -> Address:
+    """It also takes `p - p % 64` and `p / 64 * 64` for `p`, as `p & -64` is."""
+    for term, weight in value.terms:
+        if term.operation == REMAINDER and weight == -1 and term.operands[0].terms <= value.terms:
+            value = value.add(_of(term))
+        elif term.operation == SHIFTED and not weight % (unit := term.operands[1].offset):
+            value = value.add(_of(term), -weight).add(term.operands[0], weight // unit)
     return value if len(value.terms) <= _MAX_TERMS else made(at, "sum")
 
 

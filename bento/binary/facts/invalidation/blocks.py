@@ -67,7 +67,7 @@ class Blocks:
                     yield block[0].address, block
 
     def _find_loop(self, head: int) -> set[int]:
-        inside, waiting = {head}, list(self.back_edges[head])
+        inside, waiting = {head}, list(self.back_edges.get(head, ()))
         while waiting:
             address = waiting.pop()
             if address not in inside and self._rank.get(address, -1) >= self._rank[head]:

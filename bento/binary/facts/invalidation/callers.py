@@ -12,6 +12,7 @@ from bento.binary.elf import abi
 from bento.binary.facts.calls import Calls
 from bento.binary.facts.invalidation.accesses import Accesses, Call, Summary, library_summary
 from bento.binary.facts.invalidation.addresses import Address
+from bento.binary.facts.invalidation.parts import Parts
 from bento.binary.facts.semantics import RDI
 from bento.binary.flow import Flow, Function, Instruction, Program, SiteKind
 from bento.binary.flow.references import LEA
@@ -35,6 +36,13 @@ class Site(NamedTuple):
     function: Function
     address: int
 
+    @property
+    def stays_in_its_function(self) -> bool:
+        """Whether it is a jump between a function's parts, and no call."""
+        jump = self.function.instructions[self.address]
+        is_jump = jump.flow is not Flow.CALL
+        return is_jump and (jump.target or 0) in self.file.parts.whole(self.function)
+
 
 class Callers(NamedTuple):
     sites: list[Site]
@@ -46,6 +54,7 @@ class File:
         """`others` are all the files of the process, in load order, this one included."""
         self.program = program
         self._others = others
+        self.parts = Parts(program)
         self._calls = Calls(program, can_move=False)
         self._accesses = cache(self._evaluate)
         self._summary = cache(lambda function, depth: self._accesses(function, depth).summary())
@@ -53,12 +62,11 @@ class File:
         self.callers = cache(self._find_callers)
 
     def accesses(self, function: Function) -> Accesses:
-        return self._accesses(function, len(_SUMMARISED_BYTES) - 1)
+        return self._accesses(self.parts.owner(function), len(_SUMMARISED_BYTES) - 1)
 
     def _evaluate(self, function: Function, depth: int) -> Accesses:
-        return Accesses(
-            self.program.image, function, cache(lambda call: self._summary_of(call, depth))
-        )
+        summary_of = cache(lambda call: self._summary_of(call, depth))
+        return Accesses(self.program.image, self.parts.whole(function), summary_of)
 
     def _summary_of(self, call: Instruction, depth: int) -> Summary | None:
         layout, imported = self.program.layout, self._calls.imported(call)
@@ -94,7 +102,7 @@ class File:
         return {symbol.name: start for start in sorted(starts) for symbol in symbols.at(start)}
 
     def _find_callers(self, callee: Function, by_pointer: bool) -> Callers:
-        program = self.program
+        program, callee = self.program, self.parts.owner(callee)
         sites = [
             Site(self, caller, address)
             for caller in program.callers(callee)

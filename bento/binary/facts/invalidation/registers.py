@@ -11,6 +11,8 @@ from bento.binary import isa
 from bento.binary.facts import semantics as s
 from bento.binary.facts.invalidation.addresses import (
     LOADED,
+    REMAINDER,
+    SHIFTED,
     ZERO,
     Address,
     argument,
@@ -19,6 +21,7 @@ from bento.binary.facts.invalidation.addresses import (
     made,
 )
 from bento.binary.facts.semantics import RBP, RSP, Memory
+from bento.binary.facts.values import LINE
 from bento.binary.flow import Instruction
 from bento.binary.flow.instructions import IMMEDIATES, full_register, signed
 
@@ -27,7 +30,16 @@ _COPIES = frozenset((Mnemonic.MOV, Mnemonic.MOVSXD, Mnemonic.MOVZX, Mnemonic.MOV
 _SUMS = {Mnemonic.ADD: 1, Mnemonic.SUB: -1}
 _COUNTS = {Mnemonic.INC: 1, Mnemonic.DEC: -1}
 _NEGATIONS = {Mnemonic.NEG: 0, Mnemonic.NOT: -1}
+_RIGHT_SHIFTS = (Mnemonic.SHR, Mnemonic.SAR)
 _WITHOUT_EFFECT = isa.mnemonics("CDQE", "NOP", "ENDBR")
+_WHOLE_MOVES = frozenset(
+    getattr(Mnemonic, prefix + name)
+    for prefix in ("", "V")
+    for name in ("MOVUPS", "MOVAPS", "MOVDQU", "MOVDQA")
+)
+_LOW_MOVES = (Mnemonic.MOVQ, Mnemonic.VMOVQ)
+_HIGH_MOVES = (Mnemonic.PUNPCKLQDQ, Mnemonic.VPUNPCKLQDQ, Mnemonic.MOVHPS, Mnemonic.VMOVHPS)
+_HALF = 8
 _PAGE = 4096
 _MAX_REMEMBERED = 256
 
@@ -72,7 +84,7 @@ class State:
 
     def step(self, instruction: Instruction) -> None:
         """For any instruction that goes on to the next, but a call."""
-        mnemonic, operands, meaning = _form_of(instruction.data)
+        mnemonic, operands, meaning, vectors = _form_of(instruction.data)
         at, registers = instruction.address, self.registers
         if mnemonic == Mnemonic.PUSH:
             self.store(registers[RSP].plus(-8), self._read(instruction, operands[0]))
@@ -81,13 +93,39 @@ class State:
             top = registers[RSP if operands else RBP]
             registers[RSP] = top.plus(8)
             self._write(instruction, operands[0] if operands else RBP, self.load(at, top))
-        elif mnemonic in _WITHOUT_EFFECT:
+        elif mnemonic in _WITHOUT_EFFECT or (vectors and self._move_halves(instruction)):
             pass
         elif meaning.written or any(access.writes for access in meaning.accesses):
             if (value := self._linear_result(instruction, mnemonic, operands)) is not None:
                 self._write(instruction, operands[0], value)
             else:
                 self._write_other_results(instruction, mnemonic, operands, meaning)
+
+    def _move_halves(self, instruction: Instruction) -> bool:
+        """Compilers build and copy a pointer with its length in one vector register. Returns
+        whether it is such a move; any other leaves nothing known of the register that it sets."""
+        mnemonic, operands, _, vectors = _form_of(instruction.data)
+        at, (target, source) = instruction.address, (vectors[0], vectors[-1])
+        places = [
+            self.address(instruction, operand) if isinstance(operand, Memory) else vector
+            for operand, vector in zip(operands, vectors, strict=True)
+        ]
+        low, high = (places[-1] and self.load(at, places[-1].plus(n)) for n in (0, _HALF))
+        if isinstance(operands[-1], int):
+            low = self.registers[operands[-1]]
+        if places[0] and low and high and mnemonic in _WHOLE_MOVES and (target or source):
+            self.store(places[0], low)
+            self.store(places[0].plus(_HALF), high)
+        elif target and low and mnemonic in _LOW_MOVES:
+            self.store(target, low)
+        elif target and low and mnemonic in _HIGH_MOVES and (kept := vectors[-2]):
+            self.store(target, self.load(at, kept))
+            self.store(target.plus(_HALF), low)
+        else:
+            for half in (target, target.plus(_HALF)) if target else ():
+                self.memory.pop(half, None)
+            return False
+        return True
 
     def _read(self, instruction: Instruction, operand: Operand) -> Address:
         if isinstance(operand, int):
@@ -115,10 +153,10 @@ class State:
         if mnemonic == Mnemonic.LEA and isinstance(last, Memory):
             return self.address(instruction, last)
         values = [self._read(instruction, operand) for operand in operands]
-        first, second = values[0], values[-1]
+        at, first, second = instruction.address, values[0], values[-1]
         is_constant = not second.terms and not second.loops
         if mnemonic in _SUMS:
-            return bounded(instruction.address, first.add(second, _SUMS[mnemonic]))
+            return bounded(at, first.add(second, _SUMS[mnemonic]))
         if mnemonic in _COUNTS:
             return first.plus(_COUNTS[mnemonic])
         if mnemonic in _NEGATIONS:
@@ -126,9 +164,13 @@ class State:
         if mnemonic == Mnemonic.XOR and operands[0] == last:
             return ZERO
         if mnemonic == Mnemonic.SHL and is_constant:
-            return ZERO.add(first, 1 << (second.offset & 63))
+            return bounded(at, ZERO.add(first, 1 << (second.offset & 63)))
+        if mnemonic in _RIGHT_SHIFTS and is_constant and 1 << (second.offset & 63) == LINE:
+            return computed(at, SHIFTED, first, ZERO.plus(LINE))
         if mnemonic == Mnemonic.IMUL and is_constant and len(values) > 1:
-            return ZERO.add(values[-2], second.offset)
+            return bounded(at, ZERO.add(values[-2], second.offset))
+        if mnemonic == Mnemonic.AND and second == ZERO.plus(LINE - 1):
+            return computed(at, REMAINDER, first)
         if mnemonic == Mnemonic.AND:
             return first if _rounds_down(second) else second if _rounds_down(first) else None
         return None
@@ -143,8 +185,11 @@ class State:
         at = instruction.address
         inputs = [self._read(instruction, o) for o in operands if not isinstance(o, int)]
         named = [number for number in operands if isinstance(number, int)]
+        # Which registers an address is in makes no difference to the result.
+        in_address = {n for each in operands if isinstance(each, Memory) for n in each[:2]}
+        implied = [number for number in meaning.read if number not in in_address]
         inputs += (
-            self.registers[n] for n in dict.fromkeys([*named, *meaning.read]) if n in meaning.read
+            self.registers[n] for n in dict.fromkeys([*named, *implied]) if n in meaning.read
         )
         for access in meaning.accesses:
             if access.writes:
@@ -170,13 +215,17 @@ class _Form(NamedTuple):
     mnemonic: Hashable
     operands: tuple[Operand, ...]
     meaning: s.Semantics
+    # If it names an xmm register: for each operand, the made-up place in memory that stands for it.
+    vectors: tuple[Address | None, ...]
 
 
 @lru_cache(maxsize=1 << 16)
 def _form_of(data: bytes) -> _Form:
     decoded, meaning = iced.Decoder(64, data).decode(), s.semantics_of(data)
     operands = tuple(_operand(decoded, number, meaning) for number in range(decoded.op_count))
-    return _Form(decoded.mnemonic, operands, meaning)
+    numbers = (decoded.op_register(n) - Register.XMM0 for n in range(decoded.op_count))
+    vectors = tuple(made(0, ("xmm", n)) if 0 <= n < 32 else None for n in numbers)
+    return _Form(decoded.mnemonic, operands, meaning, vectors if any(vectors) else ())
 
 
 def _operand(decoded: iced.Instruction, number: int, meaning: s.Semantics) -> Operand:

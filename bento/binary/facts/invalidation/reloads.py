@@ -1,6 +1,7 @@
 """Follows one flushed line through one function: is it loaded again, and was it stored to?"""
 
 from collections.abc import Iterator
+from copy import copy
 from typing import NamedTuple
 
 from bento.binary.facts.invalidation.accesses import Access, Accesses, Use
@@ -12,6 +13,8 @@ from bento.binary.facts.values import LINE
 _LONG = 4096
 # The walks of one function share these steps, which keeps the work linear in its flushes.
 _STEPS, _MIN_STEPS = 100_000, 32
+# How often a line is followed from one name to another.
+_MAX_RENAMINGS = 2
 _RESULT = argument(RAX)
 
 
@@ -57,7 +60,11 @@ class Walk:
         call = self._own_call
         alike = accesses.calls_to[call.target] if call else len(accesses.flushed)
         self._limit = max(_MIN_STEPS, _STEPS // alike)
+        self._steps_left = [4 * self._limit]  # shared with the walks under other names
         self._size = size = self._size_with_loops()
+        if (lowest := self._end_of_descent()) is not None:
+            self._address, self._made_at = lowest, lowest.made_at
+            self._size = size = flush.address.add(lowest, -1).first.add(flush.size or ZERO)
         self._is_range = size != ZERO.plus(LINE)
         self._reach = _LONG if self._address.terms else LINE
         if size is not None and not size.terms and not size.loops:
@@ -76,7 +83,7 @@ class Walk:
             loaded = frozenset(offsets).union(loaded or ())
         if self._accesses.has_bulk_stores and self._is_filled_by_a_loop():
             return Fate(is_stored=True)
-        return self._after(loaded)
+        return self._after(loaded, self._at, self._flush.is_fenced, _MAX_RENAMINGS)
 
     def _size_with_loops(self) -> Address | None:
         address = self._address
@@ -85,8 +92,20 @@ class Walk:
         for moving, limit in self._accesses.loop_tests[: self._limit]:
             if moving.terms == address.terms == limit.terms & address.terms:
                 if moving.loops & address.loops - limit.loops:
-                    size = limit.add(address, -1)._replace(loops=frozenset())
+                    size = limit.add(address, -1).first
                     return size if size.terms or size.offset > 0 else None
+        return None
+
+    def _end_of_descent(self) -> Address | None:
+        """Where a loop that steps downwards stops. Its test may let one more round run."""
+        address = self._address
+        heads = {head for head in address.loops if self._at in self._blocks.loop(head)}
+        for moving, limit in self._accesses.loop_tests[: self._limit] if address.stride < 0 else ():
+            if moving.stride and moving.loops & heads - limit.loops:
+                scale, rest = divmod(address.stride, moving.stride)
+                lowest = address.add(limit.add(moving, -1), scale).plus(address.stride)
+                if not rest and bool(lowest.terms) == bool(address.terms):
+                    return lowest._replace(loops=address.loops, stride=0)
         return None
 
     def _before(self, starts: list[int], stops_at_loads: bool) -> tuple[bool, dict[int, list[int]]]:
@@ -137,26 +156,34 @@ class Walk:
                         return True
         return False
 
-    def _after(self, loaded: frozenset[int] | None) -> Fate:
+    def _after(
+        self, loaded: frozenset[int] | None, start: int, is_fenced: bool, renamings: int
+    ) -> Fate:
+        """It starts behind the instruction at `start`, or just before that at `~start`."""
         accesses, blocks = self._accesses, self._blocks
         fences: set[int] = set()
         for_callers: dict[Flush, None] = {}
         # Each is an instruction, whether an mfence came before, and whether the address moved on.
-        waiting, seen = [(self._at, self._flush.is_fenced, False)], set[tuple[int, bool, bool]]()
+        waiting, seen = [(start, is_fenced, False)], set[tuple[int, bool, bool]]()
         is_reloaded = False
         while waiting and len(seen) <= self._limit:
             address, is_fenced, has_moved = waiting.pop()
+            self._steps_left[0] -= 1
             if address in accesses.results:
                 left = self._flush._replace(loaded=loaded, is_fenced=is_fenced)
                 for_callers |= dict.fromkeys(self._as_callers_see(left, accesses.results[address]))
-            for later in blocks.successors[address]:
+            for later in blocks.successors[address] if address >= 0 else [~address]:
                 moved = has_moved or self._moves_on(address, later)
-                if (later, is_fenced, moved) in seen or later in self._made_at:
+                for walk in self._under_new_names(address, later) if renamings else ():
+                    fate = walk._after(loaded, ~later, is_fenced, renamings - 1)
+                    is_reloaded |= fate.is_reloaded
+                    for_callers |= dict.fromkeys(fate.for_callers)
+                if (later, is_fenced, moved) in seen or (later in self._made_at and address >= 0):
                     continue
                 seen.add((later, is_fenced, moved))
                 if self._stores(later):
                     continue
-                offsets = self._loads(later, Use.UPDATE, has_moved=moved)
+                offsets = self._loads(later, Use.UPDATE, has_moved=moved) or self._sweeps(later)
                 if offsets and (loaded is None or (is_fenced and not loaded.isdisjoint(offsets))):
                     is_reloaded = True
                     continue
@@ -168,10 +195,21 @@ class Walk:
                 waiting.append((later, is_fenced or later in accesses.mfences, moved))
         return Fate(False, is_reloaded, frozenset(fences), tuple(for_callers))
 
+    def _under_new_names(self, source: int, target: int) -> Iterator["Walk"]:
+        """Where paths meet, a pointer that differs among them gets a name of its own."""
+        address = self._address
+        for old, new in self._accesses.renamed.get((source, target), ()):
+            is_near = abs(gap := address.offset - old.offset) < LINE or (old.terms and gap > 0)
+            if old.terms == address.terms and is_near and self._steps_left[0] > 0:
+                walk = copy(self)
+                walk._address, walk._made_at = new.plus(gap), new.made_at
+                yield walk
+
     def _as_callers_see(self, flush: Flush, result: Address) -> Iterator[Flush]:
-        address = self._address._replace(loops=frozenset())
+        address = self._address.first
         size = self._size if self._size and self._size.is_known_to_callers else None
-        if address.is_known_to_callers:
+        handed_out = (value.terms for value in self._accesses.handed_out.values())
+        if address.is_known_to_callers or address.terms in handed_out:
             yield flush._replace(address=address, size=size)
         if address.terms and address.terms == result.terms:
             relative = _RESULT.plus(address.offset - result.offset)
@@ -187,6 +225,18 @@ class Walk:
             address.offset - self._address.offset
             for use, address, _ in self._on_the_line(at)
             if use in (Use.LOAD, also) and not (has_moved and address.loops & self._address.loops)
+        ]
+
+    def _sweeps(self, at: int) -> list[int]:
+        """Loads that start below the line and go on for an unknown length, as a loop's do."""
+        flushed = self._address
+        return [
+            0
+            for use, address, size in self._accesses.at.get(at, ())
+            if use is Use.LOAD and address.terms == flushed.terms
+            if not address.loops & flushed.loops
+            if not size or address.stride > 0
+            if 0 < flushed.offset - address.offset < (_LONG if flushed.terms else 0)
         ]
 
     def _on_the_line(self, at: int) -> list[Access]:
