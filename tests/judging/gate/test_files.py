@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from bento import BentoError
-from bento.judging.gate.baseline import Baseline, read_baseline, write_baseline
+from bento.judging.gate.baseline import SCHEMA, Baseline, read_baseline, write_baseline
 from bento.judging.gate.settings import ProjectSettings, find_settings
 
 SAMPLE = Path(__file__).parent / "samples" / "baseline-1.json"
@@ -47,25 +47,27 @@ def test_a_wrong_setting_is_named(tmp_path, text, message):
 
 
 def test_a_baseline_of_schema_1_is_read():
-    functions, unpersisted, _ = read_baseline(SAMPLE)
+    functions, *later_tables = read_baseline(SAMPLE)
     assert (functions["insert"]["flushes"], functions["(libpmem.so)"]["fences"]) == (300, 1)
-    assert unpersisted is None
+    assert later_tables == [None, None, None]
 
 
 def test_a_baseline_of_schema_2_is_read_and_written_alike(tmp_path):
-    sample = SAMPLE.with_name(SAMPLE.name.replace("1", "2"))
-    functions, unpersisted, sites = read_baseline(sample)
-    assert (functions, unpersisted) == (read_baseline(SAMPLE).functions, {"insert": 0, "touch": 8})
+    sample = SAMPLE.with_name("baseline-2.json")
+    baseline = read_baseline(sample)
+    functions = read_baseline(SAMPLE).functions
+    assert baseline == Baseline(functions, {"insert": 0, "touch": 8}, {"touch": 1})
     write_baseline(
-        tmp_path / "again", Baseline(dict(reversed(functions.items())), unpersisted, sites)
+        tmp_path / "again", baseline._replace(functions=dict(reversed(functions.items())))
     )
-    assert (tmp_path / "again").read_bytes() == sample.read_bytes()
+    expected = sample.read_text().replace('"schema": 2', f'"schema": {SCHEMA}')
+    assert (tmp_path / "again").read_text() == expected
 
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"schema": 1', '"schema": 3', "upgrade bento"),
+        ('"schema": 1', f'"schema": {SCHEMA + 1}', "upgrade bento"),
         ("bento baseline", "other", "not a bento baseline"),
         ("300", "-1", "clflush of 'insert' is -1"),
         ("clwb", "clbw", "unknown count 'clbw'"),
