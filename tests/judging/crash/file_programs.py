@@ -194,7 +194,7 @@ def _effects(calls):
                 "link": ((other, node),),
                 "exchange": ((name, entries.get(other)), (other, node)),
             }.get(verb, ((name, node if is_creation else None),))
-            removed = node if verb == "rmdir" else None
+            removed = {"rmdir": node, "rename": entries.get(other)}.get(verb)
             effects.append(_Effect(time, "names", node, 0, b"", names, is_creation, removed))
             entries.update(names)
     return effects, syncs, lengths
@@ -272,6 +272,13 @@ def _is_covered(effect, sync, is_linux, effects, durable):
     return effect is reaching
 
 
+def _is_unlogged(creation, effects, syncs, logged):
+    """Whether only btrfs's log held this creation, and a rename over the file took it out."""
+    is_committed = any(t > creation.time and to in (None, *creation.folders) for t, to, _ in syncs)
+    is_replaced = any(e.removed == creation.node != e.node and e not in logged for e in effects)
+    return creation.is_creation and is_replaced and not is_committed
+
+
 def brute_force(calls, file_system, most_effects=12):
     """None if more effects than that can be lost."""
     (effects, syncs, lengths), is_linux = _effects(calls), file_system == "linux"
@@ -298,6 +305,8 @@ def brute_force(calls, file_system, most_effects=12):
         for n, m in combinations(unsafe, 2)
         if _needs(effects[m], effects[n], is_linux, *standing)
     ]
+    if is_linux:
+        unsafe += [n for n in durable if _is_unlogged(effects[n], effects, syncs, standing[0])]
     subsets = (set(lost) for size in range(len(unsafe) + 1) for lost in combinations(unsafe, size))
     return {
         _outcome(effects, lost, lengths)

@@ -21,6 +21,7 @@ GONE = "gone"
 OVERWRITE, APPEND = ("write", "a", 0, NEW * 2), ("write", "b", 0, NEW * 2)
 TEMPORARY = [("create", "t"), ("write", "t", 0, NEW)]
 REWRITE = [("truncate", "a", 0), ("write", "a", 0, NEW)]
+REPLACED = [*TEMPORARY, ("fsync", "t"), ("rename", "a", "t")]
 TWO_NAMES = [("create", "x"), ("create", "y")]
 
 # The calls, how the state differs from the start, and whether linux and posix allow it.
@@ -55,6 +56,14 @@ LITMUS = {
     "until its folder is synced": ([("unlink", "a"), ("fsync", ".")], {}, False, False),
     "another folder will not do": ([("unlink", "a"), ("fsync", "d")], {}, True, True),
     "a synced file is lost": ([*TEMPORARY, ("fsync", "t")], {}, False, True),
+    "and goes with a lost rename over it": (REPLACED, {}, True, True),
+    "unless the new file was synced too": (
+        [OVERWRITE, ("fsync", "a"), *REPLACED],
+        {"a": NEW * 2},
+        False,
+        True,
+    ),
+    "or the folder was": ([*REPLACED[:-1], ("fsync", "."), REPLACED[-1]], {}, False, False),
     "a synced folder is lost": ([("mkdir", "e"), ("fsync", "e")], {}, False, True),
     "one folder's changes are reordered": (TWO_NAMES, {"y": b""}, False, True),
     "a synced file gets ahead": ([*TWO_NAMES, ("fsync", "y")], {"y": b""}, True, True),

@@ -5,7 +5,7 @@ Under both models:
 - A write beyond the page at which a file was cut needs that cut.
 - Changes to folders persist as `name_order` says.
 
-Under `linux`, a sync of a new file or folder also covers its creation.
+Under `linux`, a sync of a new file or folder also covers its creation, unless that is unlogged.
 """
 
 from collections import defaultdict
@@ -50,18 +50,25 @@ class FileModel:
         self.synced_by = [0] * len(self._changes)
         self._synced_early: dict[int, list[tuple[int, int]]] = defaultdict(list)
         self._names = NameOrder(history, self.syncs, self._is_linux)
+        self._unlogged: dict[int, range] = {}
         if file_system and self._changes:
             self._date_parts(steps)
+            self._unlogged = self._names.unlogged
+        rows = [(index, span.start, span.stop) for index, span in self._unlogged.items()]
+        self._unlogged_columns = np.array(rows, np.int64).reshape(-1, 3).T
 
     def unsafe(self, step: int, latest: int | None = None, since: int = 0) -> Parts:
         """What a crash at `step` may lose: from the change `since` on, or the `latest` few."""
         dates = self.last_unsafe[since : self.history.changes_before(step)]
-        indexes = (np.flatnonzero(dates >= step)[-(latest or 0) :] + since).tolist()
+        is_unsafe, (made, start, stop) = dates >= step, self._unlogged_columns
+        if len(made):
+            is_unsafe[made[(made >= since) & (start <= step) & (step < stop)] - since] = True
+        indexes = (np.flatnonzero(is_unsafe)[-(latest or 0) :] + since).tolist()
         return {index: self.unsafe_parts(index, step) for index in indexes}
 
     def unsafe_parts(self, index: int, step: int) -> int:
         if not self.history.steps[index] < step <= self.last_unsafe[index]:
-            return 0
+            return int(self._is_unsafe_again(index, step))
         parts = self._changes[index].parts
         for synced, mask in self._synced_early.get(index, ()):
             parts &= ~mask if synced < step else -1
@@ -77,7 +84,9 @@ class FileModel:
             change, mask = self._changes[index], seeds.get(index, 0) & parts
             inode = change.inode
             if change.names:
-                if mask or lost_keys.meets(self._names.wants(index, step)):
+                if self._is_unsafe_again(index, step):
+                    lost |= {index: mask} if mask else {}
+                elif mask or lost_keys.meets(self._names.wants(index, step)):
                     lost[index] = parts
                     lost_keys.add(self._names.offers(index, step))
                 continue
@@ -107,7 +116,9 @@ class FileModel:
             change, mask = self._changes[index], seeds.get(index, 0) & parts
             inode = change.inode
             if change.names:
-                if mask or wanted.meets(self._names.offers(index, step)):
+                if self._is_unsafe_again(index, step):
+                    kept |= {index: mask} if mask else {}
+                elif mask or wanted.meets(self._names.offers(index, step)):
                     kept[index] = parts
                     wanted.add(self._names.wants(index, step))
                 continue
@@ -152,6 +163,9 @@ class FileModel:
     def torn(self, dropped: Dropped) -> Iterator[Change]:
         """The changes that are lost in part."""
         return (self._changes[n] for n, mask in dropped if mask != self._changes[n].parts)
+
+    def _is_unsafe_again(self, index: int, step: int) -> bool:
+        return step in self._unlogged.get(index, ()) and self.last_unsafe.item(index) < step
 
     def _date_parts(self, end: int) -> None:
         bytes_of: dict[Inode, Parts] = defaultdict(dict)

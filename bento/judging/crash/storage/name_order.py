@@ -7,6 +7,10 @@ Under `linux`, one folder's changes also persist in order, as in the journals of
 btrfs has a log too, which holds only the files that were synced, and it can persist before the
 rest. So a change to such a *logged* file needs only the earlier changes to other logged files, and
 no removals. The new folders that hold it come with it.
+
+A new file that was synced, but whose folder was not, has its name only in that log. A rename over
+it takes the name out of the log, and goes into the log itself only if it moves a logged file. If it
+does not, the creation is *unlogged*: it can be lost again, whatever else persists.
 """
 
 from bisect import bisect_right
@@ -51,6 +55,8 @@ class NameOrder:
         # The steps after which a change is logged, and a new folder comes with a logged file.
         self._logged_at: dict[int, int] = {}
         self._carried_at: dict[int, int] = {}
+        self.unlogged: dict[int, range] = {}  # creations, and the steps at which they are
+        self._replaced: dict[int, int] = {}  # the creation of each rename's victim
         self._link()
         if is_linux:
             self._date(syncs)
@@ -93,6 +99,8 @@ class NameOrder:
                     folder = parents[folder]
                 if (old := entries.get(name)) and all(old is not to for _, to in change.names):
                     needs += departures.pop(old, ())
+                    if new and old in self.creations:
+                        self._replaced[index] = self.creations[old]
                 entries[name] = new
                 if new:
                     parents[new] = name[0]
@@ -127,3 +135,9 @@ class NameOrder:
             for earlier in self._needs[index]:
                 if self._changes[earlier].event.kind == Kind.FOLDER_CREATE:
                     self._carried_at[earlier] = min(self._carried_at.get(earlier, _NEVER), since)
+        for index, made in self._replaced.items():
+            creation, start = self._changes[made], self._changes[index].event.step + 1
+            syncs_after = (next_sync(each, creation) for each in (None, *creation.folders))
+            if steps := range(start, min(self._logged_at[index], *syncs_after) + 1):
+                known = self.unlogged.get(made, steps)
+                self.unlogged[made] = range(known.start, max(known.stop, steps.stop))
