@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -27,15 +28,13 @@ def measure(settings: Settings) -> Result:
         small = _database(folder / "small.db", 0)
         large = _database(folder / "large.db", 64 if settings.quick else 1024)
         script = _script(folder, _RECORDED_OPERATIONS)
-        times = interleave(
-            {
-                "alone": partial(_alone, small, script),
-                "recorded": partial(_recorded, small, script),
-                "short": lambda: _crash_test(small, _OPERATIONS)[0],
-                "long": lambda: _crash_test(small, 10 * _OPERATIONS)[0],
-            },
-            1 if settings.quick else 3,
-        )
+        runs: dict[str, Callable[[], float]] = {
+            "alone": partial(_alone, small, script),
+            "recorded": partial(_recorded, small, script),
+            "short": lambda: _crash_test(small, _OPERATIONS)[0],
+            "long": lambda: _crash_test(small, 10 * _OPERATIONS)[0],
+        }
+        times = interleave(runs, 1 if settings.quick else 3)
         seconds, megabytes = _crash_test(large, _OPERATIONS)
     ratios = {
         "sqlite_images_per_second": _IMAGES / estimate(times["short"]).median,
@@ -59,7 +58,8 @@ def _database(path: Path, megabytes: int) -> Path:
     rows = f"generate_series(1, {megabytes * _MEGABYTE // _ROW_BYTES})"
     statements = (
         "PRAGMA journal_mode=OFF; CREATE TABLE t (k INTEGER PRIMARY KEY, v); "
-        f"INSERT INTO t SELECT -value, randomblob({_ROW_BYTES}) FROM {rows}; PRAGMA journal_mode=WAL"
+        f"INSERT INTO t SELECT -value, randomblob({_ROW_BYTES}) FROM {rows}; "
+        "PRAGMA journal_mode=WAL"
     )
     subprocess.run([*_command(path), statements], check=True, stdout=subprocess.DEVNULL)
     return path

@@ -210,6 +210,12 @@ static void log_mapped(struct watched *watched, uint8_t kind) {
     }
 }
 
+/* Outside the view, a sync of such a descriptor fails. */
+static bool is_only_a_path(struct watched *watched) {
+    int flags = descriptor_flags(watched, descriptor_of(watched));
+    return (flags & (O_ACCMODE | IN_PLACE_OF_O_PATH)) == IN_PLACE_OF_O_PATH;
+}
+
 static void log_sync(struct watched *watched) {
     const struct call *call = &watched->call;
     uint64_t ticks = __builtin_ia32_rdtsc() - watched->started;
@@ -221,7 +227,8 @@ static void log_sync(struct watched *watched) {
         log_plain(watched, head);
     else if (effect_of(call) != EFFECT_WRITEBACK &&
              stat_descriptor(watched, descriptor_of(watched), &watched->before))
-        log_range(watched, head, 0);
+        is_only_a_path(watched) ? log_descriptor(watched, EVENT_FILE_UNDESCRIBED, call->number)
+                                : log_range(watched, head, 0);
     log_plain(watched, (struct record){.kind = EVENT_SYNC_TIME, .offset = ticks});
 }
 

@@ -26,6 +26,9 @@ extern const struct syscall syscall_table[SYSCALLS + 1];
 extern const uint32_t syscall_requests[];
 #pragma GCC visibility pop
 
+/* How a private view opens a file for O_PATH. No program asks for these flags itself. */
+enum { IN_PLACE_OF_O_PATH = O_RDONLY | O_NONBLOCK | O_APPEND | O_DSYNC };
+
 /* A call as it is made. */
 struct call {
     uint64_t number, arguments[6];

@@ -74,7 +74,7 @@ static bool is_stream(const struct place *place) {
 
 static long open_existing(const struct place *place, int flags) {
     if (flags & O_PATH) /* Such a descriptor cannot be handed over. */
-        flags = (flags & (O_CLOEXEC | O_DIRECTORY)) | O_RDONLY | O_NONBLOCK;
+        flags = (flags & (O_CLOEXEC | O_DIRECTORY)) | IN_PLACE_OF_O_PATH;
     flags &= ~(O_CREAT | O_NOFOLLOW);
     if (flags & O_TRUNC)
         log_truncation(place, 0);

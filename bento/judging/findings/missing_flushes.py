@@ -46,19 +46,19 @@ def no_flush_seen(trace: Trace, tally: Tally) -> str | None:
 def keeps_ordinary_files(trace: Trace, files: SyncTally) -> bool:
     """Whether a run that flushes nothing is of a program that has no need to."""
     has_pool = any(mapping.pm for mapping in trace.mappings)
-    if trace.header.pm or (has_pool and not _loaded_libraries(trace).isdisjoint(_CAUSES)):
+    if trace.header.pm or (has_pool and not loaded_libraries(trace).isdisjoint(_CAUSES)):
         return False
     return files.writes_files or bool(files.calls)
 
 
-def _loaded_libraries(trace: Trace) -> set[str]:
+def loaded_libraries(trace: Trace) -> set[str]:
     paths = {module.path for module in trace.modules} | {area.path for area in trace.areas}
     return {os.path.basename(path).partition(".so")[0] for path in paths}
 
 
 def no_flush_advice(trace: Trace) -> str:
     """The likeliest cause, from the libraries that the run loaded."""
-    loaded = _loaded_libraries(trace)
+    loaded = loaded_libraries(trace)
     causes = [cause for library, cause in _CAUSES.items() if library in loaded]
     if not any(mapping.pm for mapping in trace.mappings):
         causes.append(_NO_POOL)

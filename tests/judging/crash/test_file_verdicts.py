@@ -226,8 +226,10 @@ def test_the_kept_image_shows_the_failure_again(saver):
 def test_exploring_reaches_a_sync_that_is_seldom_left_out(saver, monkeypatch):
     monkeypatch.setattr(grower, "MAX_RUNS", 8)
     monkeypatch.setattr(grower, "_SIZES", (31, 32))
-    assert saver("tfdr").passed
-    assert saver("tfdr", explore=True, budget=300).failure.cause.kind == "missing-sync"
+    checker = "grep -q [[:alnum:]] {}/value"  # a later `set` would hide the loss from a `get`
+    assert saver("tfdr", checker=checker).passed
+    result = saver("tfdr", checker=checker, explore=True, budget=100)
+    assert result.failure.cause.kind == "missing-sync"
 
 
 def test_minimize_removes_only_the_sync_that_nothing_needs(program, line_of):

@@ -64,9 +64,10 @@ def redis(script, *settings, **options):
 def test_redis_loses_no_answered_write_but_refuses_a_log_that_ends_in_zeros():
     settings = "--appendonly", "yes", "--appendfsync", "always"
     result = redis("set a 1\nset b 2\nmget a b\n", *settings, all=True, budget=60)
-    assert [(f.cause.kind, Path(f.cause.store.pool).name) for f in result.failures] == [
-        ("torn-write", "appendonly.aof.1.incr.aof")
-    ]
+    torn, first_start = (failure.cause for failure in result.failures)
+    assert (torn.kind, Path(torn.store.pool).name) == ("torn-write", "appendonly.aof.1.incr.aof")
+    # Its first manifest names a log whose creation is not synced yet.
+    assert first_start.during_start_up and first_start.fix.endswith("though not ext4 or XFS")
 
 
 @needs("redis-server")

@@ -10,7 +10,7 @@ import pytest
 
 import bento
 from bento.judging.crash.diagnosis.known_bugs import which_are_known
-from bento.judging.crash.recording import capture, files, splitting
+from bento.judging.crash.recording import capture, file_tree, splitting
 from bento.running.launch import Server
 from tests import tools
 
@@ -91,7 +91,7 @@ def test_a_pool_has_its_name_only_once_it_is_given_it(program, way, passes):
 def test_a_file_that_start_up_leaves_half_made_is_blamed(program, line_of):
     result = bento.crashtest([program("maker"), "manifest"], script=script_of("add"), all=True)
     assert found(result) == [("not-atomic", line_of("maker", "manifest"))]
-    assert "the creation of manifest" in result.failure.cause.summary
+    assert "the openat that creates manifest" in result.failure.cause.summary
 
 
 def test_a_servers_replies_stay_out_of_its_files(program):
@@ -103,7 +103,7 @@ def test_a_servers_replies_stay_out_of_its_files(program):
 def test_a_replay_that_differs_is_not_blamed_on_the_program(program, monkeypatch):
     command, script = [program("maker"), "manifest"], script_of("add")
     with monkeypatch.context() as broken:
-        broken.setattr(files.FileChange, "apply", lambda *_: None)
+        broken.setattr(file_tree.Pages, "_apply", lambda *_: None)
         with pytest.raises(bento.BentoError, match=r"manifest differs.*no bug of the program"):
             bento.crashtest(command, script=script)
     monkeypatch.setattr(splitting, "_LOW_BYTES", splitting._LOW_BYTES << 1)

@@ -72,7 +72,12 @@ class Fault:
 
     @property
     def where(self) -> str:
-        return _called_from(self.place, self.callers)
+        if not self.is_in_file:
+            return _called_from(self.place, self.callers)
+        # Wrappers can lie many deep, and the outermost caller is where a sync belongs.
+        known = [each for each in self.callers if each.own_frame.line]
+        known = known or [each for each in self.callers if each.own_frame.function]
+        return f"{self.place}, reached from {known[-1]}" if known else str(self.place)
 
     @property
     def later(self) -> str:
@@ -92,7 +97,7 @@ class Fault:
 
     @property
     def summary(self) -> str:
-        where, later = self.where + "," * bool(self.callers), self.later
+        where, later = self.where + "," * (self.where != str(self.place)), self.later
         if self.is_in_file:
             change = f"the {self.store.action} at {where}"
             return {

@@ -63,7 +63,8 @@ def file_calls(
             event.path,
             event.call,
             action_of(event),
-            *((event.offset, event.size) if event.size else (None, None)),
+            event.offset if event.size else None,
+            event.size or None,
             fates[event],
             place_of(event.site),
             event == cause.change,
@@ -89,12 +90,14 @@ def remedy(cause: Cause, where: str, later: str) -> str:
     assert event is not None
     after = f"after the {event.call} at {where}"
     if cause.kind == "missing-sync":
-        sync = "msync, with MS_SYNC," if event.call == STORE else "fsync"
-        return f"{sync} {short_path(event.path)} {after}, and before {later}"
+        name = short_path(event.path)
+        sync = f"msync {name} with MS_SYNC" if event.call == STORE else f"fsync {name}"
+        return f"{sync} {after}, and before {later}"
     if cause.kind == "missing-directory-sync":
         is_moved = event.kind in (Kind.FILE_RENAME, Kind.FILE_LINK)
         folder = os.path.dirname(event.new_path if is_moved else event.path)
-        return f"open the folder {short_path(folder)} and fsync it {after}, and before {later}"
+        why = "; btrfs can leave this image, though not ext4 or XFS" * cause.is_only_on_btrfs
+        return f"open the folder {short_path(folder)} and fsync it {after}, and before {later}{why}"
     if cause.kind == "wrong-order":
         return f"make the {event.call} at {where}, and sync it, before {later}"
     mend = (

@@ -83,6 +83,8 @@ class Syncs:
             earlier = State(step, tuple(write for write in state.lost if write < executed))
             if self._rejection(earlier):
                 return earlier
+        if event.kind == Kind.FILE_CREATE and (empty := self._without_bytes(timeline, state)):
+            return empty
         torn = State(event.step + 1, (), ((index, mask),))
         if mask != change.parts and torn.step >= recording.first_crash and self._rejection(torn):
             before = State(self._history.steps[index - 1] + 1 if index else 0)
@@ -90,11 +92,15 @@ class Syncs:
                 return before
             return self._cause("torn-write", torn, event, None)
         kind = "missing-directory-sync" if change.names else "missing-sync"
-        if tighter := self._tightest(timeline, index, mask):
+        tighter = self._tightest(timeline, index, mask)
+        if tighter and timeline.is_only_on_btrfs(tighter) <= timeline.is_only_on_btrfs(state):
             event = self._history.changes[tighter.dropped[0][0]].event
-            return self._cause(kind, tighter, event, tighter.step - 1)
-        is_overtaken = last > event.step and not self._needs_nothing_later(state)
-        return self._cause(kind, state, event, last if is_overtaken else None)
+            cause = self._cause(kind, tighter, event, tighter.step - 1)
+        else:
+            is_overtaken = last > event.step and not self._needs_nothing_later(state)
+            cause = self._cause(kind, state, event, last if is_overtaken else None)
+        cause.is_only_on_btrfs = timeline.is_only_on_btrfs(cause.state)
+        return cause
 
     def mending(self, cause: Cause) -> Iterator[Sync]:
         """The syncs that the report asks for, wherever the run comes to that code."""
@@ -106,6 +112,16 @@ class Syncs:
                 for step in steps[following : following + 1]:
                     event = change.event._replace(step=step, kind=Kind.FILE_SYNC, size=0)
                     yield from (Sync(event, each) for each in change.folders or [change.inode])
+
+    def _without_bytes(self, timeline: Timeline, state: State) -> State | None:
+        """If a new file fails by its unsynced bytes too, they come first: their sync may well
+        cover its creation."""
+        changes, index = self._history.changes, state.dropped[0][0]
+        unsafe = timeline.files.unsafe(state.step, since=index)
+        seeds = {n: unsafe[n] for n in changes[index].inode.changes if n in unsafe}
+        empty = state._replace(dropped=timeline.files.with_dependents(state.step, unsafe, seeds))
+        is_harmful = seeds and self._rejection(empty) and not self._rejection(State(state.step))
+        return empty if is_harmful else None
 
     def _tightest(self, timeline: Timeline, index: int, mask: int) -> State | None:
         """A failure just after the first change of its operation that relies on this call.

@@ -56,7 +56,8 @@ class FileSampler:
                 yield self._with_stores_lost(move(index))
 
     def _grouped(self, is_narrowed: bool) -> dict[tuple[int, ...], list[int]]:
-        recording, groups = self._timeline.recording, defaultdict(list)
+        recording = self._timeline.recording
+        groups: dict[tuple[int, ...], list[int]] = defaultdict(list)
         told = sorted({*recording.exchange.output_steps, *recording.exchange.request_steps})
         numbers = {inode: number for number, inode in enumerate(recording.files.inodes)}
         for index, until in enumerate(self._model.last_unsafe.tolist()):

@@ -100,10 +100,10 @@ class FirstBug:
 
 def in_order(timeline: Timeline, states: list[State]) -> list[State]:
     """Neighbours in time differ in few pages, and of several failures the earliest is plainest.
-    A whole write that is lost is plainer than a torn one."""
+    A whole write that is lost is plainer than a torn one, and that than what only btrfs does."""
 
-    def rank(state: State) -> tuple[bool, State]:
-        return any(timeline.files.torn(state.dropped)), state
+    def rank(state: State) -> tuple[bool, bool, State]:
+        return timeline.is_only_on_btrfs(state), any(timeline.files.torn(state.dropped)), state
 
     starts = range(0, len(states), _BATCH)
     return [state for at in starts for state in sorted(states[at : at + _BATCH], key=rank)]

@@ -17,7 +17,7 @@ from bento.judging.crash.recording.file_events import paged_mappings
 from bento.judging.crash.recording.pmdk import Pmdk
 from bento.judging.crash.recording.pool_names import has_data
 from bento.judging.crash.recording.pools import Pools
-from bento.judging.crash.recording.replay_check import check_replay, replay_error
+from bento.judging.crash.recording.replay_check import check_replay, require_all_stores
 from bento.judging.crash.recording.run import MAX_WRITES, Recording
 from bento.judging.crash.recording.snapshot import take_snapshot
 from bento.judging.crash.workload import Workload
@@ -48,6 +48,7 @@ def captured(workload: Workload, parent: str | None = None) -> Iterator[Recordin
             paged = () if workload.pm or has_caches else paged_mappings(trace)
             pools = Pools(trace, folder, sizes, paged)
             recording = Recording(trace, transcript, pools, [str(folder / "output")])
+            require_all_stores(recording)
             take_snapshot(recording.files, view, folder, {pool.path for pool in pools.all})
             recording.stale_files = check_replay(recording, view)
         recording.persistent_caches = has_caches
@@ -141,8 +142,6 @@ def _trace(workload: Workload, view: View, folder: Path) -> tuple[Trace, Transcr
         raise BentoError(
             f"{workload.command[0]} {trace.outcome}{full}, with no crash: it must succeed"
         )
-    if missed := next((gap for gap in trace.gaps if gap.kind == "stores"), None):
-        raise replay_error(missed.message)
     transcript.output = (folder / "output").read_bytes()
     return trace, transcript
 

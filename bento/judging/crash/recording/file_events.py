@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from bento.judging.findings.missing_flushes import loaded_libraries
 from bento.running.events import WITH_TWO_PATHS, Batch, Flag, Kind, Mapping, Trace
 from bento.running.syscalls import syscalls
 from bento.support.errors import BentoError
@@ -113,10 +114,7 @@ class FileEvents:
                         event._replace(kind=Kind.FILE_SYNC, new_path=event.path, path="")
                     )
             elif kind == Kind.FILE_UNDESCRIBED:
-                raise BentoError(
-                    f"the command calls {_name_of(offset)}{' on ' * bool(event.path)}{event.path}, "
-                    "and bento has no model of what a crash leaves of that"
-                )
+                raise refusal_of(_name_of(offset), event.path)
             elif kind in WITH_TWO_PATHS:
                 self.all.append(event._replace(offset=0, new_path=self._mappings[offset].path))
             elif event.path not in self._left_out:
@@ -146,14 +144,23 @@ class FileEvents:
             self.all.append(event)
 
 
+def refusal_of(call: str, path: str) -> BentoError:
+    why = "and bento has no model of what a crash leaves of that"
+    if call in ("fsync", "fdatasync", "syncfs"):
+        why = "which it opened with O_PATH: that syncs nothing, so open it with O_RDONLY"
+    return BentoError(f"the command calls {call}{' on ' * bool(path)}{path}, {why}")
+
+
 def paged_mappings(trace: Trace) -> set[int]:
     """A mapping that is never flushed is a file's pages, if the run syncs it or writes to ordinary
-    files. But a program that uses PMDK means its mappings as pools, however it persists them."""
-    if any(Path(area.path).name.startswith("libpmem") for area in trace.areas):
+    files, or if it syncs something and flushes nothing. But a program that uses PMDK means its
+    mappings as pools, however it persists them."""
+    if any(name.startswith("libpmem") for name in loaded_libraries(trace)):
         return set()
     unflushed = {n for n, m in enumerate(trace.mappings) if m.pm and m.shared and m.file}
+    all_mapped = set(unflushed)
     mapped_files = {trace.mappings[index].file for index in unflushed}
-    synced, written = set[int](), set[int]()
+    synced, written, has_synced = set[int](), set[int](), False
     for batch in trace.batches():
         is_streamed = (batch.kind == Kind.STORE.value) & (batch.flags & Flag.NON_TEMPORAL != 0)
         flushed = batch.mapping[batch.kind <= Kind.CLWB.value]
@@ -167,7 +174,9 @@ def paged_mappings(trace: Trace) -> set[int]:
             break
         synced.update(np.unique(batch.mapping[batch.kind == Kind.MSYNC.value]).tolist())
         written.update(np.unique(batch.mapping[batch.kind == Kind.FILE_WRITE.value]).tolist())
-    if any(trace.mappings[index].file not in mapped_files for index in written):
+        has_synced |= bool(np.isin(batch.kind, (Kind.MSYNC, Kind.FILE_SYNC, Kind.SYNC_ALL)).any())
+    is_unmapped_written = any(trace.mappings[index].file not in mapped_files for index in written)
+    if is_unmapped_written or (unflushed == all_mapped and has_synced):
         return unflushed
     return unflushed & synced
 

@@ -28,6 +28,7 @@ class FileHistory:
         self.inodes: list[Inode] = []
         # The user's files beside those that the run changes, by path.
         self.bystanders: dict[str, Inode] = {}
+        self.attribute_calls: dict[Inode, FileEvent] = {}  # the last that changes extended ones
         self._entries: dict[Name, Inode | None] = {}
         self._numbered: dict[int, Inode] = {}
         self._linked: dict[tuple[int, int], Inode] = {}
@@ -67,6 +68,8 @@ class FileHistory:
 
     def _change(self, event: FileEvent, inode: Inode) -> None:
         length, stop = self._lengths.get(inode, inode.length), event.offset + event.size
+        if event.kind == Kind.FILE_ATTRIBUTE and event.call.endswith("xattr"):
+            self.attribute_calls[inode] = event
         match event.kind:
             case Kind.FILE_SYNC:
                 self.syncs.append(Sync(event, inode))

@@ -28,6 +28,7 @@ class Inode:
     target: str = ""  # of a symbolic link
     owner: tuple[int, int] | None = None
     is_shared: bool = False  # a folder of the user's that stays in place, and needs no copy
+    attributes: dict[str, bytes] = field(default_factory=dict, repr=False)  # extended ones
     changes: list[int] = field(default_factory=list, repr=False)  # to its bytes and its length
     modes: list[tuple[int, int]] = field(default_factory=list, repr=False)  # from each change on
 

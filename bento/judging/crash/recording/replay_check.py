@@ -8,11 +8,25 @@ import numpy as np
 from bento.judging.crash.recording.file_tree import Version, first_bytes
 from bento.judging.crash.recording.pools import PAGE_WORDS
 from bento.judging.crash.recording.run import Recording, State
+from bento.running.events import Kind
 from bento.running.launch import View
 from bento.support.errors import BentoError
 from bento.support.sparse import PAGE
 
 _PIECE = 256 * PAGE
+
+
+def require_all_stores(recording: Recording) -> None:
+    """The tracer replays only stores. It cannot explain a mapped file that was also cut or given
+    a hole, so where that is an ordinary file, its gap is dropped and `check_replay` decides."""
+    trace, kinds = recording.trace, (Kind.FILE_ZERO, Kind.FILE_RESIZE)
+    cut = {event.file for event in recording.file_events if event.kind in kinds}
+    paged = (trace.mappings[index] for index in recording.pools.paged)
+    explained = tuple(f"{each.path} changed at " for each in paged if each.file in cut)
+    for gap in [gap for gap in trace.gaps if gap.kind == "stores"]:
+        if not gap.message.startswith(explained):
+            raise replay_error(gap.message)
+        trace.gaps.remove(gap)
 
 
 def check_replay(recording: Recording, view: View) -> list[str]:

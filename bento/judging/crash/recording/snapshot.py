@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 
+from bento.judging.crash.recording.file_events import refusal_of
 from bento.judging.crash.recording.file_tree import tree_at
 from bento.judging.crash.recording.files import FileHistory, listing, users_inode
 from bento.judging.crash.recording.inodes import Inode
@@ -21,7 +23,10 @@ def take_snapshot(history: FileHistory, view: View, folder: Path, pools: Collect
         history.include(path)
     if not pools:
         history.bystanders = _bystanders(history)
+        _refuse_data_in_attributes(history, view)
     for number, inode in enumerate([*history.inodes, *history.bystanders.values()]):
+        if inode.original and not inode.is_shared:
+            inode.attributes = _own_attributes(inode.original)
         if inode.original and inode.length:
             inode.content = folder / f"file-{number}"
             try:
@@ -53,6 +58,24 @@ def has_changed_since(inode: Inode) -> bool:
     except OSError:
         return True
     return then is None or (now.st_ino, now.st_ctime_ns) != (then.st_ino, then.st_ctime_ns)
+
+
+def _own_attributes(path: str | Path) -> dict[str, bytes]:
+    """The extended attributes in which a program can keep data."""
+    with suppress(OSError):
+        names = os.listxattr(path, follow_symlinks=False)
+        return {name: os.getxattr(path, name) for name in names if name.startswith("user.")}
+    return {}
+
+
+def _refuse_data_in_attributes(history: FileHistory, view: View) -> None:
+    """A trace lacks their values. Tools such as sed also set ACLs, which hold no data."""
+    if not history.attribute_calls:
+        return
+    for path, version in tree_at(history, max(history.steps, default=0) + 1).items():
+        if (event := history.attribute_calls.get(version.inode)) and (left := view.current(path)):
+            if _own_attributes(left) != _own_attributes(version.inode.original or ""):
+                raise refusal_of(event.call, event.path or path)
 
 
 def _changed_folders(history: FileHistory) -> set[str]:

@@ -146,6 +146,9 @@ class FileImage:
         if inode.owner and inode.owner != (os.geteuid(), os.getegid()):
             with suppress(OSError):  # only root can keep another's ownership
                 os.chown(place, *inode.owner, follow_symlinks=False)
+        for name, value in inode.attributes.items():
+            with suppress(OSError):  # not every file system has them
+                os.setxattr(place, name, value)
         if not inode.target:
             os.chmod(place, stat.S_IMODE(version.mode))
         time = (

@@ -8,6 +8,7 @@ Under both models:
 Under `linux`, a sync of a new file or folder also covers its creation, unless that is unlogged.
 """
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping
 from heapq import merge
@@ -163,6 +164,20 @@ class FileModel:
     def torn(self, dropped: Dropped) -> Iterator[Change]:
         """The changes that are lost in part."""
         return (self._changes[n] for n, mask in dropped if mask != self._changes[n].parts)
+
+    def is_reordered(self, step: int, dropped: Dropped) -> bool:
+        """Whether one folder's changes persist out of order, which of `linux` only btrfs does."""
+        lost, folders = dict(dropped), set[Inode]()
+        first = next((index for index in lost if self._changes[index].names), None)
+        if first is None or not self._is_linux:
+            return False
+        renamings, executed = self.history.renamings, self.history.changes_before(step)
+        for index in renamings[bisect_left(renamings, first) : bisect_left(renamings, executed)]:
+            if index in lost:
+                folders |= self._changes[index].folders
+            elif folders & self._changes[index].folders:
+                return True
+        return False
 
     def _is_unsafe_again(self, index: int, step: int) -> bool:
         return step in self._unlogged.get(index, ()) and self.last_unsafe.item(index) < step

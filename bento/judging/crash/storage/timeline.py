@@ -127,6 +127,9 @@ class Timeline:
         is_unsafe = (self.last_unsafe[list(state.lost)] > latest).all()
         return bool(is_unsafe) and self.files.allows(state.step, state.dropped)
 
+    def is_only_on_btrfs(self, state: State) -> bool:
+        return self.files.is_reordered(state.step, state.dropped)
+
     def last_kept_change(self, state: State) -> int:
         """The index of the last change to a file of which a part is kept, or -1."""
         history, lost = self.recording.files, dict(state.dropped)
