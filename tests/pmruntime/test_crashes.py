@@ -145,7 +145,7 @@ def test_the_legacy_flavour_is_patched_verified_and_crash_tested(
 @pytest.fixture(scope="module")
 def patched_legacy(tmp_path_factory):
     output = tmp_path_factory.mktemp("legacy") / "patched"
-    bento.patch(LEGACY, output)
+    bento.patch(LEGACY, output, cpu="intel")
     return output
 
 

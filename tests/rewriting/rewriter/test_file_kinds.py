@@ -184,7 +184,7 @@ def test_permissions_are_kept_and_the_input_is_untouched(program, backend, tmp_p
 
 def test_patching_in_place(program, tmp_path):
     binary = shutil.copy(program, tmp_path / "store")
-    bento.patch(binary, binary)
+    bento.patch(binary, binary, cpu="intel")
     assert binary.read_bytes() == patched(program)[0].read_bytes()
     assert [path.name for path in tmp_path.iterdir()] == ["store"]
 

@@ -44,7 +44,7 @@ ROOMY = {
     "cmp dword ptr [rip+shared], 9; sete al",
     "stack_address": "clflush [rsp]; clflush [rsp-64]; clflush [rdi]",
     "live_red_zone": "".join(f"lea r8, [rsi+{n}]; mov [rsp-{n}], r8; " for n in RED_ZONE)
-    + "clflush [rdi]; clflush [rdx]; clflush [rcx]; mfence; mov r8, [rdi]; "
+    + "clflush [rdi]; clflush [rdx]; clflush [rcx]; mfence; mov r8, [rip+shared]; "
     + "; ".join(f"imul rax, 3; add rax, [rsp-{n}]" for n in RED_ZONE),
     "red_zone_through_a_pointer": "lea r9, [rsp-128]; mov r8d, 15; "
     "1: mov [r9+r8*8], r8; dec r8; jns 1b; clflush [rdi]; clflush [rdx]; mfence; mov r8d, 15; "
@@ -129,8 +129,8 @@ def test_shape(shapes, name):
 def test_encodings_are_classified_as_the_assembler_does(tmp_path, backend):
     operands = ["[rax]", "[r12]", "[r13+r9*2+8]", "fs:[rax]", "[eax]", "[rip+main]", "[0x1000]"]
     flushes = [(kind, op) for op in operands for kind in ("clflush", "clflushopt", "clwb")]
-    others = ["xsaveopt [rax]", "xsaveopt64 [r8]", "lfence", "stmxcsr [rax]", "tpause eax"]
-    others += ["clrssbsy [rax]", "rdfsbase rax"]
+    others = ["xsaveopt [rsi]", "xsaveopt64 [r8]", "lfence", "stmxcsr [rsi]", "tpause eax"]
+    others += ["clrssbsy [rsi]", "rdfsbase rax"]
     lines = [f"{kind} {operand}; mov [rbx], rax" for kind, operand in flushes] + others
     text = function("unused", "\n".join([*lines, "sfence; mov [rbx], rax; mfence; ret"]))
     program = main_program(tmp_path, text + ".globl main\n" + function("main", "ret"))
@@ -235,10 +235,10 @@ INVALIDATING = {
 def test_a_flush_that_invalidates_is_skipped_unless_asked_for(tmp_path, context):
     main = ".globl main\n" + function("main", "rdtsc; clflush [rsi]; rdtsc; xor eax, eax; ret")
     program = main_program(tmp_path, INVALIDATING[context] + main)
-    invalidating, timed = sites_of(bento.patch(program, dry_run=True), "clflush")
+    invalidating, timed = sites_of(bento.patch(program, dry_run=True, cpu="intel"), "clflush")
     assert (invalidating.action, timed.action) == ("skipped", "rewritten")
     assert invalidating.reason
-    result = bento.patch(program, dry_run=True, only=[invalidating.function])
+    result = bento.patch(program, dry_run=True, cpu="intel", only=[invalidating.function])
     assert [site.action for site in sites_of(result, "clflush")] == ["rewritten", "skipped"]
 
 

@@ -38,7 +38,7 @@ def libraries(tmp_path_factory, backend):
     """The environment that selects the patched libraries, and the result for each."""
     folder = tmp_path_factory.mktemp("libraries")
     results = {
-        name: bento.patch(installed(name), folder / f"lib{name}.so.1", backend=backend)
+        name: bento.patch(installed(name), folder / f"lib{name}.so.1", backend=backend, cpu="intel")
         for name in LIBRARIES
     }
     return {**CLFLUSH_PATH, "LD_LIBRARY_PATH": str(folder)}, results

@@ -76,7 +76,8 @@ def test_load_hardening_still_finds_its_return_addresses(tmp_path, assumption):
 
 
 def test_a_section_for_each_block(tmp_path):
-    assert patched_like(records(tmp_path, "clang++", "-fbasic-block-sections=all")).is_changed
+    program = records(tmp_path, "clang++", "-fbasic-block-sections=all")
+    assert patched_like(program, cpu="intel").is_changed
 
 
 @pytest.mark.parametrize(("mark", "inlined"), [("-Wl,-z,shstk", False), (NO_CET, True)])

@@ -103,7 +103,7 @@ def test_a_write_that_cannot_be_kept_private_is_never_made(builds, pool):
 def test_a_ring_that_is_only_mapped_can_be_traced(builds, pool):
     if tools.run(builds[0], "ring", "pool", status=None).returncode:
         pytest.skip("this kernel has no io_uring")
-    words = ["trace", "--stores", "-o", "trace", "--", builds[0], "ring", "pool"]
+    words = ["trace", "-o", "trace", "--", builds[0], "ring", "pool"]
     assert "1 flush" in tools.bento(*words, timeout=60).stderr
 
 

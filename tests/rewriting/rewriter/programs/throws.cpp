@@ -8,8 +8,8 @@ static char line[128];
 
 struct FlushOnExit {
     ~FlushOnExit() {
-        _mm_clflush(line + 64);
         line[64]++;
+        _mm_clflush(line + 64);
     }
 };
 
