@@ -289,19 +289,20 @@ class Layout:
     def loader_entries(self) -> set[int]:
         image = self.image
         entries = {image.dynamic_value(abi.DT_INIT), image.dynamic_value(abi.DT_FINI)}
-        address = image.header.entry
-        entries.add(address)
-        # The C library's start-up code passes `main` in rdi to the first function it calls.
-        argument = None
+        return {*entries, image.header.entry, self.start_up[0] or 0} - {0}
+
+    @cached_property
+    def start_up(self) -> tuple[int | None, int | None]:
+        """`main`, and the C library's function that the entry point calls with it in rdi."""
+        image, address, argument = self.image, self.image.header.entry, None
         for _ in range(16 if image.is_code(address) else 0):
             instruction = decode_one(image.read(address, 15), address)
             decoded, address = instruction.decoded, instruction.end
             if instruction.flow is not Flow.NEXT:
                 is_start_up = decode_one(image.read(address, 15), address).data == b"\xf4"
-                entries.add(argument if is_start_up and argument else 0)
-                break
+                return (argument, instruction.target) if is_start_up else (None, None)
             if decoded.op0_register in (Register.RDI, Register.EDI):
                 is_constant = decoded.code in (Code.MOV_R32_IMM32, Code.MOV_RM64_IMM32)
                 argument = decoded.immediate(1) if is_constant else None
                 argument = instruction.rip_target if decoded.code == Code.LEA_R64_M else argument
-        return entries - {0}
+        return None, None

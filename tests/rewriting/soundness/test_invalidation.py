@@ -74,6 +74,25 @@ def test_readers_that_take_a_longer_way(tmp_path, stepper, command):
     assert_only_readers_keep_their_flushes(execute(program), execute(output), cases=37)
 
 
+@pytest.mark.parametrize(
+    ("source", "command", "count"),
+    [
+        ("plain_readers.c", "gcc -O0", 24),
+        ("plain_readers.c", "gcc -O2", 24),
+        ("plain_readers.c", "clang -O2 -fno-pie -no-pie", 24),
+        ("plain_readers.cpp", "g++ -O0", 7),
+        ("plain_readers.cpp", "clang++ -O2", 7),
+    ],
+)
+def test_readers_among_library_calls(tmp_path, source, command, count):
+    result = bento.scan(checking.build(tmp_path, source, command), cpu="intel")
+    names = {site.function for site in sites_of(result, "clflush")}
+    assert len(names) == count
+    assert {name: checking.flush_actions(result, name) for name in names} == {
+        name: {"rewritten" if "writes" in name else "skipped"} for name in names
+    }
+
+
 @pytest.mark.parametrize("command", ["g++ -O0", "g++ -O2", "clang++ -O2"])
 def test_a_reader_in_an_exception_handler(tmp_path, command):
     result = bento.scan(checking.build(tmp_path, "caught_reader.cpp", command), cpu="intel")

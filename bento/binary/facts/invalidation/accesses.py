@@ -1,10 +1,8 @@
 """The loads and stores of a function, with those that its calls make through their arguments."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from enum import Enum, auto
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from iced_x86 import Mnemonic
@@ -20,60 +18,25 @@ from bento.binary.facts.invalidation.addresses import (
     made,
 )
 from bento.binary.facts.invalidation.blocks import Blocks
+from bento.binary.facts.invalidation.parameters import ARGUMENTS
 from bento.binary.facts.invalidation.registers import State
-from bento.binary.facts.semantics import (
-    CALLEE_SAVED,
-    R8,
-    R9,
-    RAX,
-    RCX,
-    RDI,
-    RDX,
-    RSI,
-    RSP,
-    Effect,
-    semantics_of,
+from bento.binary.facts.invalidation.summaries import (
+    CALLER_SAVED,
+    Access,
+    Summary,
+    Use,
+    printed_strings,
 )
+from bento.binary.facts.semantics import RAX, RDX, RSP, Effect, semantics_of
 from bento.binary.facts.values import LINE
 from bento.binary.flow import Flow, Function, Instruction, SiteKind
 
-_ARGUMENTS = (RDI, RSI, RDX, RCX, R8, R9)
-_CALLER_SAVED = frozenset(range(16)) - set(CALLEE_SAVED)
 _MAX_PASSES, _PEELED = 6, 8
 _LONGEST_FORMAT = 256
-_CONVERSION = re.compile(rb"%([-+ #\d.*]*)[hlLjzt]*(.)")
 _MAX_SUMMARY = 96
 _CHOICES = isa.mnemonics("CMOV")
 # These leave flags that compare their result with zero.
 _COUNTDOWNS = (Mnemonic.TEST, Mnemonic.SUB, Mnemonic.DEC, Mnemonic.ADD)
-
-
-class Use(Enum):
-    LOAD = auto()
-    STORE = auto()
-    UPDATE = auto()  # a load and then a store, in one instruction that is not locked
-    GIVEN = auto()  # to unknown code, which may store anywhere in the object
-
-
-class Access(NamedTuple):
-    use: Use
-    address: Address
-    size: int  # 0 if it goes on from there for an unknown length
-
-    @property
-    def is_store(self) -> bool:
-        return self.use is Use.STORE
-
-
-class Summary(NamedTuple):
-    """What a call does, in terms of its arguments and in no order."""
-
-    accesses: tuple[Access, ...] = ()
-    has_mfence: bool = False
-    result: Address | None = None
-    clobbers: frozenset[int] = _CALLER_SAVED
-    is_sized: bool = False  # whether the third argument is the length of each access
-    handed_out: tuple[tuple[Address, Address], ...] = ()  # each place, and the pointer left there
 
 
 class Call(NamedTuple):
@@ -85,37 +48,19 @@ class Call(NamedTuple):
         return in_caller(value, at, self.before.registers, partial(self.before.load, at))
 
 
-@cache
-def library_summary(name: str) -> Summary | None:
-    """For the C library's functions whose use of their pointers is known."""
-    name = name.partition("@")[0].removeprefix("__").removesuffix("_chk")
-    for pattern, uses in _LIBRARY.items():
-        if re.fullmatch(pattern, name):
-            registers = map(argument, _ARGUMENTS)
-            pairs = zip(uses, registers, strict=False)
-            accesses = tuple(Access(use, address, 0) for use, address in pairs if use)
-            return Summary(accesses, is_sized=name.startswith("mem"))
-    return None
-
-
-_LIBRARY: dict[str, tuple[Use | None, ...]] = {
-    r"mem(p?cpy|move)|st[rp]n?cpy": (Use.STORE, Use.LOAD),
-    r"memset": (Use.STORE,),
-    r"(mem|b|strn?(case)?)cmp|strstr": (Use.LOAD, Use.LOAD),
-    r"strn?len|(mem|str)r?chr|strn?dup|f?puts|fwrite": (Use.LOAD,),
-    r"ato(i|ll?|f)|(isoc\d+_)?(strto(u?ll?|d|f)|sscanf)": (Use.LOAD,),
-    r"p?write(64)?|send(to)?|crc32|adler32": (None, Use.LOAD),
-    r"pthread_(mutex|spin|rwlock|cond)_\w+|sched_yield|(u|nano)?sleep|clock_gettime": (),
-}
-
-
 class Accesses:
-    """Making one evaluates the function. `summary_of` gives None for a call to unknown code."""
+    """Making one evaluates the function. `summary_of` gives None for a call to unknown code, and
+    `unread` the argument registers that the code at an address has no use for."""
 
     def __init__(
-        self, image: Image, function: Function, summary_of: Callable[[Instruction], Summary | None]
+        self,
+        image: Image,
+        function: Function,
+        summary_of: Callable[[Instruction], Summary | None],
+        unread: Callable[[int], frozenset[int]],
     ) -> None:
         self._image = image
+        self._unread = unread
         self.function = function
         self.blocks = Blocks(function)
         self._summary_of = summary_of
@@ -124,18 +69,23 @@ class Accesses:
         self._strides: dict[tuple[int, Hashable], int] = {}
         for _ in range(_MAX_PASSES):
             self.at: dict[int, list[Access]] = {}
+            self.on_stack: dict[int, list[Access]] = {}
+            self.targets_read: dict[int, Access] = {}  # by each call or jump through memory
             self.flushed: dict[int, Address] = {}
             self.calls: dict[int, Call] = {}
-            self.mfences: set[int] = set()
+            self.mfences: set[int] = set()  # with what compilers put in their place
             self.results: dict[int, Address] = {}  # rax, at each way back to the caller
             self.loop_tests: list[tuple[Address, Address]] = []
             # For each edge into a meeting of paths or a cmov: the values that get new names there.
             self.renamed: dict[tuple[int, int], list[tuple[Address, Address]]] = defaultdict(list)
+            # For each edge back to a loop's head: the stepping values, and whether it steps them.
+            self._stepped: dict[tuple[int, int], list[tuple[Address, bool]]] = {}
             self.handed_out: dict[Address, Address] = {}  # through a pointer that it was given
             self._clobbers: set[int] = set()
             if not self._evaluate():
                 break
         self.calls_to = Counter(call.target for call in self.calls.values())
+        self.walks = 0  # how many flushes have been followed through it
         self.has_bulk_stores = any(
             use in (Use.STORE, Use.UPDATE) and (address.loops or not size)
             for accesses in self.at.values()
@@ -145,7 +95,17 @@ class Accesses:
     @cached_property
     def striding_flushes(self) -> set[int]:
         """Those that each round of a loop moves by more than a line."""
-        return {at for at, address in self.flushed.items() if abs(address.stride) > LINE}
+        flushes = self.flushed.items()
+        return {at for at, line in flushes if abs(line.stride) > LINE or line.is_from_a_list}
+
+    def moves(self, address: Address, source: int, head: int) -> bool:
+        """Whether an address is another beyond an edge. A loop that waits may share its head with
+        the loop around it, and its own way back steps nothing."""
+        if head not in address.loops or not self.blocks.closes_loop(source, head):
+            return False
+        values = self._stepped.get((source, head), [])
+        own = [steps for value, steps in values if value.terms and value.terms == address.terms]
+        return not values or any(own or [steps for _, steps in values])
 
     def summary(self) -> Summary:
         results = set(self.results.values())
@@ -159,7 +119,7 @@ class Accesses:
             if address.is_known_to_callers or (result and address.terms == result.terms)
         )
         kept = sorted(visible, key=lambda access: access.use is Use.LOAD)[:_MAX_SUMMARY]
-        clobbers, handed_out = _CALLER_SAVED & self._clobbers, tuple(self.handed_out.items())
+        clobbers, handed_out = CALLER_SAVED & self._clobbers, tuple(self.handed_out.items())
         return Summary(tuple(kept), bool(self.mfences), result, clobbers, handed_out=handed_out)
 
     def _evaluate(self) -> bool:
@@ -178,7 +138,7 @@ class Accesses:
             self._run(code, state)
             for following in blocks.successors[last := code[-1].address]:
                 if following in assumed:
-                    is_wrong |= self._widen(following, assumed[following], state)
+                    is_wrong |= self._widen(last, following, assumed[following], state)
                     self._note_new_names(last, following, state, assumed[following])
                 else:
                     arriving[following][last] = state
@@ -193,7 +153,7 @@ class Accesses:
     def _at_entry(self, start: int) -> State:
         state = State.at_entry()
         if start != self.function.start:
-            for number in _CALLER_SAVED:
+            for number in CALLER_SAVED:
                 state.registers[number] = made(start, number)
         return state
 
@@ -210,7 +170,7 @@ class Accesses:
             elif isinstance(what, Address):
                 state.store(what, new)
 
-    def _widen(self, head: int, assumed: State, found: State) -> bool:
+    def _widen(self, source: int, head: int, assumed: State, found: State) -> bool:
         changed, is_wider = self._changed[head], False
         pairs: list[tuple[Hashable, Address, Address]] = [
             *zip(range(16), assumed.registers, found.registers, strict=True),
@@ -220,6 +180,7 @@ class Accesses:
                 if place in assumed.memory or not (place.is_stack or place.made_at)
             ),
         ]
+        self._stepped[source, head] = [(a, a != b) for _, a, b in pairs if head in a.loops]
         for what, old, new in pairs:
             if old != new and changed.get(what, True):
                 steps = old.terms <= new.terms if old.terms else not new.terms
@@ -271,7 +232,7 @@ class Accesses:
 
     def _note_accesses(self, instruction: Instruction, state: State) -> None:
         at, meaning = instruction.address, semantics_of(instruction.data)
-        if instruction.kind is SiteKind.MFENCE:
+        if instruction.kind is SiteKind.MFENCE or _stands_for_mfence(instruction):
             self.mfences.add(at)
         elif instruction.decoded.mnemonic == Mnemonic.CMP and self.blocks.back_edges:
             first, second = state.operands(instruction)
@@ -281,10 +242,13 @@ class Accesses:
             address = state.address(instruction, access.place)
             if meaning.effect is Effect.FLUSH:
                 self.flushed[at] = address
-            elif not address.is_stack:
+            else:
                 is_update = access.reads and meaning.effect is not Effect.LOCKED
                 use = (Use.UPDATE if is_update else Use.STORE) if access.writes else Use.LOAD
-                self.at.setdefault(at, []).append(Access(use, address, access.size))
+                self._note(at, Access(use, address, access.size))
+
+    def _note(self, at: int, access: Access) -> None:
+        (self.on_stack if access.address.is_stack else self.at).setdefault(at, []).append(access)
 
     def _call(self, instruction: Instruction, state: State, prepared: set[int]) -> None:
         at, before = instruction.address, state.copy()
@@ -293,12 +257,17 @@ class Accesses:
         target = ZERO.plus(instruction.target or 0)
         if instruction.target is None:
             target = state.operands(instruction)[0]
+            for read in (each for each in semantics_of(instruction.data).accesses if each.reads):
+                pointer = state.address(instruction, read.place)
+                self.targets_read[at] = Access(Use.LOAD, pointer, read.size)
+                self._note(at, self.targets_read[at])
         summary = self._summary_of(instruction)
         if summary is None:
             # A program that picks its flush at start-up may pick its fence too.
             place = target.loaded_from
             is_picked = place is not None and not place.terms
-            summary = Summary(tuple(self._given(prepared, state)), has_mfence=is_picked)
+            given = tuple(self._given(instruction, prepared, state))
+            summary = Summary(given, has_mfence=is_picked)
         call = Call(before, target, made(at, RAX))
         for number in summary.clobbers:
             state.registers[number] = made(at, number)
@@ -312,36 +281,34 @@ class Accesses:
         is_fixed = summary.is_sized and not length.terms and not length.loops
         for use, inner, size in summary.accesses:
             address = call.value_of(inner, at)
-            if not address.is_stack:
-                self.at.setdefault(at, []).append(
-                    Access(use, address, length.offset if is_fixed else size)
-                )
-            elif use is not Use.LOAD:
+            self._note(at, Access(use, address, length.offset if is_fixed else size))
+            if address.is_stack and use is not Use.LOAD:
                 state.store(address, made(at, address))
         for inner, value in summary.handed_out:
             if (place := call.value_of(inner, at)).is_stack:
                 state.store(place, call.value_of(value, at))
 
-    def _given(self, prepared: Iterable[int], state: State) -> Iterator[Access]:
+    def _given(self, call: Instruction, prepared: Iterable[int], state: State) -> Iterator[Access]:
         """A register past the last one that was set for a call holds something left over. One
         past a format string is only printed."""
-        count = max((_ARGUMENTS.index(n) for n in prepared if n in _ARGUMENTS), default=0) + 1
-        for index, number in enumerate(_ARGUMENTS[:count]):
+        count = max((ARGUMENTS.index(n) for n in prepared if n in ARGUMENTS), default=0) + 1
+        unread = self._unread(call.target) if call.target else ()
+        for index, number in enumerate(ARGUMENTS[:count]):
             value = state.registers[number]
             if not value.terms and self._image.is_read_only(value.offset):
                 text = self._image.read(value.offset, _LONGEST_FORMAT).partition(b"\0")[0]
                 if b"%" in text:
-                    yield from _printed_strings(text, _ARGUMENTS[index + 1 :])
+                    yield from printed_strings(text, ARGUMENTS[index + 1 :])
                     return
-            yield Access(Use.GIVEN, argument(number), 0)
+            if number not in unread:
+                yield Access(Use.GIVEN, argument(number), 0)
 
 
-def _printed_strings(text: bytes, registers: Iterable[int]) -> Iterator[Access]:
-    """A width of `*` takes a register too, and a floating-point number none of these."""
-    kinds = b"".join(b"*" * size.count(b"*") + kind for size, kind in _CONVERSION.findall(text))
-    for kind, number in zip(kinds.translate(None, b"%maAeEfFgG"), registers, strict=False):
-        if kind == ord("s"):
-            yield Access(Use.LOAD, argument(number), 0)
+def _stands_for_mfence(instruction: Instruction) -> bool:
+    """gcc and rustc make a full fence of `lock or [rsp], 0`, and timing code uses `cpuid`."""
+    if instruction.decoded.has_lock_prefix:
+        return all(each.place.base == RSP for each in semantics_of(instruction.data).accesses)
+    return instruction.decoded.mnemonic in (Mnemonic.CPUID, Mnemonic.SERIALIZE)
 
 
 def _join(at: int, states: list[State]) -> State | None:

@@ -11,6 +11,7 @@ from bento.binary.facts.semantics import RSP
 from bento.binary.flow.instructions import signed
 
 ARGUMENT, LOADED, SHIFTED, REMAINDER = "argument", "loaded", "shifted", "remainder"
+ELEMENT = "element"  # what a loop loads from a place that it steps on
 RETURN_ADDRESS = 8
 _MAX_TERMS, _MAX_DEPTH = 5, 6
 
@@ -62,7 +63,14 @@ class Address(NamedTuple):
     @property
     def loaded_from(self) -> "Address | None":
         term = next(iter(self.terms))[0] if len(self.terms) == 1 else None
+        if term and term.operation == ELEMENT:
+            return term.operands[0]._replace(loops=self.loops)
         return term.operands[0] if term and term.operation == LOADED else None
+
+    @property
+    def is_from_a_list(self) -> bool:
+        """Whether a loop moves it only by loading the next of some pointers or indexes."""
+        return not self.stride and any(term.operation == ELEMENT for term, _ in self.terms)
 
     @property
     def arguments(self) -> set[Hashable]:

@@ -2,23 +2,29 @@
 
 import re
 from collections.abc import Collection, Iterator, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
 from bento.binary.elf import abi
+from bento.binary.elf.words import first_value
 from bento.binary.facts.calls import Calls
-from bento.binary.facts.invalidation.accesses import Accesses, Call, Summary, library_summary
+from bento.binary.facts.invalidation.accesses import Accesses, Call
 from bento.binary.facts.invalidation.addresses import Address
+from bento.binary.facts.invalidation.parameters import unread_arguments
 from bento.binary.facts.invalidation.parts import Parts
+from bento.binary.facts.invalidation.summaries import Summary, library_summary
+from bento.binary.facts.pointer_calls import own_code
 from bento.binary.facts.semantics import RDI
 from bento.binary.flow import Flow, Function, Instruction, Program, SiteKind
 from bento.binary.flow.references import LEA
 
 # The largest callee that is looked into, by how many more calls may be followed below it.
-_SUMMARISED_BYTES = (0, 200, 400, 1200)
+# Without optimisation, C++ and Rust get to a pointer through many small functions.
+_SUMMARISED_BYTES = (0, 128, 128, 128, 128, 200, 400, 1200)
+_POINTER = 8
 _MAX_SETTERS = 4
 _SMALL_PROGRAM = 1 << 20
 # The opcode of `jmp [rip+slot]`, with or without a `bnd` prefix and an `endbr64`.
@@ -59,6 +65,8 @@ class File:
         self._accesses = cache(self._evaluate)
         self._summary = cache(lambda function, depth: self._accesses(function, depth).summary())
         self._variables_holding = cache(self._find_variables_holding)
+        self._unread = cache(partial(unread_arguments, program.image))
+        self._is_method_at = cache(self._find_method_at)
         self.callers = cache(self._find_callers)
 
     def accesses(self, function: Function) -> Accesses:
@@ -66,7 +74,7 @@ class File:
 
     def _evaluate(self, function: Function, depth: int) -> Accesses:
         summary_of = cache(lambda call: self._summary_of(call, depth))
-        return Accesses(self.program.image, self.parts.whole(function), summary_of)
+        return Accesses(self.program.image, self.parts.whole(function), summary_of, self._unread)
 
     def _summary_of(self, call: Instruction, depth: int) -> Summary | None:
         layout, imported = self.program.layout, self._calls.imported(call)
@@ -147,7 +155,7 @@ class File:
                     yield Site(self, caller, address)
         for user in self._functions_at(places):
             if not self._is_linkage_table(user):
-                yield from self._calls_by_pointer(user, slots, may_guess=False)
+                yield from self._calls_by_pointer(user, slots, guessed=None)
 
     def _is_linkage_table(self, function: Function) -> bool:
         tables = (s for s in self.program.image.sections if s.name.startswith(".plt"))
@@ -159,11 +167,12 @@ class File:
         may_guess = is_small or not slots
         neighbours = self._neighbours(callee) if may_guess else []
         for caller in dict.fromkeys([*self._functions_at(self._mentions(slots)), *neighbours]):
-            yield from self._calls_by_pointer(caller, slots, may_guess)
+            yield from self._calls_by_pointer(caller, slots, callee if may_guess else None)
 
     def _calls_by_pointer(
-        self, caller: Function, slots: set[int], may_guess: bool
+        self, caller: Function, slots: set[int], guessed: Function | None
     ) -> Iterator[Site]:
+        """Those through the variables, and any others that could reach the `guessed` function."""
         indirect = [
             address
             for address, each in caller.instructions.items()
@@ -172,8 +181,28 @@ class File:
         ]
         for address in indirect:
             call = self._accesses(caller, 0).calls.get(address)
-            if call and (_is_read_from(call.target, slots) or (may_guess and _is_unknown(call))):
+            if call and (
+                _is_read_from(call.target, slots) or (guessed and self._may_reach(call, guessed))
+            ):
                 yield Site(self, caller, address)
+
+    def _may_reach(self, call: Call, callee: Function) -> bool:
+        """Not if it goes through a variable, or to another method of its object."""
+        place = call.target.loaded_from
+        if place is None:
+            return bool(call.target.terms)
+        if place.loaded_from == call.before.registers[RDI]:
+            return self._is_method_at(callee, place.offset)
+        return bool(place.terms or place.loops)
+
+    def _find_method_at(self, function: Function, offset: int) -> bool:
+        """Whether a table of methods holds it that far from its start."""
+        image, start = self.program.image, function.start
+        return any(
+            image.is_code(first_value(image, slot - offset))
+            and not image.is_code(first_value(image, slot - offset - _POINTER))
+            for _, slot in self.program.layout.references.from_data(start, start + 1)
+        )
 
     def _stands_in_for_clwb(self, callee: Function) -> bool:
         """Whether its one variable holds a clwb helper on other CPUs. Then no one who calls
@@ -197,16 +226,17 @@ class File:
         for taker in dict.fromkeys(filter(None, takers)):
             for function in [taker, *program.callers(taker)[:_MAX_SETTERS]]:
                 slots |= {
-                    access.address.offset
-                    for accesses in self._accesses(function, 2).at.values()
+                    access.address.offset + word
+                    for accesses in self._accesses(function, len(_SUMMARISED_BYTES) - 2).at.values()
                     for access in accesses
-                    if access.is_store and not access.address.terms and access.size >= 8
+                    if access.is_store and not access.address.terms and access.size >= _POINTER
+                    for word in range(0, min(access.size, 2 * _POINTER), _POINTER)
                 }
         return slots
 
     def _neighbours(self, callee: Function) -> list[Function]:
         places = []
-        for start, end in self.program.image.code:
+        for start, end in own_code(self.program):
             low, high = (
                 max(start, callee.start - _NEIGHBOURHOOD),
                 min(end, callee.end + _NEIGHBOURHOOD),
@@ -244,11 +274,3 @@ def _is_read_from(target: Address, slots: set[int]) -> bool:
     """From one of the variables, or from a table that starts there."""
     place = target.loaded_from
     return place is not None and place.offset in slots
-
-
-def _is_unknown(call: Call) -> bool:
-    """Not if it goes through a variable, or to a method of the very object that it is given."""
-    place = call.target.loaded_from
-    if place is None:
-        return bool(call.target.terms)
-    return bool(place.terms or place.loops) and place.loaded_from != call.before.registers[RDI]

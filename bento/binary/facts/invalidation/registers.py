@@ -10,6 +10,7 @@ from iced_x86 import Mnemonic, OpKind, Register
 from bento.binary import isa
 from bento.binary.facts import semantics as s
 from bento.binary.facts.invalidation.addresses import (
+    ELEMENT,
     LOADED,
     REMAINDER,
     SHIFTED,
@@ -61,6 +62,9 @@ class State:
         return State(self.registers.copy(), self.memory.copy())
 
     def load(self, at: int, address: Address) -> Address:
+        if address.loops and address not in self.memory:
+            # Another loop over the same list loads the same values.
+            return computed(at, ELEMENT, address.first)._replace(loops=address.loops)
         return self.memory.get(address) or computed(at, LOADED, address)
 
     def store(self, address: Address, value: Address) -> None:

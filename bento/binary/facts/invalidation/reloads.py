@@ -1,11 +1,13 @@
 """Follows one flushed line through one function: is it loaded again, and was it stored to?"""
 
+from collections import deque
 from collections.abc import Iterator
 from copy import copy
 from typing import NamedTuple
 
-from bento.binary.facts.invalidation.accesses import Access, Accesses, Use
+from bento.binary.facts.invalidation.accesses import Accesses
 from bento.binary.facts.invalidation.addresses import ZERO, Address, argument
+from bento.binary.facts.invalidation.summaries import Access, Use
 from bento.binary.facts.semantics import RAX
 from bento.binary.facts.values import LINE
 
@@ -59,7 +61,9 @@ class Walk:
         self._own_call = accesses.calls.get(at)
         call = self._own_call
         alike = accesses.calls_to[call.target] if call else len(accesses.flushed)
-        self._limit = max(_MIN_STEPS, _STEPS // alike)
+        accesses.walks += 1
+        self._limit = max(_MIN_STEPS, _STEPS // max(alike, accesses.walks))
+        self._accessed = accesses.on_stack if flush.address.is_stack else accesses.at
         self._steps_left = [4 * self._limit]  # shared with the walks under other names
         self._size = size = self._size_with_loops()
         if (lowest := self._end_of_descent()) is not None:
@@ -71,8 +75,11 @@ class Walk:
             self._reach = max(size.offset, LINE)
 
     def fate(self) -> Fate:
-        if self._address.is_stack:
-            return Fate(is_stored=True)
+        fate = self._follow()
+        # No caller can load a line of this frame.
+        return Fate(is_stored=True) if self._address.is_stack and not fate.is_reloaded else fate
+
+    def _follow(self) -> Fate:
         loaded = self._flush.loaded
         is_clean, loads = self._before([self._at], stops_at_loads=True)
         if not is_clean:
@@ -87,7 +94,8 @@ class Walk:
 
     def _size_with_loops(self) -> Address | None:
         address = self._address
-        if not any(self._at in self._blocks.loop(head) for head in address.loops):
+        is_in_loop = any(self._at in self._blocks.loop(head) for head in address.loops)
+        if not is_in_loop or address.is_from_a_list:
             return self._flush.size
         for moving, limit in self._accesses.loop_tests[: self._limit]:
             if moving.terms == address.terms == limit.terms & address.terms:
@@ -135,7 +143,7 @@ class Walk:
 
     def _moves_on(self, source: int, head: int) -> bool:
         """Whether the flush names another line beyond this edge."""
-        return head in self._address.loops and self._blocks.closes_loop(source, head)
+        return self._accesses.moves(self._address, source, head)
 
     def _is_filled_by_a_loop(self) -> bool:
         """A path that skips such a loop, or a copy of any length, has nothing to flush either."""
@@ -164,10 +172,11 @@ class Walk:
         fences: set[int] = set()
         for_callers: dict[Flush, None] = {}
         # Each is an instruction, whether an mfence came before, and whether the address moved on.
-        waiting, seen = [(start, is_fenced, False)], set[tuple[int, bool, bool]]()
+        # The nearest come first, since a walk may run out of steps.
+        waiting, seen = deque([(start, is_fenced, False)]), set[tuple[int, bool, bool]]()
         is_reloaded = False
         while waiting and len(seen) <= self._limit:
-            address, is_fenced, has_moved = waiting.pop()
+            address, is_fenced, has_moved = waiting.popleft()
             self._steps_left[0] -= 1
             if address in accesses.results:
                 left = self._flush._replace(loaded=loaded, is_fenced=is_fenced)
@@ -181,10 +190,10 @@ class Walk:
                 if (later, is_fenced, moved) in seen or (later in self._made_at and address >= 0):
                     continue
                 seen.add((later, is_fenced, moved))
-                if self._stores(later):
+                if self._stores(later) and not self._is_called_through(later):
                     continue
                 offsets = self._loads(later, Use.UPDATE, has_moved=moved) or self._sweeps(later)
-                if offsets and (loaded is None or (is_fenced and not loaded.isdisjoint(offsets))):
+                if offsets and not self._is_excused(offsets, loaded, is_fenced):
                     is_reloaded = True
                     continue
                 if self._stores(later, Use.UPDATE):
@@ -194,6 +203,19 @@ class Walk:
                     fences.add(later)
                 waiting.append((later, is_fenced or later in accesses.mfences, moved))
         return Fate(False, is_reloaded, frozenset(fences), tuple(for_callers))
+
+    def _is_excused(
+        self, offsets: list[int], loaded: frozenset[int] | None, is_fenced: bool
+    ) -> bool:
+        """An earlier load excuses those of its own line, but not its own bytes behind an mfence."""
+        if loaded is None or (is_fenced and not loaded.isdisjoint(offsets)):
+            return False
+        return all(any(abs(later - earlier) < LINE for earlier in loaded) for later in offsets)
+
+    def _is_called_through(self, at: int) -> bool:
+        """Such a call loads its target before the callee can store anything."""
+        read = self._accesses.targets_read.get(at)
+        return read is not None and read in self._on_the_line(at)
 
     def _under_new_names(self, source: int, target: int) -> Iterator["Walk"]:
         """Where paths meet, a pointer that differs among them gets a name of its own."""
@@ -240,9 +262,9 @@ class Walk:
         ]
 
     def _on_the_line(self, at: int) -> list[Access]:
-        if at not in self._accesses.at:
+        if at not in self._accessed:
             return []
-        found = [access for access in self._accesses.at[at] if self._touches(access)]
+        found = [access for access in self._accessed[at] if self._touches(access)]
         call = self._accesses.calls.get(at) if found and self._own_call else None
         if call and self._own_call and call.target == self._own_call.target:
             # The same helper again, which is given the pointer only to flush it.
@@ -254,16 +276,35 @@ class Walk:
         flushed, address = self._address, access.address
         start, end = flushed.offset, flushed.offset + self._reach
         is_load = access.use is Use.LOAD
+        if flushed.is_stack:
+            return self._overlaps_in_frame(access)
         if address.terms != flushed.terms:
+            if self._is_counted_from_the_end(address):
+                return True
             is_indexed = flushed.terms < address.terms and (self._is_range or not is_load)
             is_part = bool(address.terms) and address.terms < flushed.terms and not access.size
             if not is_indexed and not (is_part and not is_load):
                 return False
         if access.use is Use.GIVEN and address.terms:
-            return address.offset < end
+            # Only an element of the same variable is near a fixed address.
+            return address.offset < end and (bool(flushed.terms) or address.offset > start - _LONG)
         if not is_load or not flushed.terms:
             start -= start % LINE
         if not self._is_range and not flushed.terms:
             end = start + LINE
         length = access.size or (LINE if is_load or not address.terms else _LONG)
         return address.offset < end and address.offset + length > start
+
+    def _overlaps_in_frame(self, access: Access) -> bool:
+        """What is merely near a variable on the stack is another variable."""
+        start, offset = self._address.offset, access.address.offset
+        is_fixed = self._is_range and self._size is not None and not self._size.terms
+        size = self._size.offset if self._size and is_fixed else 1
+        return offset < start + size and start < offset + (access.size or 1)
+
+    def _is_counted_from_the_end(self, address: Address) -> bool:
+        """As `p[size - 1]` is."""
+        if not self._size or not self._size.terms:
+            return False
+        gap = address.add(self._address, -1).add(self._size, -1)
+        return not gap.terms and -LINE <= gap.offset < 0

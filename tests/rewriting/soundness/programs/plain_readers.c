@@ -1,0 +1,136 @@
+/* Each function has a flush of its own. It stays unless the function's name has `writes`. */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <semaphore.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define OPAQUE __attribute__((noinline))
+#define FLUSH(p) __builtin_ia32_clflush((const void *)(p))
+#define MFENCE __builtin_ia32_mfence()
+#define LINE(p) (FLUSH(p), MFENCE)
+#define RANGE_HELPER(name)                                                                         \
+    OPAQUE void name(const volatile void *p, size_t size) {                                        \
+        for (uintptr_t at = (uintptr_t)p & -64; at < (uintptr_t)p + size; at += 64)                \
+            FLUSH(at);                                                                             \
+        MFENCE;                                                                                    \
+    }
+
+const char purpose[] = "persistent";
+volatile long state;
+_Alignas(64) volatile char table[256];
+
+struct channel {
+    sem_t ready;
+    _Alignas(64) volatile long flag;
+    _Alignas(64) char text[128];
+};
+
+/* Both are too long to be summarised. */
+#define REPORT(n) state == n ? printf("%d of %ld\n", n, state) : 0
+#define REPORTS(n) REPORT(n), REPORT(n + 1), REPORT(n + 2), REPORT(n + 3), REPORT(n + 4)
+#define LONG REPORTS(0), REPORTS(5), REPORTS(10), REPORTS(15), REPORTS(20), REPORTS(25), REPORTS(30)
+OPAQUE void takes_nothing(void) { LONG; }
+OPAQUE void fills(volatile long *p) { LONG, *p = 1; }
+
+void polls_behind_a_locked_no_op(volatile long *p) {
+    while (!*p)
+        FLUSH(p), __sync_synchronize();
+}
+
+void polls_behind_cpuid(volatile long *p) {
+    for (unsigned leaf = 0; !*p; leaf = 0) {
+        FLUSH(p);
+        __asm__ volatile("cpuid" : "+a"(leaf) : : "rbx", "rcx", "rdx", "memory");
+    }
+}
+
+RANGE_HELPER(polled_in_turn)
+void poll_in_turn(volatile int *flags, int count) {
+    for (int i = 0; i < count; i++)
+        while (flags[16 * i])
+            polled_in_turn(&flags[16 * i], 4);
+}
+
+long reads_after_getpid(volatile long *p) { return state = getpid(), LINE(p), *p; }
+long reads_after_errno(volatile long *p) { return errno = 0, LINE(p), *p; }
+long reads_past_rand(volatile long *p) { return LINE(p), state = rand(), *p; }
+long reads_after_a_long_call(volatile long *p) { return takes_nothing(), LINE(p), *p; }
+long writes_in_a_long_call(volatile long *p) { return fills(p), LINE(p), *p; }
+
+long reads_after_a_semaphore(struct channel *channel) {
+    return sem_wait(&channel->ready), LINE(&channel->flag), channel->flag;
+}
+
+long reads_a_variable(FILE *log) { return fflush(log), LINE(table), table[0]; }
+long writes_a_variable(int i) { return fills((long *)table + i), LINE(table), table[0]; }
+void reads_a_function_pointer(void (**p)(void)) { LINE(p), (*p)(), state++; }
+void reads_by_appending(char *p, char *to) { LINE(p), strcat(to, p); }
+void *reads_by_searching(char *p, size_t size) { return LINE(p), memmem(p, size, "ab", 2); }
+
+RANGE_HELPER(read_last)
+char last(char *p, size_t size) { return read_last(p, size), p[size - 1]; }
+
+RANGE_HELPER(writes_last)
+char terminate(char *p, size_t size) { return p[size - 1] = 0, writes_last(p, size), *p; }
+
+RANGE_HELPER(read_backwards)
+long backwards(char *p, size_t size) {
+    long hash = 0;
+    for (read_backwards(p, size); size--;)
+        hash = hash * 33 + p[size];
+    return hash;
+}
+
+RANGE_HELPER(read_beyond_its_flag)
+char beyond_its_flag(struct channel *channel) {
+    return channel->flag ? read_beyond_its_flag(&channel->flag, 192), channel->text[70] : 0;
+}
+
+long reads_a_list(long **list, int count) {
+    long sum = 0;
+    for (int i = 0; i < count; i++)
+        FLUSH(list[i]);
+    MFENCE;
+    for (int i = 0; i < count; i++)
+        sum += *list[i];
+    return sum;
+}
+
+long reads_a_list_beside_stores(volatile long **list, int count) {
+    long sum = 0;
+    for (int i = 0; i < count; i++) {
+        volatile long *p = list[i];
+        p[16] = 1, LINE(p), sum += *p;
+    }
+    return sum;
+}
+
+long writes_a_list(volatile long **list, int count) {
+    long sum = 0;
+    for (int i = 0; i < count; i++) {
+        volatile long *p = list[i];
+        *p = 1, LINE(p), sum += *p;
+    }
+    return sum;
+}
+
+long reads_its_stack(void) {
+    volatile long word = 1;
+    for (int i = 0; i < state; i++)
+        LINE(&word), state = word;
+    return 0;
+}
+
+long writes_its_stack(void) {
+    volatile long word = 1;
+    return LINE(&word), word;
+}
+
+/* As FliT does, for another thread's store. */
+long writes_back_what_it_loaded(volatile long *p) { return state = p[0], LINE(p), p[1]; }
+
+int main(void) {}
