@@ -18,7 +18,8 @@ _SYMBOL = np.dtype(
     [("name", "<u4"), ("info", "u1"), ("_", "u1"), ("in", "<u2"), ("at", "<i8"), ("size", "<i8")]
 )
 _RELOCATION = np.dtype([("at", "<i8"), ("type", "<u4"), ("symbol", "<u4"), ("addend", "<i8")])
-_GOT_RELOCATIONS = (6, 7)
+_GLOBAL_DATA, JUMP_SLOT = 6, 7
+_GOT_RELOCATIONS = (_GLOBAL_DATA, JUMP_SLOT)
 _CODE_TYPES = (abi.STT_NOTYPE, abi.STT_OBJECT, abi.STT_FUNC, abi.STT_GNU_IFUNC)
 
 
@@ -185,15 +186,15 @@ def imports(image: Image) -> dict[int, str]:
     """The name that the dynamic linker resolves for each slot of the global offset table."""
     entries = relocations(image)
     entries = entries[np.isin(entries["type"], _GOT_RELOCATIONS)]
-    return {slot: _dynamic_name(image, index) for slot, _, index, _ in entries.tolist()}
+    return {slot: dynamic_name(image, index) for slot, _, index, _ in entries.tolist()}
 
 
 def imported_names(image: Image) -> list[str]:
     """Every symbol that a relocation of any kind names."""
-    return [_dynamic_name(image, n) for n in np.unique(relocations(image)["symbol"]).tolist() if n]
+    return [dynamic_name(image, n) for n in np.unique(relocations(image)["symbol"]).tolist() if n]
 
 
-def _dynamic_name(image: Image, index: int) -> str:
+def dynamic_name(image: Image, index: int) -> str:
     entry = image.dynamic_value(abi.DT_SYMTAB) + index * abi.SYMBOL.size
     return image.dynamic_string(int.from_bytes(image.read(entry, 4), "little"))
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from bento.binary.elf import abi
 from bento.binary.elf.image import Image, Span
-from bento.binary.elf.symbols import relocations
+from bento.binary.elf.symbols import JUMP_SLOT, dynamic_name, relocations
 
 Words = NDArray[np.int64]
 _CHUNK = 1 << 18
@@ -73,6 +73,17 @@ def first_value(image: Image, variable: int) -> int:
         value = image.dynamic_value(abi.DT_SYMTAB) + symbol * abi.SYMBOL.size + _SYMBOL_VALUE
         return int(addend) + (int.from_bytes(image.read(value, 8), "little") if symbol else 0)
     return int.from_bytes(image.read(variable, 8), "little")
+
+
+def imported_addresses(image: Image) -> set[str]:
+    """The symbols whose address it may take: those that it names other than by a plain call. In a
+    file at a fixed address, such a function's stub stands for it, and gives its symbol a value."""
+    entries = relocations(image)
+    entries = entries[entries["symbol"] != 0]
+    symbols = entries["symbol"].astype(np.int64) * abi.SYMBOL.size
+    values = numbers_at(image, image.dynamic_value(abi.DT_SYMTAB) + symbols + _SYMBOL_VALUE, 8)
+    taken = entries["symbol"][(entries["type"] != JUMP_SLOT) | (values != 0)]
+    return {dynamic_name(image, index) for index in np.unique(taken).tolist()}
 
 
 def offset_table_address(image: Image) -> int:

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache, cached_property
 
 from bento.binary.elf import abi
+from bento.binary.elf.words import imported_addresses
 from bento.binary.facts import signatures
 from bento.binary.facts.accesses import Accesses, Range, Summary, is_call
-from bento.binary.facts.calls import Calls
+from bento.binary.facts.calls import PMEM_FLUSHES, Calls
 from bento.binary.facts.dominators import Dominators
 from bento.binary.facts.expressions import birth, likeness, substituted
 from bento.binary.facts.graph import Graph, Likely, Node
@@ -220,7 +221,14 @@ class Persisters:
         if any(map(signatures.LIBPMEMOBJ.match, names)):
             return signatures.POOL_PERSIST
         has_getter = not GETTERS.keys().isdisjoint(self._program.layout.imports.values())
-        return signatures.PERSIST if has_getter else None
+        return signatures.PERSIST if has_getter or self._points_to_libpmem else None
+
+    @property
+    def _points_to_libpmem(self) -> bool:
+        """As a program does that picks `pmem_persist` or `msync` by the kind of its file."""
+        if self._is_libpmem or not self._calls.has_libpmem:
+            return False
+        return not PMEM_FLUSHES.isdisjoint(imported_addresses(self._program.image))
 
     @cached_property
     def _pointer_users(self) -> set[Function]:

@@ -138,6 +138,23 @@ def test_calls_to_pmdk(tmp_path, library, level):
     assert result.is_proved and {store.function for store in result.prefetches} == {"word", "copy"}
 
 
+@pytest.mark.parametrize("flags", ["-O0", "-O2", "-O2 -fno-pie -no-pie"])
+@pytest.mark.parametrize(
+    ("first", "chosen", "functions"),
+    [("pmem_persist", "0", {"set"}), ("0", "pmem_persist", {"set"}), ("0", "0", set())],
+)
+def test_a_pointer_to_pmem_persist(tmp_path, flags, first, chosen, functions):
+    (source := tmp_path / "main.c").write_text(
+        "#include <libpmem.h>\n"
+        f"void (*persist)(const void *, size_t) = {first};\n"
+        "__attribute__((noipa)) void set(char *at) { *at = 1; persist(at, 1); }\n"
+        f"void choose(char *at) {{ pmem_persist(at, 1); persist = {chosen}; }}\n"
+        "int main(void) {}\n"
+    )
+    result = bento.patch(compile_program(tmp_path / "main", *flags.split(), source, "-lpmem"))
+    assert {store.function for store in result.prefetches} == functions
+
+
 @pytest.fixture
 def modern(tmp_path):
     (source := tmp_path / "modern.c").write_text(
