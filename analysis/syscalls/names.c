@@ -258,6 +258,10 @@ void log_name_change(struct watched *watched) {
     default:
         if (!S_ISREG(place.status.st_mode) && !S_ISDIR(place.status.st_mode))
             return;
+        if (effect_of(call) == EFFECT_CHOWN)
+            head.offset = (uint64_t)place.status.st_uid << 32 | place.status.st_gid;
+        else if (effect_of(call) == EFFECT_UTIME)
+            head.offset = place.status.st_mtim.tv_sec * 1000000000UL + place.status.st_mtim.tv_nsec;
     }
     log_note(watched, head, &place, "");
 }

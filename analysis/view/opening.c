@@ -73,7 +73,10 @@ static bool is_stream(const struct place *place) {
 }
 
 static long open_existing(const struct place *place, int flags) {
-    if (flags & O_PATH) /* Such a descriptor cannot be handed over. */
+    /* O_PATH cannot be handed over. For a link, this is what the C library's lchmod answers. */
+    if (flags & O_PATH && S_ISLNK(place->status.st_mode))
+        return -EOPNOTSUPP;
+    if (flags & O_PATH)
         flags = (flags & (O_CLOEXEC | O_DIRECTORY)) | IN_PLACE_OF_O_PATH;
     flags &= ~(O_CREAT | O_NOFOLLOW);
     if (flags & O_TRUNC)

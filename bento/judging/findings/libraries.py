@@ -1,4 +1,4 @@
-"""Telling the user's own code from PMDK, the C library, and the C++ and Rust libraries."""
+"""Telling the user's own code from PMDK, the C library, and those of C++, Rust and Go."""
 
 import os
 import re
@@ -10,8 +10,14 @@ _RUNTIME_FILE = re.compile(
     r"|ld-(?:linux|musl)[-\w]*\.so|linux-vdso\.so|libpmem(?:2|obj|blk|log|pool|set)?\.so"
 )
 _POOL_FILE = re.compile(r"lib(pmem(?:obj|blk|log|pool))\.so")
+# Those of Go's own that lie between a program and its system calls.
+_GO_PACKAGE = (
+    r"(?:runtime|syscall|os|io|io/ioutil|bufio|fmt|encoding/(?:binary|csv|gob|json)"
+    r"|(?:runtime/)?internal/(?:poll|(?:runtime|syscall)(?:/\w+)*))"
+)
 _SOURCE_FILE = re.compile(
     r"^/usr/include/|/include/(?:c\+\+/|libpmem)|intrin\.h$|^/rustc/|/rustlib/src/|^/rust/deps/"
+    rf"|(?:^|/src/){_GO_PACKAGE}/\w+\.(?:go|s)$|golang\.org/x/sys[@/]"
 )
 _PMDK_SOURCE_FILE = re.compile(r"(?:^|/)(?:libpmem\w*|common|core)/")
 # These stand in for source files where a library is linked in without debug information.
@@ -20,6 +26,7 @@ _FUNCTION = re.compile(
     # Rust's names end with no parameters, and its users may add traits to the library's types.
     r"|(?!<.* as (?!std::|core::|alloc::))<?(?:std|core|alloc)::.*(?:::\w+|[>}])"
     r"|(?:__|_IO_|pthread_)\w+|p?readv?(?:64)?|recv(?:from|msg)?|fread|v?sn?printf"
+    rf"|(?:{_GO_PACKAGE}|golang\.org/x/sys/unix)\.(?!isra|constprop|part|cold|lto_priv|llvm)\D.*"
 )
 _PMDK_FUNCTION = re.compile(r"pmem2?_\w+|(pmem(?:obj|blk|log|pool))_\w+")
 _AS_TOLD = re.compile(r"pmemobj_(?:x?persist|x?flush|drain|mem(?:cpy|move|set)\w*)")

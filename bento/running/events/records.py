@@ -51,7 +51,9 @@ class Kind(IntEnum):
     FILE_ZERO = 25  # `size` bytes at `offset` now read as zeros
     FILE_EXCHANGE = 26  # `offset` is the mapping of the other path
     NODE_CREATE = 27  # a socket, a FIFO or a device; `offset` is its mode
-    FILE_ATTRIBUTE = 28  # its mode, owner, times or attributes changed; `offset` is its mode now
+    # `offset` is now its user and group after a chown, 32 bits each; its time of modification in
+    # nanoseconds after a utime; and its mode after any other change of attributes.
+    FILE_ATTRIBUTE = 28
     FILE_UNDESCRIBED = 29  # system call `offset` may have made a change that has no event
     SYNC_ALL = 30  # of the file system that holds the mapping's file; with none, of all
     SYNC_TIME = 31  # ends each call that syncs, which took `offset` nanoseconds

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import iced_x86 as iced
 
 from bento.binary.elf import Image, frames
+from bento.binary.elf.notes import is_go_program
 from bento.binary.flow import Flow, Function, Instruction, Program
 from bento.binary.flow.layout import MAX_FUNCTION_SIZE
 from bento.binary.isa import is_non_temporal
@@ -15,6 +16,7 @@ from bento.running.events import Frame, Gap
 from bento.support.errors import BentoError
 
 _CALL_LENGTH = 5
+_SYSCALL = b"\x0f\x05"
 _FRAME_BASES = {frames.RSP: 1, frames.RBP: 2}  # enum frame_base
 # The opcodes of the non-temporal stores, after each kind of prefix that can introduce them.
 _NON_TEMPORAL = [
@@ -50,6 +52,7 @@ class TracedFile:
         self.index = index
         self.program = Program(image)
         self._frames = frames.CallFrames(image, self.program.layout.unwind)
+        self._is_go = is_go_program(image)
 
     @cached_property
     def traced(self) -> list[Instruction]:
@@ -101,9 +104,19 @@ class TracedFile:
             # Helpers that were inlined in that format have no return address on the stack.
             return [*found, Frame(self.index, moved.caller + _CALL_LENGTH)], FrameRule()
         try:
+            if self._has_frame_pointer(address, is_caller):
+                return found, FrameRule(_FRAME_BASES[frames.RBP], 16, -16)
             return found, self._frame_rule(moved.origin_of(address) if moved else address)
         except BentoError:
             return found, FrameRule()
+
+    def _has_frame_pointer(self, address: int, is_caller: bool) -> bool:
+        """Go has no unwind tables, but each function that calls another keeps a frame pointer.
+        The stub of a system call does not, which leaves out one wrapper."""
+        if not self._is_go or not (is_caller or self.image.read(address, 2) == _SYSCALL):
+            return False
+        entry, _ = self.program.layout.unwind.around(address)
+        return entry is None or not entry.start <= address < entry.end
 
     def _frame_rule(self, address: int) -> FrameRule:
         ((_, row),) = self._frames.rows_in(address, address + 1)

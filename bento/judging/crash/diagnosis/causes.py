@@ -47,7 +47,7 @@ class Cause:
     change: FileEvent | None = None  # to a file, if that is at fault and no store is
     mended_by: int | None = None  # the write with which the data is sound again
     overtaking_change: FileEvent | None = None
-    is_only_on_btrfs: bool = False  # the state reorders one folder's changes
+    is_only_on_btrfs: bool = False  # as far as the state shows
 
     @property
     def lacks_sync(self) -> bool:

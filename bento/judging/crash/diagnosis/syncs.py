@@ -99,7 +99,13 @@ class Syncs:
         else:
             is_overtaken = last > event.step and not self._needs_nothing_later(state)
             cause = self._cause(kind, state, event, last if is_overtaken else None)
-        cause.is_only_on_btrfs = timeline.is_only_on_btrfs(cause.state)
+        if timeline.is_only_on_btrfs(shown := cause.state):
+            ordered = shown._replace(
+                dropped=timeline.files.as_in_a_journal(shown.step, shown.dropped)
+            )
+            cause.is_only_on_btrfs = timeline.is_only_on_btrfs(ordered) or not self._rejection(
+                ordered
+            )
         return cause
 
     def mending(self, cause: Cause) -> Iterator[Sync]:
@@ -110,7 +116,9 @@ class Syncs:
             if self.origins.of(change.event.site) == origin:
                 following = bisect_right(steps, change.event.step)
                 for step in steps[following : following + 1]:
-                    event = change.event._replace(step=step, kind=Kind.FILE_SYNC, size=0)
+                    event = change.event._replace(
+                        step=step, kind=Kind.FILE_SYNC, size=0, call="fsync"
+                    )
                     yield from (Sync(event, each) for each in change.folders or [change.inode])
 
     def _without_bytes(self, timeline: Timeline, state: State) -> State | None:

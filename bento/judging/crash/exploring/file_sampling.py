@@ -127,10 +127,10 @@ class FileSampler:
         return self._losing(self._late_step(index), index, _whole)
 
     def _lose_bytes(self, index: int) -> State:
-        return self._losing(self._step(index), index, lambda _, c: 0 if c.names else c.parts)
+        return self._losing(self._step(index), index, lambda _, c: c.parts * (not c.is_metadata))
 
     def _lose_names(self, index: int) -> State:
-        return self._losing(self._step(index), index, lambda _, c: c.parts if c.names else 0)
+        return self._losing(self._step(index), index, lambda _, c: c.parts * c.is_metadata)
 
     def _zero_it(self, index: int) -> State:
         return self._losing(self._step(index), index, lambda _, c: c.sector_parts, is_alone=True)

@@ -1,6 +1,7 @@
 """Recording a workload with its PM stores, in a private view."""
 
 import os
+import shutil
 import signal
 import threading
 import time
@@ -14,6 +15,7 @@ from pathlib import Path
 from bento.judging.crash.recording.exchange import Transcript
 from bento.judging.crash.recording.feeding import feed_by_line, wait_for_reader, wait_until_blocked
 from bento.judging.crash.recording.file_events import paged_mappings
+from bento.judging.crash.recording.files import users_inode
 from bento.judging.crash.recording.pmdk import Pmdk
 from bento.judging.crash.recording.pool_names import has_data
 from bento.judging.crash.recording.pools import Pools
@@ -114,7 +116,9 @@ def _signatures(recording: Recording, start: int, stop: int) -> Iterator[Hashabl
             yield tuple(address for _, address in path), event.offset, hash(content)
 
 
-def _trace(workload: Workload, view: View, folder: Path) -> tuple[Trace, Transcript]:
+def _trace(
+    workload: Workload, view: View, folder: Path, may_retry: bool = True
+) -> tuple[Trace, Transcript]:
     transcript = Transcript(
         served=workload.server is not None, keep_output=workload.checker is not None
     )
@@ -138,12 +142,36 @@ def _trace(workload: Workload, view: View, folder: Path) -> tuple[Trace, Transcr
         trace = record(run, folder / "trace")
     if trace.outcome is not None and trace.outcome.status:
         require_room(view.folder)
+        if may_retry and trace.outcome.status > 0 and _copy_ahead(workload, view, trace):
+            (folder / "output").unlink()
+            return _trace(workload, view, folder, may_retry=False)
         full = "".join(f" ({gap.message})" for gap in trace.gaps if gap.kind == "space")
         raise BentoError(
             f"{workload.command[0]} {trace.outcome}{full}, with no crash: it must succeed"
         )
     transcript.output = (folder / "output").read_bytes()
     return trace, transcript
+
+
+def _copy_ahead(workload: Workload, view: View, trace: Trace) -> bool:
+    """Opening a file for writing gives it a new inode number in the view, and a careful program
+    such as vim then stops. So set up a second try, with those files copied from the start."""
+    pools = {mapping.path for mapping in trace.mappings if mapping.pm}
+    inodes = filter(None, map(users_inode, view.written().keys() - pools))
+    files = [each for each in inodes if each.is_file and each.status and each.status.st_nlink == 1]
+    if not files or (
+        workload.script is None  # other input cannot be given again
+        and any(batch.size[batch.kind == Kind.INPUT.value].any() for batch in trace.batches())
+    ):
+        return False
+    view.clear()
+    for inode in files:
+        assert inode.original and inode.owner
+        copy = view.place(inode.original, inode.original)
+        with suppress(OSError):  # only root can keep another's ownership
+            os.chown(copy, *inode.owner)
+        shutil.copystat(inode.original, copy)
+    return True
 
 
 @contextmanager

@@ -22,6 +22,8 @@ class Version(NamedTuple):
     mode: int
     length: int
     changes: int = 0  # how many of its own have left a mark
+    owner: tuple[int, int] | None = None  # if the run has set that
+    time: int | None = None  # likewise, of its modification
     dropped: Dropped = ()  # from those
 
 
@@ -52,7 +54,7 @@ def fingerprint_of(tree: Tree) -> Hashable:
     """Masks are hashed as text, since an integer's hash repeats every 61 bits."""
     return hash(
         frozenset(
-            (path, *version[:4], *((index, hex(mask)) for index, mask in version.dropped))
+            (path, *version[:-1], *((index, hex(mask)) for index, mask in version.dropped))
             for path, version in tree.items()
         )
     )
@@ -67,7 +69,10 @@ def _version(
 ) -> Version:
     changes, own = history.changes, bisect_left(inode.changes, count)
     length = changes[inode.changes[own - 1]].new_length if own else inode.length
-    mode = next((mode for index, mode in reversed(inode.modes) if index < count), inode.mode)
+    settings = inode.settings[: bisect_left(inode.settings, count)]
+    if settings:
+        settings = sorted({*settings} - {index for index, _ in losses})
+        losses = [loss for loss in losses if not changes[loss[0]].attribute]
     for index, mask in losses:
         if stages := mask >> changes[index].sectors:
             length = changes[index].length_after(lowest_bit(stages))
@@ -85,7 +90,16 @@ def _version(
             break
         visible.pop()
         own -= 1
-    return Version(inode, mode, length, own, tuple(loss for loss in visible if loss[1]))
+    # A write sets the time anew.
+    written = inode.changes[own - 1] if own else -1
+    values = {
+        changes[index].attribute: changes[index].event.offset
+        for index in settings
+        if index > written or changes[index].attribute != "time"
+    }
+    owner = divmod(values["owner"], 1 << 32) if "owner" in values else None
+    mode, dropped = values.get("mode", inode.mode), tuple(loss for loss in visible if loss[1])
+    return Version(inode, mode, length, own, owner, values.get("time"), dropped)
 
 
 def _cut_part(change: Change) -> int:

@@ -8,7 +8,15 @@ from contextlib import suppress
 from functools import cached_property
 
 from bento.judging.crash.recording.file_events import STORE, FileEvent, Spool
-from bento.judging.crash.recording.inodes import Change, Inode, Name, Sync, resizing, writing
+from bento.judging.crash.recording.inodes import (
+    Attribute,
+    Change,
+    Inode,
+    Name,
+    Sync,
+    resizing,
+    writing,
+)
 from bento.judging.crash.recording.links import Links
 from bento.running.events import Kind
 
@@ -28,14 +36,17 @@ class FileHistory:
         self.inodes: list[Inode] = []
         # The user's files beside those that the run changes, by path.
         self.bystanders: dict[str, Inode] = {}
+        self.other_names: set[str] = set()  # of changed files, which the run never uses
         self.attribute_calls: dict[Inode, FileEvent] = {}  # the last that changes extended ones
         self._entries: dict[Name, Inode | None] = {}
         self._numbered: dict[int, Inode] = {}
         self._linked: dict[tuple[int, int], Inode] = {}
         self._lengths: dict[Inode, int] = {}
+        self._settings: dict[tuple[Inode, Attribute | None], int] = {}
         self._paths: dict[Inode, str] = {}
         for event in events:
             self._add(event)
+        self._name_unnamed()
         self.steps = [change.event.step for change in self.changes]
         self.renamings = [n for n, change in enumerate(self.changes) if change.names]
 
@@ -55,6 +66,15 @@ class FileHistory:
                 if folder and folder.is_shared:
                     self._entry((folder, part))
                     folder = self.initial[folder, part]
+
+    def _name_unnamed(self) -> None:
+        """A file from O_TMPFILE goes by the name that it is given later."""
+        links = (each for each in reversed(self.changes) if each.event.kind == Kind.FILE_LINK)
+        names = {each.inode: each.event.new_path for each in links if not each.event.path}
+        for index in (index for inode in names for index in (*inode.changes, *inode.settings)):
+            if not (change := self.changes[index]).event.path:
+                event = change.event._replace(path=names[change.inode])
+                self.changes[index] = change._replace(event=event)
 
     def _add(self, event: FileEvent) -> None:
         if event.kind == Kind.SYNC_ALL:
@@ -81,9 +101,7 @@ class FileHistory:
             case Kind.FILE_RESIZE if event.offset != length:
                 self._change_bytes(resizing(event, inode, length, event.offset))
             case Kind.FILE_ATTRIBUTE if not inode.is_shared:
-                if event.offset != (inode.modes[-1][1] if inode.modes else inode.mode):
-                    inode.modes.append((len(self.changes), event.offset))
-                    self.changes.append(Change(event, inode))
+                self._set(Change(event, inode, stages=1))
             case Kind.FILE_REMOVE:
                 self._rename(event, inode, (event.path, None))
             case Kind.FILE_LINK:
@@ -93,6 +111,16 @@ class FileHistory:
             case Kind.FILE_EXCHANGE:
                 other = self._entry(self._name(event.new_path))
                 self._rename(event, inode, (event.path, other), (event.new_path, inode))
+
+    def _set(self, change: Change) -> None:
+        inode, value = change.inode, change.event.offset
+        user, group = inode.owner or (os.geteuid(), os.getegid())
+        first = inode.mode if change.attribute == "mode" else user << 32 | group
+        key = inode, change.attribute
+        if change.attribute == "time" or value != self._settings.get(key, first):
+            self._settings[key] = value
+            inode.settings.append(len(self.changes))
+            self.changes.append(change)
 
     def _change_bytes(self, change: Change) -> None:
         self._lengths[change.inode] = change.new_length

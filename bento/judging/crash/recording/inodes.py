@@ -4,7 +4,7 @@ import os
 import stat
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from bento.judging.crash.recording.file_events import FileEvent
 from bento.running.events import Kind
@@ -28,9 +28,9 @@ class Inode:
     target: str = ""  # of a symbolic link
     owner: tuple[int, int] | None = None
     is_shared: bool = False  # a folder of the user's that stays in place, and needs no copy
-    attributes: dict[str, bytes] = field(default_factory=dict, repr=False)  # extended ones
+    extended_attributes: dict[str, bytes] = field(default_factory=dict, repr=False)
     changes: list[int] = field(default_factory=list, repr=False)  # to its bytes and its length
-    modes: list[tuple[int, int]] = field(default_factory=list, repr=False)  # from each change on
+    settings: list[int] = field(default_factory=list, repr=False)  # changes to its attributes
 
     @property
     def is_folder(self) -> bool:
@@ -41,6 +41,7 @@ class Inode:
         return stat.S_ISREG(self.mode)
 
 
+Attribute = Literal["mode", "owner", "time"]
 Name = tuple[Inode, str]  # in a folder
 # Indexes of changes in ascending order, each with the mask of its parts that a crash has lost.
 Dropped = tuple[tuple[int, int], ...]
@@ -48,7 +49,7 @@ Dropped = tuple[tuple[int, int], ...]
 
 class Change(NamedTuple):
     """Its parts are bits of a mask: first one for each sector, then one for each stage. A stage
-    is a length that the file passes through, or the whole of a change to folders."""
+    is a length that the file passes through, or the whole of a change to folders or attributes."""
 
     event: FileEvent
     inode: Inode
@@ -79,6 +80,18 @@ class Change(NamedTuple):
     @property
     def is_cut(self) -> bool:
         return self.new_length < self.old_length
+
+    @property
+    def attribute(self) -> Attribute | None:
+        """What it sets to the event's `offset`."""
+        if self.event.kind != Kind.FILE_ATTRIBUTE:
+            return None
+        call = self.event.call
+        return "owner" if "chown" in call else "time" if "time" in call else "mode"
+
+    @property
+    def is_metadata(self) -> bool:
+        return bool(self.names) or self.event.kind == Kind.FILE_ATTRIBUTE
 
     @property
     def folders(self) -> set[Inode]:

@@ -6,12 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from bento.judging.crash.recording.file_tree import Version, first_bytes
+from bento.judging.crash.recording.inodes import Inode
 from bento.judging.crash.recording.pools import PAGE_WORDS
 from bento.judging.crash.recording.run import Recording, State
 from bento.running.events import Kind
 from bento.running.launch import View
 from bento.support.errors import BentoError
-from bento.support.sparse import PAGE
+from bento.support.sparse import PAGE, data_ranges
 
 _PIECE = 256 * PAGE
 
@@ -43,7 +44,7 @@ def check_replay(recording: Recording, view: View) -> list[str]:
         *(written & mapped if recording.is_served else written),
     }
     stale = []
-    for path in sorted(paths - pools):
+    for path in sorted(paths - pools - recording.files.other_names):
         if _is_same(recording, replayed.get(path), view.current(path)):
             continue
         if path not in mapped and not recording.was_cut_short:
@@ -69,7 +70,10 @@ def _is_same(recording: Recording, version: Version | None, left: Path | None) -
         return False
     pages, inode = recording.file_pages, version.inode
     with left.open("rb", buffering=0) as file:
-        for start in range(0, size, _PIECE):
+        spans = [*data_ranges(file.fileno()), *_first_data(inode)]
+        pieces = {n for s in spans for n in range(s.start // _PIECE, -(-s.stop // _PIECE))}
+        pieces.update(number * PAGE // _PIECE for number in pages.written(inode))
+        for start in (piece * _PIECE for piece in sorted(pieces) if piece * _PIECE < size):
             expected = bytearray(first_bytes(inode, start, min(_PIECE, size - start)))
             for at in range(0, len(expected), PAGE):
                 if pages.is_changed(inode, number := (start + at) // PAGE):
@@ -77,6 +81,13 @@ def _is_same(recording: Recording, version: Version | None, left: Path | None) -
             if os.pread(file.fileno(), _PIECE, start) != expected:
                 return False
     return True
+
+
+def _first_data(inode: Inode) -> list[range]:
+    if inode.content is None:
+        return []
+    with inode.content.open("rb", buffering=0) as file:
+        return list(data_ranges(file.fileno()))
 
 
 def _check_pools(recording: Recording, view: View) -> None:

@@ -1,8 +1,10 @@
 """Copying the user's files as the run found them, so that nothing later can change an image."""
 
 import os
+from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from bento.judging.crash.recording.file_events import refusal_of
@@ -15,18 +17,22 @@ from bento.support.scratch import SCRATCH_PREFIX, require_room
 from bento.support.sparse import copy_file
 
 _MOST_BYSTANDERS, _MOST_BYSTANDER_BYTES = 20_000, 256 << 20
+_MOST_SEARCHED = 100_000
 
 
 def take_snapshot(history: FileHistory, view: View, folder: Path, pools: Collection[str]) -> None:
     """The run was in `view`, so the user's files are still as they were."""
     for path in view.written().keys() - pools:
         history.include(path)
+    for path in _other_names(history):
+        history.include(path)
+        history.other_names.add(path)
     if not pools:
         history.bystanders = _bystanders(history)
         _refuse_data_in_attributes(history, view)
     for number, inode in enumerate([*history.inodes, *history.bystanders.values()]):
         if inode.original and not inode.is_shared:
-            inode.attributes = _own_attributes(inode.original)
+            inode.extended_attributes = _own_attributes(inode.original)
         if inode.original and inode.length:
             inode.content = folder / f"file-{number}"
             try:
@@ -40,7 +46,9 @@ def take_snapshot(history: FileHistory, view: View, folder: Path, pools: Collect
         if not version.inode.original and (left := view.current(path)):
             owner = version.inode.owner = (status := left.lstat()).st_uid, status.st_gid
     for inode in history.inodes:
-        inode.owner = inode.owner or owner
+        is_given_away = any(history.changes[index].attribute == "owner" for index in inode.settings)
+        if not inode.original:
+            inode.owner = None if is_given_away else inode.owner or owner
 
 
 def home_of(history: FileHistory) -> str:
@@ -76,6 +84,26 @@ def _refuse_data_in_attributes(history: FileHistory, view: View) -> None:
         if (event := history.attribute_calls.get(version.inode)) and (left := view.current(path)):
             if _own_attributes(left) != _own_attributes(version.inode.original or ""):
                 raise refusal_of(event.call, event.path or path)
+
+
+def _other_names(history: FileHistory) -> Iterator[str]:
+    """The hard links, in the home, of the user's files that the run changes."""
+    known = Counter(history.initial.values())
+    missing = {
+        (status.st_dev, status.st_ino): status.st_nlink - known[inode]
+        for inode in history.inodes
+        if (status := inode.status) and inode.is_file and (inode.changes or inode.settings)
+    }
+    used = {os.path.join(folder.original or "", name) for folder, name in history.initial}
+    walk = os.walk(home_of(history))
+    paths = (os.path.join(top, name) for top, _, names in walk for name in names)
+    remaining = sum(missing.values())
+    for path in islice(paths, _MOST_SEARCHED if remaining else 0):
+        status = inode.status if path not in used and (inode := users_inode(path)) else None
+        if status and (status.st_dev, status.st_ino) in missing:
+            yield path
+            if not (remaining := remaining - 1):
+                return
 
 
 def _changed_folders(history: FileHistory) -> set[str]:

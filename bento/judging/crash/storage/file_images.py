@@ -15,6 +15,7 @@ LARGE = 1 << 20
 _PIECE = 64 * PAGE
 _CREATE = os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC
 _MOST_KEPT_OPEN = 32
+_SIGN = 1 << 63
 
 WriteLog = Mapping[int, Iterable[range]]  # what judges have written, by inode number
 
@@ -143,10 +144,11 @@ class FileImage:
 
     def _set_attributes(self, version: Version, place: Path) -> None:
         inode = version.inode
-        if inode.owner and inode.owner != (os.geteuid(), os.getegid()):
+        own = os.geteuid(), os.getegid()
+        if (owner := version.owner or inode.owner or own) != own or inode.settings:
             with suppress(OSError):  # only root can keep another's ownership
-                os.chown(place, *inode.owner, follow_symlinks=False)
-        for name, value in inode.attributes.items():
+                os.chown(place, *owner, follow_symlinks=False)
+        for name, value in inode.extended_attributes.items():
             with suppress(OSError):  # not every file system has them
                 os.setxattr(place, name, value)
         if not inode.target:
@@ -154,4 +156,6 @@ class FileImage:
         time = (
             inode.status.st_mtime_ns if inode.status and not version.changes else self._changed_ns
         )
+        if version.time is not None:
+            time = (version.time + _SIGN) % (2 * _SIGN) - _SIGN
         os.utime(place, ns=(time, time), follow_symlinks=False)

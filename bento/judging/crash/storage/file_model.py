@@ -84,7 +84,7 @@ class FileModel:
         for index, parts in unsafe.items():
             change, mask = self._changes[index], seeds.get(index, 0) & parts
             inode = change.inode
-            if change.names:
+            if change.is_metadata:
                 if self._is_unsafe_again(index, step):
                     lost |= {index: mask} if mask else {}
                 elif mask or lost_keys.meets(self._names.wants(index, step)):
@@ -116,7 +116,7 @@ class FileModel:
         for index, parts in reversed(unsafe.items()):
             change, mask = self._changes[index], seeds.get(index, 0) & parts
             inode = change.inode
-            if change.names:
+            if change.is_metadata:
                 if self._is_unsafe_again(index, step):
                     kept |= {index: mask} if mask else {}
                 elif mask or wanted.meets(self._names.offers(index, step)):
@@ -165,19 +165,27 @@ class FileModel:
         """The changes that are lost in part."""
         return (self._changes[n] for n, mask in dropped if mask != self._changes[n].parts)
 
-    def is_reordered(self, step: int, dropped: Dropped) -> bool:
-        """Whether one folder's changes persist out of order, which of `linux` only btrfs does."""
+    def is_only_on_btrfs(self, step: int, dropped: Dropped) -> bool:
+        is_unlogged = any(self._is_unsafe_again(index, step) for index, _ in dropped)
+        return is_unlogged or any(True for _ in self._overtakers(step, dropped))
+
+    def as_in_a_journal(self, step: int, dropped: Dropped) -> Dropped:
+        """With the later changes to the same folders lost too, where they can be."""
+        seeds = dict(dropped) | dict.fromkeys(self._overtakers(step, dropped), 1)
+        return self.with_dependents(step, self.unsafe(step, since=dropped[0][0]), seeds)
+
+    def _overtakers(self, step: int, dropped: Dropped) -> Iterator[int]:
+        """The changes that persist ahead of their folder's journal, through btrfs's log."""
         lost, folders = dict(dropped), set[Inode]()
         first = next((index for index in lost if self._changes[index].names), None)
         if first is None or not self._is_linux:
-            return False
+            return
         renamings, executed = self.history.renamings, self.history.changes_before(step)
         for index in renamings[bisect_left(renamings, first) : bisect_left(renamings, executed)]:
             if index in lost:
                 folders |= self._changes[index].folders
             elif folders & self._changes[index].folders:
-                return True
-        return False
+                yield index
 
     def _is_unsafe_again(self, index: int, step: int) -> bool:
         return step in self._unlogged.get(index, ()) and self.last_unsafe.item(index) < step
@@ -190,7 +198,7 @@ class FileModel:
         for step, is_change, index in merge(syncs, changes):
             if is_change:
                 if (change := self._changes[index]).parts:
-                    (names if change.names else bytes_of[change.inode])[index] = change.parts
+                    (names if change.is_metadata else bytes_of[change.inode])[index] = change.parts
                     self.last_unsafe[index] = end
                 continue
             sync = self.syncs[index]
@@ -246,6 +254,8 @@ class FileModel:
                 n: 1 for n in unsafe if sync.device is None or changes[n].inode.device in devices
             }
         seeds = {n: 1 for n in unsafe if inode in changes[n].folders} if inode.is_folder else {}
+        if self._is_linux or sync.event.call == "fsync":
+            seeds |= {index: 1 for index in inode.settings if index in unsafe}
         if self._is_linux and (made := self._names.creations.get(inode, -1)) in unsafe:
             # A file that has left a new folder does not make that folder durable.
             [folder], moved = changes[made].folders, self._names.first_moves.get(inode, -1)

@@ -8,6 +8,9 @@ btrfs has a log too, which holds only the files that were synced, and it can per
 rest. So a change to such a *logged* file needs only the earlier changes to other logged files, and
 no removals. The new folders that hold it come with it.
 
+A file keeps a prefix of the changes to its attributes. Under `linux`, a later change to its names
+needs them, since all three file systems then write the whole inode.
+
 A new file that was synced, but whose folder was not, has its name only in that log. A rename over
 it takes the name out of the log, and goes into the log itself only if it moves a logged file. If it
 does not, the creation is *unlogged*: it can be lost again, whatever else persists.
@@ -63,6 +66,10 @@ class NameOrder:
 
     def wants(self, index: int, step: int) -> Iterator[Key]:
         change = self._changes[index]
+        if change.attribute or self._is_linux:
+            yield from ((("attributes", inode), None) for inode in change.inodes if inode.settings)
+        if change.attribute:
+            return
         yield from ((earlier, None) for earlier in self._needs[index])
         if self._is_linux and self._carried_at.get(index, _NEVER) >= step:
             is_logged = self._logged_at[index] < step
@@ -71,7 +78,7 @@ class NameOrder:
 
     def offers(self, index: int, step: int) -> Iterator[Key]:
         change = self._changes[index]
-        yield index, None
+        yield ("attributes", change.inode) if change.attribute else index, None
         for folder in change.folders if self._is_linux else ():
             yield folder, None
             if self._logged_at[index] < step and change.event.kind != Kind.FILE_REMOVE:

@@ -128,7 +128,7 @@ class Timeline:
         return bool(is_unsafe) and self.files.allows(state.step, state.dropped)
 
     def is_only_on_btrfs(self, state: State) -> bool:
-        return self.files.is_reordered(state.step, state.dropped)
+        return self.files.is_only_on_btrfs(state.step, state.dropped)
 
     def last_kept_change(self, state: State) -> int:
         """The index of the last change to a file of which a part is kept, or -1."""
