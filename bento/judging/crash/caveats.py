@@ -2,9 +2,12 @@
 
 import os
 from collections.abc import Iterator
+from itertools import pairwise
 
 from bento.judging.crash.judges.oracle import Oracle
 from bento.support.text import counted
+
+_CUTS = 4
 
 
 def warnings_of(oracle: Oracle) -> Iterator[str]:
@@ -47,8 +50,22 @@ def notes_of(oracle: Oracle) -> Iterator[str]:
         yield "--keep-unsynced: no crash lost a change to an ordinary file, so no sync was tested"
     if oracle.observer and oracle.observer.sees_no_change:
         yield "the observer sees the same before and after the run, so a lost update cannot show"
+    if _is_blind(oracle):
+        yield (
+            "no answer on standard output depends on what earlier lines stored, so only a restart "
+            "that fails can show a bug: end the script with lines that print the data"
+        )
     if oracle.restarts and (failing := oracle.restarts.failing_references):
         yield (
             f"restarted at line {min(failing):,} of the script, {failing[min(failing)]}, also with "
             "no crash; images that fail alike count as no bug"
         )
+
+
+def _is_blind(oracle: Oracle) -> bool:
+    if not oracle.restarts or oracle.checker or oracle.observer or oracle.is_frozen:
+        return False
+    recording = oracle.recording
+    changes = map(recording.changes_before, recording.exchange.handover_steps)
+    cuts = [line for line, (before, after) in enumerate(pairwise(changes), 1) if after > before]
+    return not oracle.restarts.shows_data([*cuts[-1:], *cuts[:: len(cuts) // _CUTS + 1]])

@@ -13,6 +13,7 @@ from bento.judging.crash.caveats import notes_of, warnings_of
 from bento.judging.crash.diagnosis.causes import Cause
 from bento.judging.crash.diagnosis.failure import Failure, explain
 from bento.judging.crash.diagnosis.keeping import default_folder, new_folder
+from bento.judging.crash.exploring.earlier import Earlier
 from bento.judging.crash.exploring.hunt import Hunt
 from bento.judging.crash.exploring.trial import Coverage, FirstBug
 from bento.judging.crash.judges.oracle import Oracle
@@ -73,25 +74,31 @@ def crash_test(
     find_all: bool = False,
     *,
     focus: Collection[int] = (),
+    earlier: Earlier | None = None,
     deadline: float | None = None,
-    on_interrupt: Callable[[CrashTestResult], None] | None = None,
+    on_interrupt: Callable[[CrashTestResult], object] | None = None,
 ) -> tuple[CrashTestResult, list[Cause]]:
     """`focus` has sites that get most of the budget; with it, start-up is not tested.
 
+    With `find_all`, the bugs that `earlier` has are left out, and new ones are added to it.
     It stops at `deadline`, a time of `monotonic`. After Ctrl-C or a signal to end, `on_interrupt`
     gets what was found so far, and then the exception goes on.
     """
     recording = oracle.recording
     if focus and (requests := recording.exchange.request_steps):
         recording.first_crash = requests[0] + 1
-    search = Hunt(oracle, sampling, focus) if find_all else FirstBug(oracle, sampling, focus)
+    before = earlier or Earlier()
+    search = (
+        Hunt(oracle, sampling, focus, before) if find_all else FirstBug(oracle, sampling, focus)
+    )
     failures: list[Failure] = []
     folders: list[Path] = []
 
     def finish(stopped: str | None) -> CrashTestResult:
         oracle.is_frozen = stopped is not None
         search.conclude()
-        for cause in search.causes[len(failures) :]:
+        new = [cause for cause in search.causes if not before.has_shown(cause)]
+        for cause in new[len(failures) :]:
             if len(folders) == len(failures):
                 folders.append(new_folder(keep or default_folder()))
             failures.append(explain(oracle, cause, folders[-1], search.diagnoser.origins))
@@ -123,9 +130,13 @@ def crash_test(
         if on_interrupt:
             on_interrupt(finish(INTERRUPTED))
         raise
+    causes = [cause for cause in search.causes if not before.has_shown(cause)]
+    if isinstance(search, Hunt):
+        before.causes += search.causes
+        before.mends += search.mends
     for number, state in enumerate(search.tried if keep_all is not None else (), 1):
         save_image(recording, state, new_folder(keep_all or "", number))
-    return result, search.causes
+    return result, causes
 
 
 @contextmanager

@@ -70,14 +70,17 @@ def decode_entry(row: object) -> Entry:
 
 
 def _typed(value: Any, wanted: Any) -> Any:
-    if isinstance(value, list) and get_origin(wanted) is tuple:
-        return tuple(_typed(item, get_args(wanted)[0]) for item in value)
-    if isinstance(value, list) and wanted is Frame and len(value) == 2:
-        return Frame(_typed(value[0], int), _typed(value[1], int))
-    if type(value) is int and not -256 < value < 1 << 64:
-        raise ValueError("a number out of range")
-    if type(value) is int and wanted in (float, records.Detail):
-        return wanted(value)
+    if type(value) is int:
+        if not -256 < value < 1 << 64:
+            raise ValueError("a number out of range")
+        if wanted is int or wanted in (float, records.Detail):
+            return value if wanted is int else wanted(value)
+    elif type(value) is list:
+        if wanted is Frame and len(value) == 2:
+            return Frame(_typed(value[0], int), _typed(value[1], int))
+        if get_origin(wanted) is tuple:
+            item_type = get_args(wanted)[0]
+            return tuple([_typed(item, item_type) for item in value])
     if type(value) is not wanted:
         raise ValueError("a table entry of the wrong type")
     return value

@@ -26,6 +26,8 @@ from bento.judging.crash.diagnosis.known_bugs import (
     write_known_bugs,
 )
 from bento.judging.crash.growing import EXPLORING_FACTOR, Series, grow, ungrown
+from bento.judging.crash.judges.references import UnfitScriptError
+from bento.judging.crash.result import INTERRUPTED, TIME_LIMIT
 from bento.judging.model import Reading
 from bento.running.launch import Server
 from bento.support.assumptions import PERSISTENT_CACHES, parse_assumptions
@@ -34,6 +36,9 @@ from bento.support.files import StrPath, write_atomically
 from bento.support.progress import Progress
 from bento.support.userfiles import refuse_to_overwrite
 from bento.surface.reporting import crashes
+
+# Under a time limit, a script may take this many times its share of what is left.
+_TIME_SHARES = 1.5
 
 
 def crashtest(
@@ -120,12 +125,6 @@ def crashtest(
                 write_atomically(path, render(result))
         return result
 
-    def interrupted(partial: CrashTestResult) -> None:
-        series.add(partial)
-        result = conclude(series.result)
-        if on_interrupt:
-            on_interrupt(result)
-
     def shown(done: int, _total: int) -> None:
         if progress:
             progress(series.tried + done, sampling.budget)
@@ -135,7 +134,10 @@ def crashtest(
     series = Series(
         grow(workload, seed, progress, growing) if explore else ungrown(workload), sampling
     )
-    while series:
+
+    def test_next_script() -> CrashTestResult:
+        now = time.monotonic()
+        until = deadline and now + (deadline - now) * min(_TIME_SHARES * series.share, 1)
         with series.next_turn() as (oracle, share, focus):
             inputs = [baseline, script, *(pool.path for pool in oracle.recording.pools.all)]
             inputs += oracle.recording.file_paths
@@ -149,13 +151,31 @@ def crashtest(
                 shown if explore else progress,
                 find_all,
                 focus=focus,
-                deadline=deadline,
-                on_interrupt=interrupted,
+                earlier=series.earlier,
+                deadline=until,
+                on_interrupt=series.add,
             )
             series.add(test)
-        if test.stopped or (test.failures and not find_all):
-            break
+        return test
+
+    try:
+        while series and not (series.has_result and deadline and time.monotonic() > deadline):
+            try:
+                if test_next_script().failures and not find_all:
+                    break
+            except UnfitScriptError as error:
+                if not series.has_result:  # it is the user's own
+                    raise
+                series.give_up(str(error))
+    except (KeyboardInterrupt, SystemExit):
+        if series.has_result:
+            result = conclude(replace(series.result, stopped=INTERRUPTED))
+            if on_interrupt:
+                on_interrupt(result)
+        raise
     result = series.result
+    if series and (find_all or not result.failures):
+        result = replace(result, stopped=TIME_LIMIT)
     if not result.tried and not result.failures:
         raise BentoError("the time limit had passed before any image was tried")
     return conclude(result)

@@ -1,6 +1,6 @@
 """Finding by experiment the store at fault: its persisting, or undoing, makes an image pass."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from functools import cache
 
 import numpy as np
@@ -23,10 +23,10 @@ _LOGGED_GAP = 24
 
 
 class Diagnoser:
-    def __init__(self, oracle: Oracle) -> None:
+    def __init__(self, oracle: Oracle, origin_numbers: dict[Hashable, int] | None = None) -> None:
         self._oracle, self._recording = oracle, oracle.recording
         self._writes = oracle.recording.writes
-        self.origins = Origins(oracle.recording)
+        self.origins = Origins(oracle.recording, origin_numbers)
         self._ordering = Ordering(oracle.recording, self.origins)
         self.syncs = Syncs(oracle.recording, self.origins, oracle.rejection)
         self._atomicity = Atomicity(oracle, self.origins, self.syncs.origins)
@@ -35,10 +35,8 @@ class Diagnoser:
 
     def record_of(self, race: Race) -> NDArray[np.intp]:
         """All the run's writes by the late store's line and its fellows, but the overtaker's."""
-        lines, records = self.origins.lines, self.origins.records
-        late, other = (lines[race.late if n is None else n] for n in race[:2])
-        fellows = np.array(records)[lines] == records[late]
-        return np.flatnonzero(fellows & ((lines != other) | (lines == late)))
+        late, other = (self.origins.lines.item(race.late if n is None else n) for n in race[:2])
+        return self.origins.writes_of_record(late, other)
 
     def harm_of_loss(self, state: State) -> Rejection | None:
         """The state's rejection, unless it fails in the same way with nothing lost."""
@@ -46,14 +44,18 @@ class Diagnoser:
         return None if harm and lossless and harm.answers == lossless.answers else harm
 
     def confirmed_cause(
-        self, timeline: Timeline, state: State, known: Collection[Cause] = ()
+        self,
+        timeline: Timeline,
+        state: State,
+        known: Collection[Cause] = (),
+        of_other_runs: Collection[Cause] = (),
     ) -> Cause | None:
         """None if the failure does not come again. One that does not may mislead an attempt."""
         for _ in range(_ATTEMPTS):
             if not self._oracle.rejection(state):
                 return None
             cause = self.diagnose(timeline, state, known)
-            is_new = not any(map(cause.is_same_bug, known))
+            is_new = not any(map(cause.is_same_bug, [*known, *of_other_runs]))
             if cause in known or self._oracle.confirms(cause.state, in_full=is_new):
                 return cause
             if not self._oracle.confirms(state):

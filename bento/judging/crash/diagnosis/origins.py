@@ -24,7 +24,9 @@ class Origins:
     """A write's origin is its line of source. But a setter only stores what its caller tells it
     to, so there the origin takes in the calling line too."""
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, numbers: dict[Hashable, int] | None = None) -> None:
+        """It adds to `numbers`, which other runs may share."""
+        self._numbers = {} if numbers is None else numbers
         self._recording, self._writes = recording, recording.writes
         self.path = cache(self._find_path)
         self._sites: list[int] = np.unique(self._writes.site).tolist()
@@ -34,7 +36,7 @@ class Origins:
     @cached_property
     def lines(self) -> NDArray[np.int32]:
         """For each write, a number for its origin."""
-        numbers: dict[Hashable, int] = {}
+        numbers = self._numbers
         by_site = np.zeros(len(self._recording.trace.sites), np.int32)
         for site in self._sites:
             origin = tuple(place.source_line for place in (self.path(site)[0], *self.callers(site)))
@@ -50,12 +52,18 @@ class Origins:
             (np.diff(writes.step) == 1) & (abs(np.diff(writes.word)) <= 2) & (np.diff(lines) != 0)
         )
         pairs = Counter(zip(lines[:-1][follows].tolist(), lines[1:][follows].tolist(), strict=True))
-        entered = np.bincount(lines[np.diff(lines, prepend=-1) != 0])
+        entered = np.bincount(lines[np.diff(lines, prepend=-1) != 0], minlength=len(self._numbers))
         records = list(range(len(entered)))
         for (first, second), count in pairs.items():
             if 2 * count > entered[second]:
                 records = [records[first] if each == records[second] else each for each in records]
         return records
+
+    def writes_of_record(self, origin: int, left_out: int) -> NDArray[np.intp]:
+        """Those of an origin and of its fellows, but for one of these."""
+        lines, records = self.lines, self.records
+        fellows = np.array(records)[lines] == records[origin]
+        return np.flatnonzero(fellows & ((lines != left_out) | (lines == origin)))
 
     def place(self, write: int) -> Place:
         return self.path(self._writes.site.item(write))[0]

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from bento.judging.crash.diagnosis.causes import Cause
 from bento.judging.crash.diagnosis.diagnoser import Diagnoser
+from bento.judging.crash.exploring.earlier import Earlier, Mend
 from bento.judging.crash.exploring.sampling import Sampler
 from bento.judging.crash.exploring.states import (
     FRUITLESS_DRAWS,
@@ -35,22 +36,31 @@ _MOST_SHARES = 3
 
 
 class Hunt:
-    def __init__(self, oracle: Oracle, sampling: Sampling, focus: Collection[int] = ()) -> None:
-        self._focus = focus
+    def __init__(
+        self,
+        oracle: Oracle,
+        sampling: Sampling,
+        focus: Collection[int] = (),
+        earlier: Earlier | None = None,
+    ) -> None:
+        self._focus, self._earlier = focus, earlier or Earlier()
         self._oracle, self._sampling, self._recording = oracle, sampling, oracle.recording
-        self.diagnoser = Diagnoser(oracle)
+        self.diagnoser = Diagnoser(oracle, self._earlier.origins)
         self._original = self._timeline = Timeline(oracle.recording, sampling.reading)
-        self._added: list[NDArray[np.int64]] = []
+        self._added = list(map(self._flushes, self._earlier.mends))
         self._syncs: list[Sync] = []
         self._tearing: set[Hashable] = set()  # the origins of the known torn writes
-        self._mends = 0
+        self._timelines = 0  # how many mended ones there have been
         self._seen: set[Hashable] = set()
         self._draws, self._repeats = Counter[Hashable](), Counter[Hashable]()
         self._covered: set[int] = set()
         self._everything = every_state(self._original, sampling.budget)
         self._suspect: State | None = None
         self.causes: list[Cause] = []
+        self.mends: list[Mend] = []
         self.tried: list[State] = []
+        if self._added:
+            self._use_mends()
 
     def run(self, progress: Progress | None) -> None:
         budget, everything = self._sampling.budget, self._everything
@@ -93,10 +103,10 @@ class Hunt:
 
     def _sample(self) -> Iterator[State]:
         fruitless = 0
-        places = len(self.diagnoser.origins.records) + len(self._recording.file_sites)
+        places = len(np.unique(self.diagnoser.origins.lines)) + len(self._recording.file_sites)
         while True:
             timeline = self._timeline
-            sampler = Sampler(timeline, self._sampling.seed + self._mends, None, self._focus)
+            sampler = Sampler(timeline, self._sampling.seed + self._timelines, None, self._focus)
             sampler.covered = self._covered
             for state in sampler.draw():
                 fingerprint, place = self._recording.fingerprint(state), self._place(state)
@@ -138,7 +148,9 @@ class Hunt:
             return
         if not self.causes and self._oracle.confirms(state, in_full=False):
             self._suspect = state
-        cause = self.diagnoser.confirmed_cause(self._timeline, state, self.causes)
+        cause = self.diagnoser.confirmed_cause(
+            self._timeline, state, self.causes, self._earlier.causes
+        )
         self._suspect = None
         if cause is None:
             return
@@ -148,20 +160,16 @@ class Hunt:
         # A flush keeps a store that was not logged from being lost, if not from persisting early.
         is_mended = is_new and (cause.is_mendable or cause.kind == "missing-log")
         if is_mended:
-            self._added.append(self._mending(cause))
+            self.mends.append(self._mend(cause))
+            self._added.append(self._flushes(self.mends[-1]))
         elif is_mended := cause.lacks_sync:
             self._syncs += self.diagnoser.syncs.mending(cause)
         elif cause.kind == "torn-write" and cause.change:
             self._tearing.add(self.diagnoser.syncs.origins.of(cause.change.site))
         if is_new:
             self._add(cause)
-        if not is_mended:
-            return
-        self._mends += 1
-        added = np.concatenate(self._added, axis=1) if self._added else None
-        self._timeline = Timeline(
-            self._recording, self._sampling.reading, added=added, syncs=self._syncs
-        )
+        if is_mended:
+            self._use_mends()
 
     def _add(self, cause: Cause) -> None:
         same = [*filter(cause.is_same_bug, self.causes), cause]
@@ -175,22 +183,29 @@ class Hunt:
         causes = (first if each is same[0] else each for each in [*self.causes, cause])
         self.causes = list(dict.fromkeys(c for c in causes if c is first or c not in same))
 
-    def _mending(self, cause: Cause) -> NDArray[np.int64]:
-        """The steps and lines of flushes: at once, or just before each store that would
-        overtake."""
-        writes, lines, race = self._recording.writes, self.diagnoser.origins.lines, cause.races[0]
-        is_overtaken = cause.kind == "wrong-order" and race.overtaker is not None
-        own = (
-            self.diagnoser.record_of(race)
-            if is_overtaken
-            else np.flatnonzero(lines == lines[race.late])
-        )
-        steps = writes.step[own].astype(np.int64) + 1
-        if is_overtaken:
-            overtaking = writes.step[lines == lines[race.overtaker]]
-            following = overtaking.searchsorted(steps)
-            own, steps = (
-                own[following < len(overtaking)],
-                overtaking[following[following < len(overtaking)]],
-            )
+    def _mend(self, cause: Cause) -> Mend:
+        origin, (late, overtaker, *_) = self.diagnoser.origins.lines.item, cause.races[0]
+        if cause.kind == "wrong-order" and overtaker is not None:
+            return Mend(origin(late), origin(overtaker))
+        return Mend(origin(late), None)
+
+    def _flushes(self, mend: Mend) -> NDArray[np.int64]:
+        """Their steps and lines."""
+        writes, origins = self._recording.writes, self.diagnoser.origins
+        if mend.overtaker is None:
+            own = np.flatnonzero(origins.lines == mend.late)
+            steps = writes.step[own].astype(np.int64) + 1
+        else:
+            own = origins.writes_of_record(mend.late, mend.overtaker)
+            overtaking = writes.step[origins.lines == mend.overtaker]
+            following = overtaking.searchsorted(writes.step[own] + 1)
+            is_followed = following < len(overtaking)
+            own, steps = own[is_followed], overtaking[following[is_followed]]
         return np.stack([steps, writes.word[own] // WORDS_PER_LINE])
+
+    def _use_mends(self) -> None:
+        self._timelines += 1
+        added = np.concatenate(self._added, axis=1) if self._added else None
+        self._timeline = Timeline(
+            self._recording, self._sampling.reading, added=added, syncs=self._syncs
+        )

@@ -2,13 +2,14 @@
 
 import math
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from bento.judging.crash.diagnosis.failure import Failure
+from bento.judging.crash.exploring.earlier import Earlier
 from bento.judging.crash.exploring.trial import MAX_COUNT
 from bento.judging.crash.growing.grower import Grown, Growth
 from bento.judging.crash.growing.trials import CodePath, paths_by_site
@@ -37,6 +38,10 @@ class Series:
         self._growth, self._sampling, self._builds = growth, sampling, builds or {}
         self._reached: set[CodePath] = set()
         self._tests: list[CrashTestResult] = []
+        self._waiting = list(growth.scripts)
+        self._tested: list[Grown] = []
+        self._unfit: list[str] = []  # why each script was given up
+        self.earlier = Earlier()
 
     def __len__(self) -> int:
         """How many scripts are still to be tested."""
@@ -47,14 +52,19 @@ class Series:
         return sum(test.tried for test in self._tests)
 
     @property
-    def _waiting(self) -> Sequence[Grown]:
-        return self._growth.scripts[len(self._tests) :]
+    def share(self) -> float:
+        """The next script's, of what is left. It goes by what is new in it."""
+        weights = [each.new_paths + _PATHS_OF_A_SCRIPT for each in self._waiting]
+        return weights[0] / sum(weights)
+
+    @property
+    def has_result(self) -> bool:
+        return bool(self._tests)
 
     @contextmanager
     def next_turn(self) -> Iterator[Turn]:
-        """A script's share of what is left goes by what is new in it. `add` ends the turn."""
-        weights = [each.new_paths + _PATHS_OF_A_SCRIPT for each in self._waiting]
-        budget = math.ceil((self._sampling.budget - self.tried) * weights[0] / sum(weights))
+        """`add` or `give_up` ends the turn."""
+        budget = math.ceil((self._sampling.budget - self.tried) * self.share)
         workload = replace(self._waiting[0].workload, builds=self._builds)
         with recorded(workload, self._sampling.jobs) as oracle:
             paths = paths_by_site(oracle.recording) if self._growth.runs else {}
@@ -79,18 +89,24 @@ class Series:
             if failure.image:
                 shutil.rmtree(failure.image.parent)
         self._tests.append(replace(test, failures=list(filter(None, failures))))
+        self._tested.append(self._waiting.pop(0))
         return failures
+
+    def give_up(self, reason: str) -> None:
+        self._waiting.pop(0)
+        self._unfit.append(reason)
 
     @property
     def result(self) -> CrashTestResult:
-        tests, growth = self._tests, self._growth
+        tests = self._tests
+        growth = replace(self._growth, dropped=[*self._growth.dropped, *self._unfit])
         if not growth.runs:
             return tests[0]
         largest = max(test.states_log10 for test in tests)
         scaled = sum(10 ** (test.states_log10 - largest) for test in tests)
         scripts = [
             {"lines": len(script.lines), "new_paths": new_paths, "tried": test.tried}
-            for (workload, new_paths), test in zip(growth.scripts, tests, strict=False)
+            for (workload, new_paths), test in zip(self._tested, tests, strict=False)
             if (script := workload.script)
         ]
         return replace(
@@ -98,16 +114,16 @@ class Series:
             states=min(sum(test.states for test in tests), MAX_COUNT),
             states_log10=round(largest + math.log10(scaled), 2),
             tried=self.tried,
-            exhaustive=not self._waiting and all(test.exhaustive for test in tests),
+            exhaustive=len(tests) == len(growth.scripts) and all(test.exhaustive for test in tests),
             call_paths=sum(test.call_paths for test in tests),
             call_paths_covered=sum(test.call_paths_covered for test in tests),
             warnings=list(dict.fromkeys(each for test in tests for each in test.warnings)),
             failures=[failure for test in tests for failure in test.failures],
-            notes=[*tests[0].notes, *_notes(growth, len(tests))],
+            notes=[*tests[0].notes, *_notes(growth, len(self._waiting))],
             unreached=[
                 site for site in tests[0].unreached if all(site in t.unreached for t in tests[1:])
             ],
-            stopped=tests[-1].stopped,
+            stopped=next((test.stopped for test in reversed(tests) if test.stopped), None),
             explored={"runs": growth.runs, "dropped": len(growth.dropped), "scripts": scripts},
         )
 
@@ -121,13 +137,13 @@ def with_script(failure: Failure, workload: Workload) -> Failure:
     return replace(failure, script=path)
 
 
-def _notes(growth: Growth, tested: int) -> Iterator[str]:
+def _notes(growth: Growth, untested: int) -> Iterator[str]:
     more = sum(each.new_paths for each in growth.scripts[1:])
     yield (
         f"--explore ran {growth.runs:,} scripts, and kept {len(growth.scripts) - 1:,} that reach "
         f"{more:,} call paths beyond the {growth.scripts[0].new_paths:,} of yours"
     )
-    if untested := len(growth.scripts) - tested:
+    if untested:
         yield f"it stopped with {untested:,} of them untested"
     if growth.dropped:
         yield (

@@ -1,6 +1,7 @@
 """Comparing two runs' output: which of it is answers, and how it differs."""
 
 import re
+from collections.abc import Callable
 from itertools import takewhile, zip_longest
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 _NUMBER = re.compile(rb"-?\b(?:0x)?[0-9a-f]*\d[0-9a-f]*\b|\d+")
 _QUOTED = 120
 _MOST_PATTERNS = 4
+_REPEATS_OF_A_TOTAL = 4
 _SPECIAL = re.compile(r"([][.^$*+?{}()|\\])")
 
 
@@ -18,9 +20,10 @@ class StartUpText:
     Lines have one shape if only their numbers differ.
     """
 
-    def __init__(self, idle: bytes, whole: bytes) -> None:
-        """From the first start: on no input, and on the whole script."""
-        shapes = _shapes(whole)
+    def __init__(self, idle: bytes, whole: bytes, run_again: Callable[[bool], bytes]) -> None:
+        """From the first start: on no input, and on the whole script. `run_again` repeats the
+        one or, given True, the other."""
+        idle, shapes = _before_exit_text(idle, whole, run_again), _shapes(whole)
         self._answers = set(shapes[len(_shared_head(idle, whole)) :] or shapes)
         self._start_up: frozenset[bytes] = frozenset()
         self._longest = 0
@@ -58,6 +61,19 @@ class StartUpText:
         idle, expected, got = map(self.removed_from, (idle, expected, got))
         extra = _shape(got.removesuffix(expected)) if got.endswith(expected) else b""
         return b"\n" not in extra and extra.strip(b"#") != b"" and _shape(idle).startswith(extra)
+
+
+def _before_exit_text(idle: bytes, whole: bytes, run_again: Callable[[bool], bytes]) -> bytes:
+    """A line that changes with the input, and with nothing else, comes after it, as a total at the
+    exit does. One that changes from run to run may hold a time or a process number."""
+    count = len(_shared_head(idle, whole))
+    heads = [text.split(b"\n", count)[:count] for text in (idle, whole)]
+    changed = [at for at in range(count) if heads[0][at] != heads[1][at]]
+    for is_whole in (False, True) * _REPEATS_OF_A_TOTAL:
+        if changed:
+            lines = run_again(is_whole).split(b"\n", count)
+            changed = [at for at in changed if lines[at : at + 1] == [heads[is_whole][at]]]
+    return b"".join(line + b"\n" for line in heads[0][: min(changed, default=count)])
 
 
 def difference(expected: bytes, got: bytes) -> tuple[int, str, str]:

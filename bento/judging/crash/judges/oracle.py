@@ -237,5 +237,9 @@ class Oracle:
             self._require_sound_observer()
         elif self.restarts and position:
             self.restarts.require_sound_references(position)
+            # If even a crash between two lines fails, the recorded run may be the odd one.
+            between = State(self.recording.exchange.request_steps[position.done] + 1)
+            if self.rejection(between):
+                self.restarts.require_like_clean_run(self.recording.printed)
             if is_scarce and not rejection.timed_out:
                 self.restarts.require_no_lack_of_room(position, bench.restart_view.show(state))

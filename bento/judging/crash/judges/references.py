@@ -14,6 +14,10 @@ _SLOWDOWN = 4
 _HINT = "--ignore-lines leaves out lines that may differ"
 
 
+class UnfitScriptError(BentoError):
+    """With no crash at all, the program fails on the script or does not repeat its answers."""
+
+
 class References:
     def __init__(self, runner: Runner) -> None:
         self._runner, self._lines = runner, runner.script.lines
@@ -24,7 +28,7 @@ class References:
         self.whole = self._runs(self._lines)[0]
         self.limit = max(runner.workload.timeout, _SLOWDOWN * self.whole.seconds)
         self._clean_limit = 10 * self.limit
-        self.start_up = StartUpText(self._runs([])[0].output, self.whole.output)
+        self.start_up = StartUpText(self._first_start(False), self.whole.output, self._first_start)
         self._require_clean_restart()
 
     def run_after(self, done: int, rest: int, stop: int | None = None) -> Answers:
@@ -44,17 +48,28 @@ class References:
         first, second = self.after(done, rest), self.run_after(done, rest)
         if bool(first.failure) != bool(second.failure):
             failed = first if first.failure else second
-            raise BentoError(
+            raise UnfitScriptError(
                 f"two clean runs of the script differ: in one, {failed.describe_failure()}"
             )
         if not first.failure:
             self._require_same(first, second)
 
+    def require_like(self, printed: bytes) -> None:
+        """A program that takes a seed from the clock repeats itself, but only for a second."""
+        texts = self._first_start(True), self._runner.script.compared(printed)
+        clean, recorded = map(self.start_up.removed_from, texts)
+        if not recorded.endswith(clean):
+            difference = describe_difference(clean, recorded)
+            raise UnfitScriptError(f"two clean runs of the script differ: {difference}; {_HINT}")
+
+    def _first_start(self, with_script: bool) -> bytes:
+        return self._runs(self._lines if with_script else [])[0].output
+
     def _require_same(self, *runs: Answers) -> None:
         first, second = (self.start_up.removed_from(run.output) for run in runs)
         if first != second:
             difference = describe_difference(first, second)
-            raise BentoError(f"two clean runs of the script differ: {difference}; {_HINT}")
+            raise UnfitScriptError(f"two clean runs of the script differ: {difference}; {_HINT}")
 
     def _require_clean_restart(self) -> None:
         lines, whole = self._lines, self.whole
@@ -67,7 +82,7 @@ class References:
             stopped = f"stopped cleanly after line {cut:,} and started again"
             if second.failure or idle.failure:
                 failed = second if second.failure else idle
-                raise BentoError(f"{stopped}, {failed.describe_failure()}")
+                raise UnfitScriptError(f"{stopped}, {failed.describe_failure()}")
             if self._odd_lines([first, second], [whole, idle]) is None:
                 continue
             # What it prints at its start or its end may depend on what it holds.
@@ -75,7 +90,7 @@ class References:
             self.start_up.learn(paused.output, second.output)
             if (odd := self._odd_lines([first, second], [whole, paused])) is not None:
                 said = f", such as {quoted(odd[0])}" if odd else ""
-                raise BentoError(
+                raise UnfitScriptError(
                     f"the program loses data on a clean restart: {stopped}, it gives other "
                     f"answers{said}; {_HINT}"
                 )
@@ -102,7 +117,7 @@ class References:
                     view, lines, limit, is_watched=is_watched, stops_cleanly=True
                 )
                 if run.failure and not runs:
-                    raise BentoError(
+                    raise UnfitScriptError(
                         f"on the first {len(lines):,} lines of the script, with no crash, "
                         f"{run.describe_failure()}"
                     )

@@ -2,7 +2,7 @@
 
 import tempfile
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import count
 
@@ -14,11 +14,10 @@ from bento.judging.crash.judges.comparing import (
     patterns_for_extra_lines,
 )
 from bento.judging.crash.judges.machine import require_no_lack_of_room
-from bento.judging.crash.judges.references import References
+from bento.judging.crash.judges.references import References, UnfitScriptError
 from bento.judging.crash.judges.rejection import Patience, Rejection
 from bento.judging.crash.recording.run import Position
 from bento.running.launch import View
-from bento.support.errors import BentoError
 
 Show = Callable[[], View]  # puts the image into a view, afresh each time
 
@@ -35,6 +34,7 @@ class Restarts:
         self.patience.note(self._references.whole.seconds)
         self.failing_references: dict[int, str] = {}  # by the line that the rest starts from
         self._repeats = count()
+        self._has_seen_data = False  # in an answer
         self._may_lose_operations = runner.workload.promise == "prefix"
 
     def rest(self, position: Position) -> Sequence[bytes]:
@@ -51,6 +51,7 @@ class Restarts:
             references[done] = reference = self._references.after(done, position.rest)
             if self._is_alike(reference, got):
                 return self._accept(position, reference)
+            self._has_seen_data = True
         # A store that the crash kept from being made is then made as on the very first start.
         if position == (0, False) and self._is_alike(self._references.whole, got):
             return None
@@ -60,7 +61,7 @@ class Restarts:
         sound = [each.output for each in references.values() if each.failure is None]
         if not sound:
             failed = references[position.rest].describe_failure()
-            raise BentoError(f"restarted cleanly after line {position.rest:,}, {failed}")
+            raise UnfitScriptError(f"restarted cleanly after line {position.rest:,}, {failed}")
         if got.failure:
             return got.failure
         if next(self._repeats) < _EARLY_REPEATS:
@@ -82,6 +83,18 @@ class Restarts:
     def require_sound_references(self, position: Position) -> None:
         for done in _choices(position):
             self._references.require_repeat(done, position.rest)
+
+    def require_like_clean_run(self, printed: bytes) -> None:
+        self._references.require_like(printed)
+
+    def shows_data(self, cuts: Iterable[int]) -> bool:
+        """Whether the answers after any of these numbers of lines depend on those lines."""
+
+        def depends(cut: int) -> bool:
+            whole, emptied = (self._references.after(done, cut) for done in (cut, 0))
+            return not self._is_alike(whole, emptied._replace(output=whole.banner + emptied.output))
+
+        return self._has_seen_data or any(map(depends, cuts))
 
     def require_no_lack_of_room(self, position: Position, view: View) -> None:
         scratch = self._runner.scratch

@@ -5,7 +5,7 @@ import shutil
 import signal
 import threading
 import time
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -28,6 +28,7 @@ from bento.running.events import Detail, Kind, Trace
 from bento.running.launch import View, processes_holding
 from bento.running.tracers import Marks, Run, record
 from bento.support.errors import BentoError
+from bento.support.files import StrPath
 from bento.support.scratch import require_room, scratch_folder
 
 # A recorded run is slower than a restart, so a short --timeout does not shorten its waits further.
@@ -44,12 +45,18 @@ def captured(workload: Workload, parent: str | None = None) -> Iterator[Recordin
     with scratch_folder() as folder:
         with View(parent) as view:
             trace, transcript = _trace(workload, view, folder)
-            now = {m.path: view.current(m.path) for m in trace.mappings if m.pm}
-            sizes = {path: f.stat().st_size for path, f in now.items() if f and f.is_file()}
             has_caches = workload.persistent_caches or Patches(trace).persistent_caches
             paged = () if workload.pm or has_caches else paged_mappings(trace)
-            pools = Pools(trace, folder, sizes, paged)
-            recording = Recording(trace, transcript, pools, [str(folder / "output")])
+            mapped = [mapping.path for mapping in trace.mappings if mapping.pm]
+            sizes = _sizes({path: view.current(path) for path in mapped})
+            first_sizes = _sizes({path: workload.start_from or path for path in mapped})
+            while True:
+                pools = Pools(trace, folder, sizes, paged, first_sizes)
+                recording = Recording(trace, transcript, pools, [str(folder / "output")])
+                longest = recording.pool_lengths.longest
+                if all(pool.size >= longest.get(pool.path, 0) for pool in pools.all):
+                    break
+                sizes |= longest  # a pool has shrunk, which only its events show
             require_all_stores(recording)
             take_snapshot(recording.files, view, folder, {pool.path for pool in pools.all})
             recording.stale_files = check_replay(recording, view)
@@ -64,6 +71,10 @@ def captured(workload: Workload, parent: str | None = None) -> Iterator[Recordin
         for function, steps in Pmdk(recording).creations():
             recording.excused[steps] = function
         yield recording
+
+
+def _sizes(files: Mapping[str, StrPath | None]) -> dict[str, int]:
+    return {path: os.path.getsize(f) for path, f in files.items() if f and os.path.isfile(f)}
 
 
 def require_lockstep(workload: Workload, recording: Recording) -> None:

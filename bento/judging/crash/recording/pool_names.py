@@ -25,14 +25,16 @@ class PoolNames:
         spool: Spool,
         first_stores: Mapping[str, int],
         first_step: int,
+        resizings: Sequence[FileEvent] = (),
     ) -> None:
         """`first_stores` has a step for each pool. `first_step` is that of the first store of all,
-        and no pool is missing before it unless some other file changes sooner."""
+        and no pool is missing before it unless some other file changes sooner. The `resizings` of
+        pools count among its changes."""
         self.other_changes: list[FileEvent] = []
         self.creations: dict[str, FileEvent] = {}
         self._moves: list[tuple[FileEvent, str, Path | None]] = []
         self._mappings = _mappings_after_writes(changes, spool, first_stores)
-        owners = {path: path for path in first_stores}
+        owners, resized = {path: path for path in first_stores}, {each.step for each in resizings}
         for change in changes:
             source = owners.get(change.path) if change.kind != Kind.SYNC_ALL else None
             target = owners.get(change.new_path) if change.kind in _NAMING else None
@@ -44,7 +46,8 @@ class PoolNames:
                 owners[change.new_path] = owners.pop(change.path)
                 self._moves.append((change, source, Path(change.new_path)))
             elif pool := source or target:
-                if (target or change.kind in _MAKING) and change.step < first_stores[pool]:
+                is_making = target or (change.kind in _MAKING and change.step not in resized)
+                if is_making and change.step < first_stores[pool]:
                     self.creations[pool] = change
                 if not source and change.kind == Kind.FILE_RENAME:
                     self.other_changes.append(_removal(change, change.step))
@@ -65,7 +68,8 @@ class PoolNames:
                 self._first[pool] = None
                 self._moves.append((change, pool, Path(pool)))
         self._moves.sort(key=lambda move: move[0].step)
-        self.changes = [change for change, _, _ in self._moves]
+        moves = (change for change, _, _ in self._moves)
+        self.changes = sorted([*moves, *resizings], key=lambda change: change.step)
         self.steps = [change.step for change in self.changes]
         self.final = self.at(max(self.steps, default=0) + 1)
 
@@ -78,7 +82,7 @@ class PoolNames:
 
     def at(self, step: int) -> Names:
         """None for a pool that is not there."""
-        moves = self._moves[: self.changes_before(step)]
+        moves = self._moves[: bisect_left(self._moves, step, key=lambda move: move[0].step)]
         return self._first | {pool: name for _, pool, name in moves}
 
 

@@ -23,15 +23,22 @@ class Pool(NamedTuple):
     path: str  # where the program had it
     name: str  # of its image
     start: int
-    size: int
+    size: int  # the longest that it gets
     initial: Path
+    first_size: int = 0  # before the run
+    file: int = 0  # as the trace numbers it, under all of its names
 
 
 class Pools:
     def __init__(
-        self, trace: Trace, folder: Path, sizes: Mapping[str, int], paged: Collection[int] = ()
+        self,
+        trace: Trace,
+        folder: Path,
+        sizes: Mapping[str, int],
+        paged: Collection[int] = (),
+        first_sizes: Mapping[str, int] = {},
     ) -> None:
-        """`sizes` are the files' final lengths. One that is gone is as long as its mappings.
+        """`sizes` are the files' greatest lengths. One that is gone is as long as its mappings.
 
         The `paged` mappings hold the pages of ordinary files, and are no pools.
         """
@@ -44,7 +51,8 @@ class Pools:
             if not (mapping.pm and mapping.shared and size) or index in paged:
                 continue
             name = claim_name(Path(mapping.path).name, names)
-            pool = Pool(mapping.path, name, start, size, folder / f"initial-{index}")
+            initial, first_size = folder / f"initial-{index}", first_sizes.get(mapping.path, 0)
+            pool = Pool(mapping.path, name, start, size, initial, first_size, mapping.file)
             with pool.initial.open("wb") as file:
                 for offset, content in trace.initial_content(index):
                     write_sparsely(file.fileno(), offset, content)

@@ -96,7 +96,8 @@ def _check_pools(recording: Recording, view: View) -> None:
     for pool in recording.pools.all:
         name = recording.pool_names.final[pool.path]
         file = view.current(name) if name else None
-        if file is None or not file.is_file() or file.stat().st_size != pool.size:
+        length = recording.pool_lengths.at(pool, recording.steps)
+        if file is None or not file.is_file() or file.stat().st_size != length:
             continue
         if sum(other.path == pool.path for other in recording.pools.all) > 1:
             continue  # the file is the last of several that had this name

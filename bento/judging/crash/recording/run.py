@@ -21,6 +21,7 @@ from bento.judging.crash.recording.file_events import FILE_KINDS, FileEvent, Fil
 from bento.judging.crash.recording.file_tree import Pages, Tree, fingerprint_of, tree_at
 from bento.judging.crash.recording.files import FileHistory
 from bento.judging.crash.recording.inodes import Dropped
+from bento.judging.crash.recording.pool_lengths import PoolLengths
 from bento.judging.crash.recording.pool_names import PoolNames
 from bento.judging.crash.recording.pools import PAGE_WORDS, Pool, Pools
 from bento.judging.crash.recording.snapshot import home_of
@@ -105,7 +106,7 @@ class Recording:
         self.exit_step: int | None = None  # if a judge tells a crash after the exit from others
         self.first_crash = 0
         self.excused: dict[range, str] = {}  # steps, with the PMDK function that makes a pool then
-        self.is_served = transcript.served
+        self.is_served, self.printed = transcript.served, transcript.output
         self._script_length = len(transcript.line_sizes)
         self._transfers: dict[Kind, list[Transfer]] = {kind: [] for kind in _TRANSFERS}
         self._file_events = FileEvents(trace, pools.paged, other_files)
@@ -121,9 +122,9 @@ class Recording:
         self.file_events = events  # those of pools too
         self.file_sites = sorted({event.site for event in events})
         first_stores = self._first_stores()
-        self.pool_names = PoolNames(
-            events, spool, first_stores, min(first_stores.values(), default=self.steps)
-        )
+        self.pool_lengths = PoolLengths(pools.all, events, first_stores)
+        first = min(first_stores.values(), default=self.steps)
+        self.pool_names = PoolNames(events, spool, first_stores, first, self.pool_lengths.changes)
         self.files = FileHistory(self.pool_names.other_changes, spool)
         self.file_pages = Pages(self.files)
         self.recorded_ns = time.time_ns()

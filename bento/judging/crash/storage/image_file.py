@@ -22,15 +22,19 @@ _memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
 
 
 class ImageFile:
-    def __init__(self, pool: Pool, path: Path, pages: dict[int, NDArray[np.uint64]]) -> None:
+    def __init__(
+        self, pool: Pool, size: int, path: Path, pages: dict[int, NDArray[np.uint64]]
+    ) -> None:
         """`pages` are live views of what the run stores to, by offset. The rest is the initial."""
-        self._size, self._path, self._pages = pool.size, path, pages
+        pages = {offset: page for offset, page in pages.items() if offset < size}
+        self.size, self._path, self._pages = size, path, pages
         self._initial = pool.initial
         self._numbers = np.array(list(pages), np.int64) // PAGE
         self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o644)
         self._watch = WriteWatch(path, self._file)
         with pool.initial.open("rb") as initial:
             copy_data(initial.fileno(), self._file)
+            os.ftruncate(self._file, size)
             self._initial_data = self._pages_with_data(initial.fileno())
         self._identity = _identity(os.fstat(self._file))
         self.update(pages)
@@ -43,7 +47,8 @@ class ImageFile:
 
     def update(self, offsets: Iterable[int]) -> None:
         for offset in offsets:
-            write_at(self._file, offset, self._wanted(offset))
+            if offset < self.size:
+                write_at(self._file, offset, self._wanted(offset))
         self._watch.written()
 
     def repair(self) -> bool:
@@ -59,9 +64,9 @@ class ImageFile:
 
     def _wanted(self, offset: int) -> bytes:
         if offset in self._pages:
-            return self._pages[offset].tobytes()[: self._size - offset]
+            return self._pages[offset].tobytes()[: self.size - offset]
         with self._initial.open("rb", buffering=0) as initial:
-            return os.pread(initial.fileno(), PAGE, offset)
+            return os.pread(initial.fileno(), min(PAGE, self.size - offset), offset)
 
     def _changed_pages(self) -> Iterator[int]:
         # Where both files have a hole, they are equal. A hole is never read through a mapping:
@@ -72,7 +77,7 @@ class ImageFile:
         others[self._numbers] = False
         edges = np.flatnonzero(np.diff(others, prepend=False, append=False)) * PAGE
         image, initial = map(_address, self._mappings) if len(edges) else (0, 0)
-        for start, stop in edges.clip(max=self._size).reshape(-1, 2).tolist():
+        for start, stop in edges.clip(max=self.size).reshape(-1, 2).tolist():
             for at in range(start, stop, _PIECE):
                 size = min(_PIECE, stop - at)
                 if _memcmp(image + at, initial + at, size):
@@ -87,7 +92,7 @@ class ImageFile:
             return [mmap.mmap(file, 0, access=mmap.ACCESS_READ) for file in files]
 
     def _pages_with_data(self, descriptor: int) -> NDArray[np.bool_]:
-        found = np.zeros(-(-self._size // PAGE), np.bool_)
+        found = np.zeros(-(-self.size // PAGE), np.bool_)
         for span in data_ranges(descriptor):
             found[span.start // PAGE : -(-span.stop // PAGE)] = True
         return found

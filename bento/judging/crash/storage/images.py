@@ -70,7 +70,7 @@ class _Contents:
 
 class _PoolFiles:
     def __init__(self, recording: Recording) -> None:
-        self._contents = _Contents(recording)
+        self._contents, self._length = _Contents(recording), recording.pool_lengths.at
         self._files: dict[Pool, ImageFile] = {}
         self._places = [
             (pool := recording.pools.containing(page * PAGE), page * PAGE - pool.start)
@@ -81,9 +81,10 @@ class _PoolFiles:
         while self._files:
             self._files.popitem()[1].close()
 
-    def repair(self) -> bool:
+    def repair(self, step: int) -> bool:
         """Undo what a judge did. False if the files must be removed, and made anew by `show`."""
-        if not (self._files and all(file.repair() for file in self._files.values())):
+        files = self._files.items()
+        if not all(file.size == self._length(pool, step) and file.repair() for pool, file in files):
             self.close()
         return bool(self._files)
 
@@ -94,7 +95,7 @@ class _PoolFiles:
             pages = {
                 offset: self._contents.rows[row] for row, (owner, offset) in rows if owner is pool
             }
-            self._files[pool] = ImageFile(pool, paths[pool], pages)
+            self._files[pool] = ImageFile(pool, self._length(pool, state.step), paths[pool], pages)
         changed = [self._places[row] for row in self._contents.move_to(state)]
         for pool, file in self._files.items():
             file.update(offset for owner, offset in changed if owner is pool)
@@ -153,7 +154,7 @@ class ImageFolder:
         bystanders = {path: unchanged(each) for path, each in recording.files.bystanders.items()}
         tree = _without(bystanders | recording.tree(state), (pool.path for pool in pools))
         kept = [*self._files.reusable(tree, log).values()]
-        kept += pools.values() if self._pools.repair() else ()
+        kept += pools.values() if self._pools.repair(state.step) else ()
         self.folder.mkdir(parents=True, exist_ok=True)
         empty_folder(self.folder, map(str, kept))
         self._top.mkdir(exist_ok=True)
@@ -190,7 +191,7 @@ class ImageView:
         view, pools = self._view, self._recording.pools.all
         current = self._recording.pool_names.at(state.step)
         names = {pool: name for pool in pools if (name := current[pool.path])}
-        self._show_files(self._recording.tree(state), names)
+        self._show_files(self._recording.tree(state), names, state.step)
         for pool, name in names.items():
             if name != Path(pool.path):
                 view.hide(pool.path)
@@ -199,10 +200,10 @@ class ImageView:
 
     def show_start(self) -> View:
         """The ordinary files as the run found them, and the user's own pools."""
-        self._show_files(self._first, {})
+        self._show_files(self._first, {}, 0)
         return self._view
 
-    def _show_files(self, tree: Tree, pools: dict[Pool, Path]) -> None:
+    def _show_files(self, tree: Tree, pools: dict[Pool, Path], step: int) -> None:
         view, bystanders = self._view, self._recording.files.bystanders
         if pools != self._names:
             self._pools.close()
@@ -214,7 +215,8 @@ class ImageView:
         }
         tree = _without(changed | tree, map(str, pools.values()))
         kept = {*self._files.reusable(tree, view.take_writes())}
-        view.clear(frozenset(kept.union(map(str, pools.values() if self._pools.repair() else ()))))
+        kept.update(map(str, pools.values() if self._pools.repair(step) else ()))
+        view.clear(frozenset(kept))
         hidden = "\0"
         for path in self._hidden(tree):
             if not path.startswith(hidden):
