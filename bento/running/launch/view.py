@@ -90,7 +90,7 @@ class View:
     def private_path(self, path: StrPath) -> Path:
         """Where the view's own entry for a path lies. The command finds a file put there."""
         private = Path(self._private(_absolute(path)))
-        private.parent.mkdir(parents=True, exist_ok=True)
+        _make_holder(private.parent)
         return private
 
     def place(self, path: StrPath, source: StrPath) -> Path:
@@ -174,6 +174,15 @@ def _absolute(path: StrPath) -> str:
     """The last name may be a link, or may exist only in the view."""
     folder, name = os.path.split(os.path.abspath(path))
     return os.path.join(os.path.realpath(folder), name)
+
+
+def _make_holder(folder: Path) -> None:
+    """It only holds entries, and the user's folder decides who may change them. The supervisor
+    acts as a command that has changed its user, so it needs every permission here."""
+    if not folder.is_dir():
+        _make_holder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        folder.chmod(0o777)
 
 
 def empty_folder(folder: StrPath, keep: Iterable[str]) -> None:

@@ -77,6 +77,17 @@ write(file, b"S")"""
     assert kind(python(code)) == "missing-sync"
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+def test_a_program_that_drops_root_can_make_files_in_its_image():
+    os.chown(".", 5, 5)
+    os.chown("value", 5, 5)
+    Path("script").write_text("a\nb\n")
+    loop = f"while read line; do cat value; echo same > tmp && sync tmp && {REPLACE} || exit; done"
+    Path("value").write_text("same\n")
+    command = ["setpriv", "--reuid=5", "--regid=5", "--clear-groups", "sh", "-c", loop]
+    assert bento.crashtest(command, script="script", budget=4).passed
+
+
 def test_an_archive_with_a_link_can_be_unpacked():
     os.symlink("value", "link")
     tools.run("tar", "cf", "archive", "link")
