@@ -75,15 +75,15 @@ def first_value(image: Image, variable: int) -> int:
     return int.from_bytes(image.read(variable, 8), "little")
 
 
-def imported_addresses(image: Image) -> set[str]:
-    """The symbols whose address it may take: those that it names other than by a plain call. In a
-    file at a fixed address, such a function's stub stands for it, and gives its symbol a value."""
+def imported_addresses(image: Image) -> dict[int, str]:
+    """The slots that get a symbol's address, other than for a plain call. In a file at a fixed
+    address, a function's stub stands for it where that is taken, and gives its symbol a value."""
     entries = relocations(image)
     entries = entries[entries["symbol"] != 0]
     symbols = entries["symbol"].astype(np.int64) * abi.SYMBOL.size
     values = numbers_at(image, image.dynamic_value(abi.DT_SYMTAB) + symbols + _SYMBOL_VALUE, 8)
-    taken = entries["symbol"][(entries["type"] != JUMP_SLOT) | (values != 0)]
-    return {dynamic_name(image, index) for index in np.unique(taken).tolist()}
+    taken = entries[(entries["type"] != JUMP_SLOT) | (values != 0)]
+    return {slot: dynamic_name(image, index) for slot, _, index, _ in taken.tolist()}
 
 
 def offset_table_address(image: Image) -> int:

@@ -228,7 +228,7 @@ class Persisters:
         """As a program does that picks `pmem_persist` or `msync` by the kind of its file."""
         if self._is_libpmem or not self._calls.has_libpmem:
             return False
-        return not PMEM_FLUSHES.isdisjoint(imported_addresses(self._program.image))
+        return not PMEM_FLUSHES.isdisjoint(imported_addresses(self._program.image).values())
 
     @cached_property
     def _pointer_users(self) -> set[Function]:

@@ -71,6 +71,10 @@ class Entrances:
             or any(map(self._is_named, instructions))
         )
 
+    def last_taken(self, start: int, end: int) -> int | None:
+        """The highest address in a range, of code or data, that code may take."""
+        return max((address for address, _ in self._taken.between(start, end)), default=None)
+
     def _is_declared(self, start: int, end: int) -> bool:
         """A function's symbol also tells a tail call's target from a split-off part."""
         symbols = self._layout.symbols

@@ -77,11 +77,12 @@ def test_readers_that_take_a_longer_way(tmp_path, stepper, command):
 @pytest.mark.parametrize(
     ("source", "command", "count"),
     [
-        ("plain_readers.c", "gcc -O0", 24),
-        ("plain_readers.c", "gcc -O2", 24),
-        ("plain_readers.c", "clang -O2 -fno-pie -no-pie", 24),
+        ("plain_readers.c", "gcc -O0", 27),
+        ("plain_readers.c", "gcc -O2", 27),
+        ("plain_readers.c", "clang -O2 -fno-pie -no-pie", 27),
         ("plain_readers.cpp", "g++ -O0", 7),
         ("plain_readers.cpp", "clang++ -O2", 7),
+        ("plain_readers.cpp", "g++ -O2 -fPIC -shared", 7),
     ],
 )
 def test_readers_among_library_calls(tmp_path, source, command, count):
@@ -128,6 +129,22 @@ def test_a_helper_whose_callers_cannot_be_seen(tmp_path, name, action):
     result = bento.patch(helper_library(tmp_path, name), dry_run=True)
     assert [site.action for site in sites_of(result, "clflush")] == [action]
     assert not result.warnings
+
+
+@pytest.mark.parametrize("flags", ["-O2", "-O2 -fno-pie -no-pie"])
+@pytest.mark.parametrize(("first", "chosen"), [("persist", "hook"), ("0", "persist")])
+@pytest.mark.parametrize(("store", "is_kept"), [("", True), ("*p = 1;", False)])
+def test_a_program_points_to_a_librarys_helper(tmp_path, flags, first, chosen, store, is_kept):
+    library = helper_library(tmp_path, "persist")
+    (source := tmp_path / "main.c").write_text(
+        f"void persist(char *), (*volatile hook)(char *) = {first};\n"
+        f"void choose(void) {{ hook = {chosen}; }}\n"
+        f"int main(int n, char **words) {{ char *p = words[n]; {store} hook(p); return *p; }}\n"
+    )
+    linking = [f"-L{tmp_path}", "-lhelper", f"-Wl,-rpath,{tmp_path}"]
+    program = compile_program(tmp_path / "main", *flags.split(), source, *linking)
+    bento.patch(program, tmp_path / "fast", with_libraries=True)
+    assert any((tmp_path / "fast").rglob(library.name)) != is_kept
 
 
 @pytest.mark.parametrize(("store", "warns"), [("", True), ("mov [rsi], rax;", False)])

@@ -1,6 +1,7 @@
 """The calls that may reach a function, in its own file and in those that are loaded with it."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from functools import cache, cached_property, partial
 from itertools import accumulate
@@ -9,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bento.binary.elf import abi
-from bento.binary.elf.words import first_value
+from bento.binary.elf.words import first_value, imported_addresses
 from bento.binary.facts.calls import Calls
 from bento.binary.facts.invalidation.accesses import Accesses, Call
 from bento.binary.facts.invalidation.addresses import Address
@@ -124,6 +125,9 @@ class File:
             # A program exports its functions for the sake of libraries that are not at hand.
             are_all_seen |= bool(sites) and not self._is_library
             sites += imported
+            for file in self._others if by_pointer else ():
+                if file._slots_named(callee) and not file._stands_in_for_clwb(callee):
+                    sites += file._calls_through_pointers(callee)
         if by_pointer and program.is_taken(callee) and not self._stands_in_for_clwb(callee):
             indirect = list(self._calls_through_pointers(callee))
             # A library may hand the pointer out, as in a table of operations.
@@ -140,9 +144,7 @@ class File:
     def importers(self, names: Collection[str]) -> Iterator[Site]:
         program = self.program
         slots = {slot for slot, name in program.layout.imports.items() if name in names}
-        places = self._mentions(slots)
-        candidates = (place - length for place in places for length in _BEFORE_STUBS_SLOT)
-        stubs = {each for each in candidates if program.layout.stub_slot(each) in slots}
+        places, stubs = self._mentions(slots), self._stubs(slots)
         sources = [
             reference.source
             for stub in sorted(stubs)
@@ -157,9 +159,32 @@ class File:
             if not self._is_linkage_table(user):
                 yield from self._calls_by_pointer(user, slots, guessed=None)
 
+    def _stubs(self, slots: set[int]) -> set[int]:
+        starts = (at - length for at in self._mentions(slots) for length in _BEFORE_STUBS_SLOT)
+        return {each for each in starts if self.program.layout.stub_slot(each) in slots}
+
     def _is_linkage_table(self, function: Function) -> bool:
         tables = (s for s in self.program.image.sections if s.name.startswith(".plt"))
         return any(0 <= function.start - table.address < table.size for table in tables)
+
+    def _defines(self, function: Function) -> bool:
+        return self.program.function_at(function.start) is function
+
+    @cached_property
+    def _slots_by_name(self) -> dict[str, list[int]]:
+        found = defaultdict(list)
+        for slot, name in imported_addresses(self.program.image).items():
+            found[name].append(slot)
+        return found
+
+    def _slots_named(self, function: Function) -> set[int]:
+        """Where the dynamic linker puts the address of an export, of this file or another."""
+        return {slot for name in function.names for slot in self._slots_by_name.get(name, ())}
+
+    def _data_holding(self, function: Function) -> set[int]:
+        layout, start = self.program.layout, function.start
+        own = layout.references.from_data(start, start + 1) if self._defines(function) else []
+        return {place for _, place in own} | self._slots_named(function) - layout.imports.keys()
 
     def _calls_through_pointers(self, callee: Function) -> Iterator[Site]:
         slots = self._variables_holding(callee)
@@ -197,12 +222,18 @@ class File:
 
     def _find_method_at(self, function: Function, offset: int) -> bool:
         """Whether a table of methods holds it that far from its start."""
-        image, start = self.program.image, function.start
-        return any(
-            image.is_code(first_value(image, slot - offset))
-            and not image.is_code(first_value(image, slot - offset - _POINTER))
-            for _, slot in self.program.layout.references.from_data(start, start + 1)
-        )
+        image = self.program.image
+        for slot in self._data_holding(function):
+            table = slot - offset
+            before, first = (
+                image.is_code(first_value(image, at)) for at in (table - _POINTER, table)
+            )
+            # One of C's may start with a name or a version.
+            if (first and not before) or self.program.entrances.last_taken(
+                table, slot + 1
+            ) == table:
+                return True
+        return False
 
     def _stands_in_for_clwb(self, callee: Function) -> bool:
         """Whether its one variable holds a clwb helper on other CPUs. Then no one who calls
@@ -218,12 +249,17 @@ class File:
     def _find_variables_holding(self, callee: Function) -> set[int]:
         """Those that start with its address, or that code which takes or is given it stores to."""
         program, start = self.program, callee.start
-        slots = {place for _, place in program.layout.references.from_data(start, start + 1)}
-        references = program.layout.references.from_code(start, start + 1)
-        takers = [program.function_at(each.source) for each in references if each.kind == LEA]
+        slots = self._data_holding(callee)
+        imported = self._slots_named(callee) - slots
+        places = self._mentions(imported)
         if not program.image.is_position_independent:
-            takers += self._functions_at(self._mentions({start}))
-        for taker in dict.fromkeys(filter(None, takers)):
+            places += self._mentions(self._stubs(imported))
+        if self._defines(callee):
+            references = program.layout.references.from_code(start, start + 1)
+            places += (each.source for each in references if each.kind == LEA)
+            if not program.image.is_position_independent:
+                places += self._mentions({start})
+        for taker in self._functions_at(places):
             for function in [taker, *program.callers(taker)[:_MAX_SETTERS]]:
                 slots |= {
                     access.address.offset + word
@@ -232,19 +268,23 @@ class File:
                     if access.is_store and not access.address.terms and access.size >= _POINTER
                     for word in range(0, min(access.size, 2 * _POINTER), _POINTER)
                 }
-        return slots
+        # A null pointer names no variable, and would match every four zeros in the code.
+        return slots - {0}
 
     def _neighbours(self, callee: Function) -> list[Function]:
-        places = []
+        places, middle = [], callee.start
+        if not self._defines(callee):
+            takers = self._mentions(self._slots_named(callee))
+            middle = takers[0] if takers else self.program.image.code[0].start
         for start, end in own_code(self.program):
             low, high = (
-                max(start, callee.start - _NEIGHBOURHOOD),
-                min(end, callee.end + _NEIGHBOURHOOD),
+                max(start, middle - _NEIGHBOURHOOD),
+                min(end, middle + _NEIGHBOURHOOD),
             )
             code = self.program.image.read(low, high - low) if low < high else b""
             places += [low + match.start() for match in _THROUGH_POINTER.finditer(code)]
         layout = self.program.layout
-        places.sort(key=lambda place: abs(place - callee.start))
+        places.sort(key=lambda place: abs(place - middle))
         nearest = list(dict.fromkeys(filter(None, map(layout.bounds_at, places))))
         totals = accumulate((bounds.end - bounds.start for bounds in nearest), initial=0)
         within = (
@@ -258,7 +298,7 @@ class File:
     def _mentions(self, addresses: set[int]) -> list[int]:
         """The places of four bytes of code that could name one of them."""
         image, wanted, found = self.program.image, sorted(addresses), []
-        for start, end in image.code if wanted else ():
+        for start, end in own_code(self.program) if wanted else ():
             for first in range(start, end, _CHUNK):
                 size = min(_CHUNK, end - first)
                 data = image.read(first, size + 4).ljust(size + 4, b"\0")

@@ -173,6 +173,11 @@ class State:
             return computed(at, SHIFTED, first, ZERO.plus(LINE))
         if mnemonic == Mnemonic.IMUL and is_constant and len(values) > 1:
             return bounded(at, ZERO.add(values[-2], second.offset))
+        if mnemonic == Mnemonic.IMUL and len(values) == 2:
+            # A compiler may step a pointer for one use of `i * size`, and multiply for another.
+            for counter, size in (values, values[::-1]):
+                if counter.loops and not counter.terms and not size.loops:
+                    return ZERO.add(size, counter.offset)._replace(loops=counter.loops)
         if mnemonic == Mnemonic.AND and second == ZERO.plus(LINE - 1):
             return computed(at, REMAINDER, first)
         if mnemonic == Mnemonic.AND:

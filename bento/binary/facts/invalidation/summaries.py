@@ -72,8 +72,9 @@ _LIBRARY: dict[str, tuple[Use | None, ...]] = {
     r"_ZNSo5writeEPKcl|_ZSt16__ostream_insert\w+|_ZStlsI\w+_PKc": (Use.STORE, Use.LOAD),
     r"pthread_(mutex|spin|rwlock|cond|barrier)_\w+|sem_(post|(try|timed)?wait)": (),
     r"(sched|thrd)_yield|(u|nano)?sleep|pause|GOMP_barrier": (),
-    # These take no argument.
+    # These take no pointer.
     r"get(p|pp|t|e?u|e?g)id|getchar|getpagesize|sched_getcpu|pthread_self|omp_get_\w+|fork": (),
+    r"[mc]alloc|aligned_alloc|_Zn[wa]m|close|f(data)?sync|l?lseek(64)?|sysconf": (),
     r"rand(om)?|[dlm]rand48|errno_location|ctype_\w+_loc": (),
 }
 

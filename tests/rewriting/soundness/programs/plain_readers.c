@@ -118,6 +118,37 @@ long writes_a_list(volatile long **list, int count) {
     return sum;
 }
 
+long reads_after_malloc(char *p, size_t at) {
+    return state = (long)malloc(at), LINE(p + at), p[at];
+}
+
+RANGE_HELPER(read_by_rows)
+double by_rows(double *matrix, int size) {
+    double sum = 0;
+    for (int row = 0; row < size; row++) {
+        read_by_rows(matrix + row * size, 8 * size);
+        for (int column = 0; column < size; column++)
+            sum += matrix[row * size + column];
+    }
+    return sum;
+}
+
+struct device {
+    const struct operations {
+        const char *name;
+        void (*refresh)(struct device *);
+    } * operations;
+    volatile long *memory;
+};
+
+static void read_behind_an_operation(struct device *device) { LINE(device->memory); }
+const struct operations *operations(void) {
+    static const struct operations table = {"shared", read_behind_an_operation};
+    return &table;
+}
+
+long get(struct device *device) { return device->operations->refresh(device), *device->memory; }
+
 long reads_its_stack(void) {
     volatile long word = 1;
     for (int i = 0; i < state; i++)
