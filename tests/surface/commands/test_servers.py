@@ -138,10 +138,10 @@ def test_crashtest_with_a_checker(server, verb):
             command, checker, server=client(server(), verb=verb), budget=200, **options
         )
 
-    assert test(lose_unsynced=True).passed
+    assert test().passed
     assert test("-DLOSES_VALUES").failure.message == "a value is lost"
-    assert test("-DUNSYNCED_LOG").passed
-    failure = test("-DUNSYNCED_LOG", lose_unsynced=True).failure
+    assert test("-DUNSYNCED_LOG", lose_unsynced=False).passed
+    failure = test("-DUNSYNCED_LOG").failure
     assert (failure.message, failure.output_bytes) == ("the log is short", len("stored\n"))
     assert not any(map(os.path.exists, ["pool", "pool.log", "kv.socket"]))
 

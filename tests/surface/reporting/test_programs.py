@@ -6,7 +6,6 @@ import sys
 import pytest
 
 import bento
-from bento.rewriting.rules.cpu import cpu_named
 from tests import tools
 from tests.surface.reporting import habits
 from tests.surface.reporting.sarif_schema import valid_sarif
@@ -105,11 +104,7 @@ def test_level_hashing_flushes_twice_in_vain_when_the_token_shares_the_line(tmp_
         ("entry_and_token", "redundant-flush", "patch"),
         ("fenced_twice", "redundant-fence", "patch"),
         ("entry_and_token", "evicting-flush", "patch"),
-        (
-            "store_flush_store_flush",
-            "evicting-flush",
-            "source" if cpu_named("host").unfenced_clflush_is_cheap else "patch",
-        ),
+        ("store_flush_store_flush", "evicting-flush", "patch"),
     ],
 )
 def test_a_patch_removes_just_the_findings_that_the_report_promises(
