@@ -14,14 +14,15 @@ add_executable(bento-observer
   ${watching})
 target_link_libraries(bento-observer bento-recorder)
 
-add_executable(bento-collector collector/collector.c recorder/exec.c)
+add_executable(bento-collector collector/collector.c collector/holds.c recorder/exec.c)
 target_link_libraries(bento-collector bento-recorder)
 
 # It runs between any two instructions of another program, whatever the build type.
 enable_language(ASM)
 add_executable(bento-probe
   probe/cache.c probe/decode.c probe/emit.c probe/entry.S probe/instrument.c
-  probe/log.c probe/observe.c probe/paths.c probe/regions.c probe/rseq.c
+  probe/holding.c probe/loads.c probe/log.c probe/messages.c
+  probe/observe.c probe/paths.c probe/regions.c probe/rseq.c
   probe/signals.c probe/start.c probe/support.c probe/syscalls.c probe/threads.c probe/translate.c
   probe/watching.c recorder/exec.c ${watching})
 target_link_libraries(bento-probe bento-syscalls)

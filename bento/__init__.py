@@ -16,6 +16,7 @@ _HOMES = {
     "doctor": "bento.surface.commands.doctor",
     "tune": "bento.surface.commands.tune",
     "crashtest": "bento.surface.commands.crashtest",
+    "races": "bento.surface.commands.races",
     "repair": "bento.surface.commands.repair",
     "window": "bento.surface.commands.window",
     "minimize": "bento.surface.commands.minimize",

@@ -10,6 +10,7 @@
 
 #include "arena.h"
 #include "exec.h"
+#include "holds.h"
 #include "kernel.h"
 #include "recorder.h"
 
@@ -67,8 +68,11 @@ static void take(struct ring *ring, uint64_t head, uint64_t limit) {
     uint64_t tail = ring->tail;
     for (const struct record *next;
          tail != head && (next = (const void *)&records[tail % RING_BYTES])->time <= limit;
-         tail += next->words * 8)
+         tail += next->words * 8) {
         take_record(thread, next, site_number(next->site));
+        if (arena->may_hold)
+            note_progress(ring, next);
+    }
     __atomic_store_n(&ring->tail, tail, __ATOMIC_RELEASE);
 }
 
@@ -114,7 +118,11 @@ static void answer(struct ring *ring, enum need need) {
     uint64_t *words = memory_of(ring)->words;
     /* With clocks that differ between cores, the ring may not be empty yet. */
     take(ring, ring->head, UINT64_MAX);
-    if (need == NEED_SHAPE) {
+    if (need == NEED_RELEASE)
+        return begin_hold(ring, owner_of(ring), words[0], site_number(words[0]));
+    if (need == NEED_CHANCE) {
+        plan_holds(words[0], site_number(words[0]), words[1]);
+    } else if (need == NEED_SHAPE) {
         struct shape *shape = shape_slot(arena, words[0]);
         const uint64_t *found = pass_on_question(ASK_SHAPE, ring).words;
         shape->traits = found[0], shape->size = found[1], shape->displacement_scale = found[2];
@@ -124,8 +132,9 @@ static void answer(struct ring *ring, enum need need) {
         memcpy(words, found.words, found.count * sizeof *words);
         pools_version += need == NEED_REGION && words[1];
     }
-    __atomic_store_n(&ring->need, NEED_NOTHING, __ATOMIC_RELEASE);
-    wake(&ring->need);
+    if (need != NEED_ROOM)
+        note_activity();
+    let_go(ring);
 }
 
 static void serve_rings(void) {
@@ -139,6 +148,7 @@ static void serve_rings(void) {
     for (uint32_t i = 0; i < used; i++)
         if (needs[i])
             answer(&arena->rings[i], needs[i]);
+    end_holds();
 }
 
 static void on_mark_wanted(int number) {
@@ -190,11 +200,13 @@ static bool has_ended(const struct ring *ring, bool holds_lock) {
 static void free_ended_rings(bool looks_for_the_dead) {
     for (uint32_t i = 0; i < arena->rings_used; i++) {
         struct ring *ring = &arena->rings[i];
-        bool holds_lock = arena->store_lock == i + 1;
+        bool holds_lock = arena->store_lock == i + 1 || ring->loading;
         if (ring->state == RING_FREE || !(looks_for_the_dead || ring->state == RING_CLOSED) ||
             !has_ended(ring, holds_lock))
             continue;
         __sync_bool_compare_and_swap(&arena->store_lock, i + 1, 0);
+        ring->loading = 0;
+        forget_hold(ring);
         if (ring->head != ring->tail)
             continue;
         notice_escape(ring);
@@ -253,6 +265,7 @@ static void open_arena(void) {
     arena->records_files = settings.records_files;
     arena->records_stores = settings.detail >= DETAIL_STORES;
     arena->records_order = settings.detail >= DETAIL_ORDER;
+    arena->records_loads = settings.records_loads;
     arena->all_is_pm = settings.all_is_pm && arena->records_stores;
     kept[KEPT_PROBE] = settings.probe, kept[KEPT_SOCKET] = settings.socket;
     kept[KEPT_CLIENT_OUTPUT] = settings.client_output;
@@ -262,6 +275,7 @@ static void open_arena(void) {
     start_notes(&arena->surroundings);
     arena->site_words = arena->rings_used = arena->rings_open = 1;
     arena->rings[0].state = RING_OPEN;
+    start_holds(arena);
 }
 
 int main(int argc, char **argv) {
@@ -285,7 +299,7 @@ int main(int argc, char **argv) {
         if (ended == command)
             final_status = status;
         if (!ended)
-            wait_on(&arena->doorbell, doorbell, POLL_MILLISECONDS);
+            wait_on(&arena->doorbell, doorbell, arena->threads_held ? 1 : POLL_MILLISECONDS);
     }
     if (__atomic_load_n(arena->refusal, __ATOMIC_ACQUIRE))
         tell(TELL_REFUSAL, arena->refusal, strlen(arena->refusal));

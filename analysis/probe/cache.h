@@ -10,7 +10,7 @@
 enum mark_kind {
     MARK_WHOLE,   /* all registers are the program's, before the instruction: a signal may come */
     MARK_FAULTS,  /* the same but for the borrowed register, and only a fault is delivered here */
-    MARK_STORING, /* as MARK_FAULTS, between before_store and after_store */
+    MARK_STORING, /* as MARK_FAULTS, between the calls around a store or a load */
 };
 
 struct mark {

@@ -84,6 +84,8 @@ function crossing_start
     recorder_call on_fence
     recorder_call before_store
     recorder_call after_store
+    recorder_call before_load
+    recorder_call after_load
 
 clear_rare_flags:
     pushf

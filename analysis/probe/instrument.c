@@ -1,4 +1,4 @@
-/* The calls to the recorder that surround flushes, fences and stores. */
+/* The calls to the recorder that surround flushes, fences, stores and loads. */
 #include "cache.h"
 
 enum { CONTEXT_BYTE = 0xc6, LOAD_BYTE = 0x8a, SIB_WITHOUT_INDEX = 4 << 3, CH = 5 };
@@ -33,7 +33,14 @@ static bool is_string_store(const struct decoded *is) {
 }
 
 static bool has_absolute_address(const struct decoded *is) {
-    return is_legacy(is, 0, 0xa2) || is_legacy(is, 0, 0xa3);
+    return is_legacy(is, 0, 0xa0 | (is->opcode & 3));
+}
+
+/* Where movs, cmps, lods and scas read. Zero for any other instruction. */
+static uint8_t string_sources(const struct decoded *is) {
+    uint8_t opcode = is_legacy(is, 0, is->opcode) ? is->opcode | 1 : 0;
+    return (opcode == 0xa5 || opcode == 0xa7 || opcode == 0xad ? AT_RSI : 0) |
+           (opcode == 0xa7 || opcode == 0xaf ? AT_RDI : 0);
 }
 
 static bool is_scatter(const struct decoded *is) {
@@ -114,9 +121,9 @@ static void emit_scatter_address(const struct decoded *is, struct point *point) 
     emit_operand(&hot, LEA, &base, point->shape.displacement_scale);
 }
 
-static void emit_store_address(const struct decoded *is, struct point *point) {
+static void emit_address(const struct decoded *is, struct point *point) {
     int source = RCX, named = is->reg | is->r << 3;
-    if (is_string_store(is) || is_masked_move(is)) {
+    if (is_string_store(is) || string_sources(is) || is_masked_move(is)) {
         source = RDI;
     } else if (is_legacy(is, 2, 0xf8)) { /* movdir64b */
         source = named;
@@ -125,7 +132,7 @@ static void emit_store_address(const struct decoded *is, struct point *point) {
     } else if (is_scatter(is)) {
         emit_scatter_address(is, point);
     } else {
-        if (is_legacy(is, 1, 0xab) || is_legacy(is, 1, 0xb3) || is_legacy(is, 1, 0xbb)) {
+        if (is_legacy(is, 1, 0xa3 | (is->opcode & 0x18))) { /* bt, bts, btr, btc */
             point->form = FORM_BIT_OFFSET;
             emit_move(&hot, STORE, named, IN_CONTEXT(operand));
         }
@@ -151,18 +158,21 @@ static void emit_filter(void) {
 }
 
 static void emit_observed(struct area *area, const struct decoded *is, const struct point *point) {
-    emit_call(area, point, call_before_store);
+    bool stores = point->shape.traits & WRITES;
+    emit_call(area, point, stores ? call_before_store : call_before_load);
     emit_copy(area, is, MARK_STORING);
     emit_save(area, RCX);
-    emit_call(area, point, call_after_store);
+    emit_call(area, point, stores ? call_after_store : call_after_load);
 }
 
-static void instrument_store(const struct decoded *is, const struct shape *shape) {
+static void instrument_access(const struct decoded *is, const struct shape *shape, uint8_t reads) {
     struct point *point = new_point(is);
     point->shape = *shape;
+    point->reads = reads;
     emit_save(&hot, RCX);
-    emit_store_address(is, point);
-    if (shape->traits & (IS_LOCKED | IS_REPEATED) || point->form || arena->all_is_pm) {
+    emit_address(is, point);
+    if (shape->traits & (IS_LOCKED | IS_REPEATED) || point->form || reads > AT_OPERAND ||
+        arena->all_is_pm) {
         emit_observed(&hot, is, point);
         return;
     }
@@ -175,6 +185,14 @@ static void instrument_store(const struct decoded *is, const struct shape *shape
     emit_branch(&cold, JUMP, hot.next);
 }
 
+/* Code, thread-local storage and the stack are never in a pool. */
+static uint8_t sources_of(const struct decoded *is, const struct shape *shape) {
+    if (!arena->records_loads || !(shape->traits & READS) || is->is_rip_relative || is->segment ||
+        uses_stack_pointer(is) || is_legacy(is, 2, 0xf8))
+        return 0;
+    return string_sources(is) ? string_sources(is) : AT_OPERAND;
+}
+
 bool instrument(struct context *context, const struct decoded *is) {
     if (is_flush_or_fence(is)) {
         instrument_site(is);
@@ -185,13 +203,15 @@ bool instrument(struct context *context, const struct decoded *is) {
         emit_context_operand(&hot, 0, IN_CONTEXT(non_temporal));
         EMIT(&hot, true);
     }
-    bool may_store =
-        is->has_memory || is_string_store(is) || is_masked_move(is) || has_absolute_address(is);
-    if (!arena->records_stores || !may_store)
+    bool has_access = is->has_memory || is_string_store(is) || string_sources(is) ||
+                      is_masked_move(is) || has_absolute_address(is);
+    if (!arena->records_stores || !has_access)
         return false;
     const struct shape *shape = shape_of(context, is);
-    if (!(shape->traits & WRITES) || (uses_stack_pointer(is) && !(shape->traits & IS_LOCKED)))
+    uint8_t reads = sources_of(is, shape);
+    if (!(shape->traits & WRITES || reads) ||
+        (uses_stack_pointer(is) && !(shape->traits & IS_LOCKED)))
         return false;
-    instrument_store(is, shape);
+    instrument_access(is, shape, reads);
     return true;
 }

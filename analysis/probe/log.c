@@ -42,11 +42,11 @@ void request(struct context *context, enum need need) {
 void make_room(struct context *context, size_t size) {
     const struct ring *ring = context->ring;
     uint64_t used = ring->head - __atomic_load_n(&ring->tail, __ATOMIC_ACQUIRE);
-    if (used + size + RING_BYTES / 8 > RING_BYTES)
+    if (used + size + RING_BYTES / 8 > RING_BYTES || arena->threads_held)
         request(context, NEED_ROOM);
     else if (used > RING_BYTES / 2)
         ring_doorbell();
-    context->room = ring->head + size + RING_BYTES / 8;
+    context->room = ring->head + size + (arena->may_hold ? arena->stride : RING_BYTES / 8);
 }
 
 void send_descriptor(struct context *context, int descriptor) {
@@ -89,7 +89,9 @@ void lock_stores(struct context *context) {
 }
 
 void unlock_stores(struct context *context) {
-    if (context->holds_store_lock)
+    if (context->holds_store_lock) {
+        __atomic_store_n(&arena->storing, 0, __ATOMIC_RELEASE);
         __atomic_store_n(&arena->store_lock, 0, __ATOMIC_RELEASE);
+    }
     context->holds_store_lock = false;
 }

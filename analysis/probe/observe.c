@@ -21,6 +21,8 @@ static void complete_flushes(struct context *context) {
 void on_flush(struct context *context, struct point *point) {
     uint64_t address = context->address + (point->is_in_fs ? context->fs_base : 0);
     struct record head = {.kind = point->kind, .site = site_of(context, point), .offset = address};
+    if (arena->may_hold)
+        hold_at_flush(context, head.site, address, point->kind != EVENT_CLFLUSH);
     const struct region *region = region_of(context, address, true);
     if (region) {
         head.mapping = region->mapping;
@@ -38,8 +40,10 @@ void on_flush(struct context *context, struct point *point) {
 
 void on_fence(struct context *context, struct point *point) {
     uint8_t flags = context->non_temporal ? FLAG_NON_TEMPORAL : 0;
-    log_event(context, (struct record){
-                           .kind = point->kind, .site = site_of(context, point), .flags = flags});
+    uint32_t site = site_of(context, point);
+    if (arena->may_hold)
+        hold_at_fence(context, site);
+    log_event(context, (struct record){.kind = point->kind, .site = site, .flags = flags});
     context->non_temporal = false;
     complete_flushes(context);
 }
@@ -65,6 +69,8 @@ bool log_stores(struct context *context, struct record head, uint64_t start, uin
         uint64_t size = (end < limit ? end : limit) - start;
         size = size < MAX_STORE ? size : MAX_STORE - start % LINE_BYTES;
         log_bytes(context, head, start, size);
+        if (arena->records_loads)
+            arena->stores_made++;
         start += size;
     }
     return any;
@@ -132,13 +138,18 @@ static void set_bounds(struct context *context, const struct point *point, uint6
     context->store_end = context->store_start + size * rounds;
 }
 
-void before_store(struct context *context, struct point *point) {
+void complete_address(struct context *context, const struct point *point) {
     const struct shape *shape = &point->shape;
     if (point->is_in_fs)
         context->address += context->fs_base;
     if (point->form == FORM_BIT_OFFSET)
         context->address +=
             signed_at(context->operand, shape->size, 0) >> 3 & -(int64_t)shape->size;
+}
+
+void before_store(struct context *context, struct point *point) {
+    const struct shape *shape = &point->shape;
+    complete_address(context, point);
     set_bounds(context, point, shape->traits & IS_REPEATED ? context->registers[RCX] : 1);
     uint64_t start = context->store_start, end = context->store_end;
     if (!is_on_stack(context, context->registers[RSP]))
@@ -155,12 +166,19 @@ void before_store(struct context *context, struct point *point) {
     bool is_fence = shape->traits & IS_LOCKED && (context->unfenced || arena->records_order);
     context->storing =
         context->may_store_to_pm || context->is_store_visible || is_fence ? point : NULL;
-    if (!context->storing)
-        return;
-    context->store_site = site_of(context, point);
+    if (context->storing)
+        context->store_site = site_of(context, point);
+    if (arena->may_hold && shape->traits & IS_LOCKED)
+        hold_at_fence(context, 0);
+    if (arena->may_hold && context->may_store_to_pm)
+        mark_for_hold(context, context->store_site, start, shape->traits & IS_NON_TEMPORAL);
+    if (point->reads && begin_load(context, point))
+        lock_stores(context);
     if (!context->may_store_to_pm)
         return;
     lock_stores(context);
+    if (arena->records_loads)
+        exclude_loads(context, start, end);
     for (size_t i = 0; i < point->scatter_count; i++) {
         int64_t index = signed_at(context->operand, point->scatter_index_size, i);
         keep_for_comparison(context, start + index * point->scatter_scale, shape->size);
@@ -212,12 +230,17 @@ static void finish_store(struct context *context, const struct point *point) {
 }
 
 void after_store(struct context *context, struct point *point) {
+    if (context->loading)
+        finish_load(context);
     if (context->storing)
         finish_store(context, point);
+    else
+        unlock_stores(context);
 }
 
 void abandon_store(struct context *context, uint64_t rdi) {
     const struct point *point = context->storing;
+    abandon_load(context);
     if (point && point->shape.traits & IS_REPEATED && rdi != context->address) {
         uint64_t bytes =
             context->rare_flags & DIRECTION_FLAG ? context->address - rdi : rdi - context->address;

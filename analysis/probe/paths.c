@@ -93,7 +93,7 @@ static void find_root(struct context *context, struct point *point) {
 static uint32_t write_site(struct context *context, struct node *leaf) {
     uint32_t count = leaf->depth + 1;
     uint32_t site = arena->site_words < SITE_WORDS - 2 * MAX_RINGS * MAX_CALLERS
-                        ? __atomic_fetch_add(&arena->site_words, count + 1, __ATOMIC_RELAXED)
+                        ? __atomic_fetch_add(&arena->site_words, count + 2, __ATOMIC_RELAXED) + 1
                         : 0;
     if (!site) {
         log_loss(context, LOST_PATH);

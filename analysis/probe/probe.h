@@ -52,14 +52,17 @@ struct action {
 struct point {
     uint64_t pc;
     struct shape shape;
-    uint8_t kind; /* of a flush or a fence */
-    uint8_t form; /* an enum form */
+    uint8_t kind;  /* of a flush or a fence */
+    uint8_t form;  /* an enum form */
+    uint8_t reads; /* of enum source, if loads are recorded */
     bool is_in_fs;
     uint8_t scatter_count, scatter_index_size, scatter_scale;
     uint32_t generation; /* in which `root` was found */
     struct node *root;
 };
 enum form { FORM_PLAIN, FORM_BIT_OFFSET, FORM_SCATTER };
+enum source { AT_OPERAND = 1, AT_RSI = 2, AT_RDI = 4 };
+enum { RECENT_LOADS = 16, MARKED_LINES = 64 };
 
 /* One thread. */
 struct context {
@@ -95,6 +98,25 @@ struct context {
     struct watched watched;
     struct point *calling;
 
+    struct point *loading; /* between the calls around a load that may be from PM */
+    uint32_t load_site;
+    uint64_t rsi_before, rdi_before;
+    /* An epoch lasts while the thread does nothing but repeat its recent loads. */
+    struct recent_load {
+        uint64_t key, epoch;
+    } recent_loads[RECENT_LOADS];
+    uint64_t load_epoch, stores_seen, head_after_load;
+
+    /* The thread is to be held before it persists these lines, for the stores at these sites. */
+    struct marked_line {
+        uint64_t line;
+        uint32_t site;
+    } marked[MARKED_LINES];
+    uint32_t due_at_fence; /* a site, or zero */
+    uint64_t random;
+    bool is_paced;
+    uint64_t next_pause, pace; /* in the ring's bytes */
+
     siginfo_t signal;
     uint64_t signal_mask; /* the program's, while a signal is pending or the probe blocks all */
     stack_t alternate_stack;
@@ -125,6 +147,7 @@ _Static_assert(offsetof(struct context, flags) == AT_STATUS_FLAGS &&
 /* entry.S */
 void enter_for_exit(void), enter_for_lookup(void), enter_for_signal(void);
 void call_on_flush(void), call_on_fence(void), call_before_store(void), call_after_store(void);
+void call_before_load(void), call_after_load(void);
 _Noreturn void resume_program(void);
 _Noreturn void resume_on_own_stack(void);
 /* Gives INTERRUPTED, without the call having had an effect, if a signal is pending. */
@@ -249,6 +272,31 @@ void keep_first_contents(struct context *context, uint64_t start, uint64_t end);
 void keep_for_comparison(struct context *context, uint64_t start, uint64_t size);
 /* Logs what has changed in all that was kept so. Needs the store lock. */
 bool log_changes(struct context *context, struct record head);
+
+/* Adds what the instruction's own address lacks: the base of fs, or a bit offset. */
+void complete_address(struct context *context, const struct point *point);
+
+/* loads.c */
+/* For an instruction that also stores. True if it may read PM, and so needs the store lock. */
+bool begin_load(struct context *context, struct point *point);
+void finish_load(struct context *context), abandon_load(struct context *context);
+/* Until the store lock is freed, no other thread loads from this PM. */
+void exclude_loads(struct context *context, uint64_t start, uint64_t end);
+/* What a system call is about to send or write from PM. */
+void log_kernel_loads(struct context *context);
+
+/* holding.c: none may be called with a lock. */
+void begin_holding(struct context *context);
+void pause_if_paced(struct context *context);
+void mark_for_hold(struct context *context, uint32_t site, uint64_t address, bool is_streamed);
+void hold_at_flush(struct context *context, uint32_t site, uint64_t address, bool needs_fence);
+/* `site` is zero for a locked instruction. */
+void hold_at_fence(struct context *context, uint32_t site);
+void hold_at_sync(struct context *context);
+
+/* messages.c */
+void before_message_call(struct watched *watched);
+void after_message_call(struct watched *watched, long result);
 
 /* signals.c */
 void use_own_signal_stack(const struct context *context);

@@ -174,7 +174,8 @@ static void name_region(struct context *context, struct region *region, int desc
 
 /* A pool's first contents must be read before the program can store to it. */
 static void name_if_pool(struct context *context, struct region *region, int descriptor) {
-    if (region->is_shared && region->protection & PROT_WRITE && !region->is_pm)
+    int uses = arena->records_loads ? PROT_READ | PROT_WRITE : PROT_WRITE;
+    if (region->is_shared && region->protection & uses && !region->is_pm)
         name_region(context, region, descriptor);
     else if (region->is_pm)
         mark_granules(region);

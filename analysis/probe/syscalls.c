@@ -189,10 +189,16 @@ static long dispatch(struct context *context, const struct call *call, uint64_t 
 static long dispatch_and_record(struct context *context, uint64_t next_pc) {
     struct watched *watched = &context->watched;
     const struct call *call = &watched->call;
+    if (arena->may_hold && effect_of(call) >= EFFECT_SYNC && effect_of(call) <= EFFECT_WRITEBACK)
+        hold_at_sync(context);
     if (arena->records_stores) {
         watched->site = site_of(context, context->calling);
         if (!log_entry(watched))
             return -ENOSYS;
+    }
+    if (arena->records_loads) {
+        log_kernel_loads(context);
+        before_message_call(watched);
     }
     if (has_pm)
         expect_outputs(watched);
@@ -208,6 +214,8 @@ static long dispatch_and_record(struct context *context, uint64_t next_pc) {
     if (!is_error(result))
         after_file_call(watched, result);
     unlock_stores(context);
+    if (arena->records_loads && !is_error(result))
+        after_message_call(watched, result);
     return result;
 }
 

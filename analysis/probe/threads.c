@@ -72,6 +72,8 @@ static void become(struct context *context, int32_t pid) {
     if (arena->records_stores)
         log_event(context, (struct record){.kind = RECORD_THREAD});
     __atomic_store_n(&context->ring->has_begun, true, __ATOMIC_RELEASE);
+    if (arena->may_hold)
+        begin_holding(context);
 }
 
 struct context *first_context(uint32_t ring) {
@@ -81,6 +83,7 @@ struct context *first_context(uint32_t ring) {
     become(context, 0);
     /* What an exec left set. */
     __atomic_store_n(&context->ring->is_replacing, false, __ATOMIC_RELEASE);
+    context->ring->loading = 0;
     __sync_bool_compare_and_swap(&arena->store_lock, ring + 1, 0);
     return context;
 }
@@ -98,6 +101,8 @@ _Noreturn void begin_child(struct context *context) {
     if (context->registers[RSP] != context->parent_sp)
         context->stack_top = context->registers[RSP];
     become(context, flags & CLONE_THREAD ? context->parent_pid : 0);
+    pause_if_paced(context);
+    context->next_pause = 0; /* and again at its first access, which may follow a barrier */
     if (flags & CLONE_CLEAR_SIGHAND)
         start_signals(context);
     context->registers[RAX] = 0;

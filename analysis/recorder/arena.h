@@ -27,14 +27,28 @@ struct shape {
 };
 /* As in bento/running/tracers/instructions.py. */
 enum { IS_NON_TEMPORAL = 4, IS_LOCKED = 8, IS_REPEATED = 16, WRITES = 64, WRITES_SOME = 128 };
+enum { READS = 1 << 15 };
 
 /* The collector answers only when it has emptied the rings. */
-enum need { NEED_NOTHING, NEED_ROOM, NEED_REGION, NEED_FRAME, NEED_SHAPE };
+enum need {
+    NEED_NOTHING,
+    NEED_ROOM,
+    NEED_REGION,
+    NEED_FRAME,
+    NEED_SHAPE,
+    NEED_CHANCE,  /* that a site leads to a hold */
+    NEED_RELEASE, /* from a hold: the answer comes when the other threads have had their turn */
+};
+/* A site's chance is out of 2^32, or one of these. */
+enum { CHANCE_UNKNOWN, CHANCE_NONE };
 enum ring_state { RING_FREE, RING_OPEN, RING_CLOSED };
 
 /* Belongs to one thread, and stays with it through an exec. */
 struct ring {
     _Alignas(LINE_BYTES) uint64_t head;
+
+    /* The lines that the thread is loading, until that is recorded; see probe/loads.c. */
+    _Alignas(LINE_BYTES) uint64_t loading;
 
     _Alignas(LINE_BYTES) uint64_t tail;
     uint32_t state, need;
@@ -54,19 +68,26 @@ struct ring_memory {
 
 struct arena {
     int32_t collector;
-    bool records_files, records_stores, records_order, all_is_pm;
+    bool records_files, records_stores, records_order, records_loads, all_is_pm;
     struct surroundings surroundings;
     uint32_t rings_used, rings_open;
     uint32_t is_refused;
     char refusal[MAX_PATH];
 
+    bool may_hold;
+    uint32_t seed, pacing, threads_begun;
+    uint32_t threads_held, writers_held; /* the others of these are paced threads that wait */
+    uint32_t stride; /* while one is held, the others meet the collector after so many bytes */
+
     _Alignas(LINE_BYTES) uint32_t doorbell;
     /* One more than the ring whose thread is between a change and its record, or zero. */
     _Alignas(LINE_BYTES) uint32_t store_lock;
+    uint64_t storing, stores_made; /* with loads: the holder's lines, and a count of all stores */
     _Alignas(LINE_BYTES) uint32_t site_words;
     struct shape shapes[SHAPE_SLOTS];
     struct ring rings[MAX_RINGS];
-    /* A site is a place in here: a count, then that many of bento's frame numbers. */
+    /* A site is a place in here: a count, then that many of bento's frame numbers. The word
+     * before it has its chance of a hold. */
     _Alignas(PAGE_BYTES) uint32_t sites[SITE_WORDS];
 };
 

@@ -40,6 +40,13 @@ enum event_kind {
     EVENT_FILE_UNDESCRIBED,
     EVENT_SYNC_ALL,
     EVENT_SYNC_TIME,
+    EVENT_LOAD,
+    EVENT_HOLD,
+    EVENT_TRANSMIT,
+    EVENT_RECEIVE,
+    EVENT_CONNECT,
+    EVENT_ACCEPT,
+    EVENT_WAITED,
 };
 
 enum event_flag {

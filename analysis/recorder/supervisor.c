@@ -66,9 +66,14 @@ static pid_t parent_of(pid_t pid) {
     return status ? atoi(status + 2) : 0;
 }
 
-bool is_running(pid_t tid) {
+char state_of(pid_t tid) {
     const char *status = status_of(tid);
-    return status && *status != 'Z' && *status != 'X';
+    return status ? *status : 0;
+}
+
+bool is_running(pid_t tid) {
+    char state = state_of(tid);
+    return state && state != 'Z' && state != 'X';
 }
 
 static void kill_children(void) {

@@ -34,6 +34,8 @@ enum request {
     ASK_FRAME,
     ASK_SITE,
     ASK_SHAPE,
+    ASK_HOLDS,
+    ASK_HOLD_PLAN,
 };
 
 enum failure { FAILED_EXEC, FAILED_PTRACE, FAILED_SYSTEM };
@@ -52,7 +54,7 @@ extern volatile sig_atomic_t stop_requested;
 enum detail { DETAIL_FLUSHES, DETAIL_STORES, DETAIL_ORDER };
 
 extern struct settings {
-    uint64_t detail, records_files, all_is_pm, has_client;
+    uint64_t detail, records_files, all_is_pm, has_client, records_loads;
     int64_t client_output, probe, socket, marks; /* descriptors; the last three are the probe's */
 } settings;
 
@@ -60,6 +62,8 @@ void supervisor_start(int argc, char **argv);
 /* `attach`, if given, is called before the command's first instruction. `start`, if given,
  * stands for execve, and returns an error number. */
 pid_t launch_command(void (*attach)(pid_t child), int (*start)(char *, char **, char **));
+/* Its letter in /proc, or zero if it is gone. */
+char state_of(pid_t tid);
 /* False for a zombie too. */
 bool is_running(pid_t tid);
 /* No system call is restarted after `handler` has run. */

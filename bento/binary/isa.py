@@ -35,6 +35,9 @@ SITE_KINDS: dict[int, SiteKind] = {getattr(Mnemonic, kind.name): kind for kind i
 WRITES = frozenset(
     (OpAccess.WRITE, OpAccess.COND_WRITE, OpAccess.READ_WRITE, OpAccess.READ_COND_WRITE)
 )
+_READS = frozenset(
+    (OpAccess.READ, OpAccess.COND_READ, OpAccess.READ_WRITE, OpAccess.READ_COND_WRITE)
+)
 STREAMING_LOADS = mnemonics("MOVNTDQA", "VMOVNTDQA")
 # Direct stores (movdiri, movdir64b) bypass the cache too, and only a fence orders them.
 NON_TEMPORAL_STORES = (
@@ -101,6 +104,10 @@ def is_system_call(decoded: iced.Instruction) -> bool:
 def written_memory(decoded: iced.Instruction) -> list[iced.UsedMemory]:
     """Implicit operands too, such as the stack slot of a push."""
     return [memory for memory in _INFO.info(decoded).used_memory() if memory.access in WRITES]
+
+
+def read_memory(decoded: iced.Instruction) -> list[iced.UsedMemory]:
+    return [memory for memory in _INFO.info(decoded).used_memory() if memory.access in _READS]
 
 
 def writes_beyond_stack(decoded: iced.Instruction) -> bool:

@@ -10,6 +10,7 @@ from typing import Literal, get_args
 from bento.judging.crash.script import Script
 from bento.judging.model import Reading
 from bento.running.launch import Launch, Server, View, swapped
+from bento.running.tracers.holds import Holds
 from bento.support.errors import BentoError
 from bento.support.files import StrPath
 
@@ -34,6 +35,15 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class RaceRun:
+    """Says that a run is searched for races: its loads are recorded, and it needs no judge."""
+
+    holds: Holds | None = None
+    limit: float | None = None  # seconds
+    stderr: int | None = None
+
+
+@dataclass(frozen=True)
 class Workload:
     command: Sequence[str]
     checker: CheckerCommand | None
@@ -50,9 +60,14 @@ class Workload:
     file_system: FileSystem = "linux"
     promise: Promise = "durable"
     observer: str | None = None  # a shell command
+    races: RaceRun | None = None
+
+    @property
+    def has_judge(self) -> bool:
+        return not (self.checker is None and self.script is None and self.observer is None)
 
     def __post_init__(self) -> None:
-        if self.checker is None and self.script is None and self.observer is None:
+        if not (self.has_judge or self.races):
             raise BentoError(
                 "nothing would judge the images: give --script, --checker or --observe"
             )

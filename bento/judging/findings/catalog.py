@@ -77,6 +77,33 @@ KINDS = {
     ),
 }
 
+RACE_KINDS = {
+    "unpersisted-read": FindingKind(
+        "Read of a value that is not durable",
+        "error",
+        "Persist the store before other threads can see it, as before the unlock, or let the "
+        "reader flush and fence the line before it acts. If recovery rebuilds the value, suppress "
+        "this race in bento.toml.",
+    ),
+    "missing-write-back": FindingKind(
+        "Store that is not written back in time",
+        "error",
+        "Flush the line and fence, before the store or message that tells other hosts of it.",
+    ),
+    "missing-invalidation": FindingKind(
+        "Use of a line that may be stale",
+        "error",
+        "Invalidate the line with clflush or clflushopt, and fence, after the event that tells of "
+        "the store and before the line is used. clwb does not invalidate.",
+    ),
+    "shared-line": FindingKind(
+        "One line written by two hosts",
+        "error",
+        "Give each host's data a cache line of its own, or let the hosts take turns: each "
+        "invalidates the line, changes it, and writes it back.",
+    ),
+}
+
 # `redundant-flush` in a trace without stores.
 UNCHANGED_LINE = FindingKind(
     "Flush of a line that looks unchanged",

@@ -109,6 +109,13 @@ class CallPath:
     def caller(self) -> Place | None:
         return self.origin if self.depth else None
 
+    @property
+    def accessor(self) -> Place:
+        """The user's line that makes a load or a store. A function that only loads is no helper."""
+        inner = (place for place in self.places[: self.depth] if not place.is_library)
+        own = (p for p in inner if not (_is_helper_name(p.symbol) or _is_setter(p.own_frame)))
+        return next(own, self.origin)
+
 
 class Places:
     """The places of some of a trace's sites, looked up together because that is far faster."""

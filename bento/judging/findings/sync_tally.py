@@ -59,7 +59,8 @@ class SyncTally:
 
     def add(self, batch: Batch) -> None:
         is_store = batch.kind == Kind.STORE.value
-        is_wanted = (batch.kind >= Kind.SEND.value) | (batch.kind == Kind.MSYNC.value)
+        is_wanted = (batch.kind >= Kind.SEND.value) & (batch.kind <= Kind.SYNC_TIME.value)
+        is_wanted |= batch.kind == Kind.MSYNC.value
         rows = np.flatnonzero(is_wanted | (batch.kind == Kind.OUTPUT.value))
         if len(rows):
             stores = self._stores + np.flatnonzero(is_store).searchsorted(rows)

@@ -1,4 +1,4 @@
-"""The settings of `check` and `report`: bento.toml, or [tool.bento] in pyproject.toml."""
+"""The settings of `check`, `report` and `races`: bento.toml, or [tool.bento] in pyproject.toml."""
 
 import math
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
@@ -7,7 +7,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from bento.judging.findings.catalog import KINDS
+from bento.judging.findings.catalog import KINDS, RACE_KINDS
 from bento.judging.findings.counts import ALL_METRICS
 from bento.judging.findings.suppression import Suppression
 from bento.running.tracers import ENGINES
@@ -158,5 +158,5 @@ def _suppressions(value: object) -> tuple[Suppression, ...]:
         for name in ("kind", "function", *table):
             if not isinstance(table.get(name), str):
                 raise BentoError(f"each [[suppress]] needs its {name}, in quotes")
-        _reject_unknown([table["kind"]], KINDS, "kind of finding")
+        _reject_unknown([table["kind"]], KINDS | RACE_KINDS, "kind of finding")
     return tuple(Suppression(**table) for table in tables)

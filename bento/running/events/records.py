@@ -57,6 +57,14 @@ class Kind(IntEnum):
     FILE_UNDESCRIBED = 29  # system call `offset` may have made a change that has no event
     SYNC_ALL = 30  # of the file system that holds the mapping's file; with none, of all
     SYNC_TIME = 31  # ends each call that syncs, which took `offset` nanoseconds
+    # The rest come only in a run whose loads are recorded.
+    LOAD = 32  # of `size` bytes from PM
+    HOLD = 33  # the thread was held from here to its next event, for the store at the site
+    TRANSMIT = 34  # `size` bytes went to the pipe or socket `offset`; with none, it is being closed
+    RECEIVE = 35  # `size` bytes came from the pipe or socket `offset`; with none, it has ended
+    CONNECT = 36  # the Unix socket `offset` has connected to the name whose hash is `size`
+    ACCEPT = 37  # the same for the other end
+    WAITED = 38  # for the process `offset`
 
 
 FLUSHES = (Kind.CLFLUSH, Kind.CLFLUSHOPT, Kind.CLWB)
@@ -70,8 +78,8 @@ class Flag(IntFlag):
     UNCHANGED = 1  # a flush whose line holds what it held at its last flush
     NON_TEMPORAL = 2  # a store that bypasses the cache; a fence that follows such a store
     STRING = 4  # a `rep` string store
-    LOCKED = 8  # a locked store, which is a fence too
-    KERNEL = 16  # a store that a system call made
+    LOCKED = 8  # a locked store, which is a fence too; a locked instruction's load
+    KERNEL = 16  # a store or a load that a system call made
     DATA_ONLY = 32  # a sync that need not cover attributes other than the length
 
 

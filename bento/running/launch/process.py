@@ -40,6 +40,10 @@ class PinNoticedError(Exception):
     """The command was stopped, since it was about to notice that this is pinned."""
 
 
+class IdleError(BentoError):
+    """The command was stopped, since it neither ended nor used the CPU."""
+
+
 class Process:
     """It runs under analysis/view's supervisor, with or without a view, so it ends with bento."""
 
@@ -109,7 +113,7 @@ class Process:
             self.stop()
         ending = self.ending()
         if is_idle:
-            raise BentoError(
+            raise IdleError(
                 f"{self._launch.command[0]} did not exit, and did nothing for "
                 f"{self._launch.idle_timeout:g} s, so bento stopped it: "
                 "for a server, give --client; if it only waits that long, raise --timeout"

@@ -38,6 +38,8 @@ class MessageKind(IntEnum):
     FRAME = 20
     SITE = 21
     SHAPE = 22
+    HOLDS = 23
+    HOLD_PLAN = 24
 
 
 # Takes the request's body. Those from SETTINGS on are answered, with no words if it gives None.

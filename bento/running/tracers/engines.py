@@ -33,6 +33,8 @@ def _record(run: Run, output: StrPath) -> Trace:
         raise UnrecordableStoresError(
             "the pin engine records no stores: use the probe or the ptrace engine"
         )
+    if run.loads and (run.engine != "probe" or "all" in run.pm):
+        raise BentoError("loads are recorded only by the probe engine, and not with --pm all")
     program = run.resolve().program
     if os.path.exists(output) and os.path.samefile(output, program):
         raise BentoError(f"the trace would overwrite the program, {output}")

@@ -27,6 +27,7 @@ class Trait(IntFlag):
     MAY_CHANGE = 1 << 12
     STARTS_PROGRAM = 1 << 13
     STARTS_CALL = 1 << 14
+    READS = 1 << 15
 
 
 class Description(NamedTuple):
@@ -96,10 +97,14 @@ def shape_of(data: bytes) -> tuple[int, int, int]:
     """As `struct shape`. An explicit operand in `data` has a displacement of one, to be scaled."""
     decoded = iced.Decoder(64, data).decode()
     written = [memory for memory in isa.written_memory(decoded) if memory.base != Register.RSP]
+    read = [memory for memory in isa.read_memory(decoded) if memory.base != Register.RSP]
+    size = MemorySizeExt.size(decoded.memory_size)
+    reads = Trait.READS if read and size and not decoded.is_vsib else 0
+    scale = min(max(decoded.memory_displacement, 1), 64)
     if not written:
-        return 0, 0, 1
+        return reads | (Trait.REPEATED if reads and isa.is_repeated(decoded) else 0), size, scale
     found = _describe_store(Description(0), decoded, written[0])
-    return found.traits, found.size, min(max(decoded.memory_displacement, 1), 64)
+    return found.traits | reads, found.size, scale
 
 
 def _describe_store(

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from bento.running.events import Frame, Gap, Site, TraceWriter
-from bento.running.tracers.channel import Handler, MessageKind
+from bento.running.tracers.channel import Handler, MessageKind, taking_words
+from bento.running.tracers.holds import path_key
 from bento.running.tracers.instructions import shape_of
 from bento.running.tracers.maps import Region
 from bento.running.tracers.modules import FrameRule
@@ -42,6 +43,8 @@ class ProbeSession(Session):
             MessageKind.FRAME: self._describe_frame,
             MessageKind.SITE: self._define_site,
             MessageKind.SHAPE: lambda body: shape_of(body[_QUESTION.size :]),
+            MessageKind.HOLDS: lambda _: self.run.holds.encode() if self.run.holds else (),
+            MessageKind.HOLD_PLAN: taking_words(self._plan_holds),
             MessageKind.ESCAPE: self._note_escape,
             MessageKind.REFUSAL: self._note_refusal,
         }
@@ -86,7 +89,15 @@ class ProbeSession(Session):
         first, *callers = (
             frame for number in memoryview(body).cast("I") for frame in self._frames[number]
         )
-        return [self.define_once(Site(*first, tuple(callers)))]
+        site = Site(*first, tuple(callers))
+        index = self.define_once(site)
+        self._sites[index] = site
+        return [index]
+
+    def _plan_holds(self, site: int, is_store: int) -> Sequence[int]:
+        assert self.run.holds is not None
+        key = path_key(self._sites[site], self.module_paths)
+        return self.run.holds.plan_for(key, bool(is_store)).encode()
 
     def _note_escape(self, path: bytes) -> None:
         message = f"{os.fsdecode(path)} was not traced: it is set-user-ID, unreadable or not x86-64"

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from bento.running.events import Detail
 from bento.running.launch import Launch, ServingError
+from bento.running.tracers.holds import Holds
 from bento.support.errors import BentoError
 from bento.support.files import StrPath
 
@@ -40,6 +41,8 @@ class Run(Launch):
     calls: Sequence[tuple[StrPath, int]] = ()  # for ptrace: functions to follow, as (file, address)
     marks: Marks | None = None  # `record` closes it
     most_stored_words: int | None = None  # that are not zero; past this, `record` raises
+    loads: bool = False  # from PM, and what passes between processes; it needs the probe and stores
+    holds: Holds | None = None  # it needs loads
 
 
 class UnrecordableStoresError(BentoError):

@@ -40,6 +40,7 @@ from bento.support.errors import BentoError
 
 MAX_CALLERS = 40  # as in analysis/recorder/events.h
 _KERNEL_CODE = ("[vdso]", "[vsyscall]", "[uprobes]")
+_SYSTEM_FOLDERS = ("/usr/", "/etc/", "/var/cache/")
 _LOSSES = [
     Gap("address", "some addresses could not be traced to a mapping, and count as outside PM"),
     Gap("paths", "there were too many distinct call paths, so later ones have no callers"),
@@ -63,6 +64,7 @@ class Session(ABC):
         self._withheld: set[str] = set()
         self._stored_words = 0
         self.regions: dict[int, list[Region]] = {}
+        self.module_paths = {0: ""}
         self._indexes: dict[Entry, int] = {}
         self._sites = {0: Site(0, 0)}
         self._binaries: dict[str, TracedFile | None] = {}
@@ -83,7 +85,8 @@ class Session(ABC):
             output = nothing if output is None else output
             kept = [os.dup(output if isinstance(output, int) else output.fileno()), *descriptors]
         records_files = run.files or run.detail >= Detail.STORES
-        settings = [run.detail, records_files, "all" in run.pm, run.server is not None, *kept]
+        settings = [run.detail, records_files, "all" in run.pm, run.server is not None, run.loads]
+        settings += kept
         handlers = {MessageKind.SETTINGS: lambda _: settings, **self.handlers()}
         try:
             ending = supervise(program, run, handlers, kept)
@@ -182,7 +185,8 @@ class Session(ABC):
                     (view and path not in view.builds and view.current(path)) or name
                 )
                 module = Module(name, hashlib.sha256(image.data).hexdigest())
-                self._binaries[path] = TracedFile(image, self.writer.define(module))
+                index = self.writer.define(module)
+                self._binaries[path], self.module_paths[index] = TracedFile(image, index), name
             except BentoError:
                 self._binaries[path] = None
         return self._binaries[path]
@@ -302,7 +306,9 @@ class Session(ABC):
         return known
 
     def _is_pm(self, region: Region) -> bool:
-        if not region.protection & mmap.PROT_WRITE:
+        # Another process may write what this one only reads, unless it is the system's.
+        is_read = self.run.loads and not region.path.startswith(_SYSTEM_FOLDERS)
+        if not region.protection & (mmap.PROT_WRITE | (mmap.PROT_READ if is_read else 0)):
             return False
         if "all" in self.run.pm:
             return region.path != "[stack]"

@@ -31,6 +31,7 @@ COMMANDS = [
     "trace",
     "doctor",
     "crashtest",
+    "races",
     "repair",
     "minimize",
     "window",

@@ -121,6 +121,28 @@ def test_foreign_and_newer_files_are_refused(scratch, content, cause):
         read_trace(scratch)
 
 
+LOADS = [
+    Event(Kind.HOLD, 0, 1),
+    Event(Kind.LOAD, 0, 1, 1, 64, 8, Flag.LOCKED),
+    *(Event(kind, 0, 1, 0, 99, 1) for kind in Kind if kind >= Kind.TRANSMIT),
+]
+
+
+def write_loads_example(path):
+    with TraceWriter(path, HEADER) as writer:
+        for entry in (Module("/opt/store"), SITE, Thread(7, 8), Mapping("/pmem/pool")):
+            writer.define(entry)
+        for event in LOADS:
+            writer.add(event)
+    return path
+
+
+def test_loads_and_messages_are_read_back(tmp_path):
+    for path in (SAMPLE.with_name("version-4.trace"), write_loads_example(tmp_path / "t")):
+        trace, events = read_all(path)
+        assert (events, trace.damage) == (LOADS, None)
+
+
 def test_what_is_not_a_file_is_refused(tmp_path):
     with pytest.raises(BentoError, match="not a regular file"):
         read_trace(tmp_path)

@@ -1,9 +1,9 @@
 """A baseline of the crash bugs that a project knows, so that only new ones fail its CI."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from bento.judging.crash.diagnosis.causes import KINDS
 from bento.judging.crash.diagnosis.failure import Failure
@@ -18,28 +18,47 @@ _KIND = "bento crash baseline"
 Bug = dict[str, Any]
 
 
+class BugList(NamedTuple):
+    """A format of baseline with one bug a line."""
+
+    kind: str
+    schema: int
+    noun: str  # for what it holds
+    read_bug: Callable[[Bug, int], Bug]  # takes the file's schema too
+
+    def write(self, path: Path, bugs: Iterable[Bug]) -> None:
+        rows = sorted(f"    {json.dumps(bug)}" for bug in bugs)
+        head = f'{{\n  "kind": "{self.kind}",\n  "schema": {self.schema},\n  "bugs": [\n'
+        write_atomically(path, head + ",\n".join(rows) + "\n  ]\n}\n")
+
+    def read(self, path: Path, *, to_replace: bool = False) -> list[Bug]:
+        if not path.exists() and not to_replace:
+            raise BentoError(f"there is no baseline {path}: record one with --update")
+        text = read_user_text(path) if path.exists() else ""
+        if self.kind not in text and (text.strip() or not to_replace):
+            raise BentoError(f"{path} is not a baseline of {self.noun}")
+        if to_replace:
+            return []
+        try:
+            document = json.loads(text)
+            if document["schema"] > self.schema:
+                raise BentoError(f"{path} has schema {document['schema']}: upgrade bento")
+            return [self.read_bug(bug, document["schema"]) for bug in document["bugs"]]
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            cause = "it holds a merge conflict" if "\n<<<<<<< " in text else repr(error)
+            raise BentoError(f"{path} is damaged: {cause}") from error
+
+
+def _format() -> BugList:
+    return BugList(_KIND, SCHEMA, "crash bugs", _read_bug)
+
+
 def write_known_bugs(path: Path, failures: Sequence[Failure]) -> None:
-    rows = sorted(f"    {json.dumps(_bug(failure))}" for failure in failures)
-    head = f'{{\n  "kind": "{_KIND}",\n  "schema": {SCHEMA},\n  "bugs": [\n'
-    write_atomically(path, head + ",\n".join(rows) + "\n  ]\n}\n")
+    _format().write(path, map(_bug, failures))
 
 
 def read_known_bugs(path: Path, *, to_replace: bool = False) -> list[Bug]:
-    if not path.exists() and not to_replace:
-        raise BentoError(f"there is no baseline {path}: record one with --update")
-    text = read_user_text(path) if path.exists() else ""
-    if _KIND not in text and (text.strip() or not to_replace):
-        raise BentoError(f"{path} is not a baseline of crash bugs")
-    if to_replace:
-        return []
-    try:
-        document = json.loads(text)
-        if document["schema"] > SCHEMA:
-            raise BentoError(f"{path} has schema {document['schema']}: upgrade bento")
-        return [_read_bug(bug, document["schema"]) for bug in document["bugs"]]
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        cause = "it holds a merge conflict" if "\n<<<<<<< " in text else repr(error)
-        raise BentoError(f"{path} is damaged: {cause}") from error
+    return _format().read(path, to_replace=to_replace)
 
 
 def which_are_known(failures: Sequence[Failure], bugs: Sequence[Bug]) -> list[bool]:

@@ -36,6 +36,10 @@ _LEAST_PATIENCE = 5.0
 _MOST_MISSES = 3  # in a row, before bento gives up waiting for a program to block
 
 
+class OverdueError(BentoError):
+    """The run passed its limit of time."""
+
+
 @contextmanager
 def captured(workload: Workload, parent: str | None = None) -> Iterator[Recording]:
     """Run the command once, with its script if it has one. It must succeed.
@@ -46,7 +50,7 @@ def captured(workload: Workload, parent: str | None = None) -> Iterator[Recordin
         with View(parent) as view:
             trace, transcript = _trace(workload, view, folder)
             has_caches = workload.persistent_caches or Patches(trace).persistent_caches
-            paged = () if workload.pm or has_caches else paged_mappings(trace)
+            paged = () if workload.pm or has_caches or workload.races else paged_mappings(trace)
             mapped = [mapping.path for mapping in trace.mappings if mapping.pm]
             sizes = _sizes({path: view.current(path) for path in mapped})
             first_sizes = _sizes({path: workload.start_from or path for path in mapped})
@@ -145,12 +149,17 @@ def _trace(
             most_stored_words=MAX_WRITES,
             idle_timeout=patience,
         )
+        if races := workload.races:
+            run = replace(run, loads=True, holds=races.holds, stderr=races.stderr)
+            run = replace(run, timeout=races.limit)
         if script := workload.script:
             transcript.line_sizes = list(map(len, script.lines))
             marks = Marks() if workload.server else None
             stdin = running.enter_context(_fed(script.lines, marks, transcript, patience))
             run = replace(run, stdin=stdin, marks=marks)
         trace = record(run, folder / "trace")
+    if any(gap.kind == "timeout" for gap in trace.gaps):
+        raise OverdueError(f"{workload.command[0]} had not finished after {run.timeout:.3g} s")
     if trace.outcome is not None and trace.outcome.status:
         require_room(view.folder)
         if may_retry and trace.outcome.status > 0 and _copy_ahead(workload, view, trace):

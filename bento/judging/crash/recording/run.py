@@ -47,6 +47,8 @@ MAX_WRITES = 30_000_000
 MAX_STEPS = 100_000_000
 _BARRIERS = (*FLUSHES, *FENCES, Kind.LOCKED, Kind.MSYNC)
 _TRANSFERS = (Kind.OUTPUT, Kind.INPUT, Kind.SEND)
+_IS_BARRIER = np.isin(np.arange(len(Kind)), _BARRIERS)
+_IS_EXTERNAL = np.isin(np.arange(len(Kind)), _TRANSFERS + FILE_KINDS)
 _SENDING_CALLS = list(calls_with(Effect.WRITE))
 # The other ways in which a server can end a client's wait.
 _WAKING_CALLS = [
@@ -341,21 +343,30 @@ class Recording:
                 break
         return {pool.path: firsts.get(pool.path, self.steps) for pool in pools}
 
+    def numbered_batches(self) -> Iterator[tuple[Batch, _Steps]]:
+        """The trace, with each event's step. One that is no step has that of the last before it."""
+        count = 0
+        for batch in chain([Batch.of([])], self.trace.batches()):
+            _, is_barrier, is_external = self._roles(batch)
+            taken = (batch.kind == Kind.STORE.value).astype(np.int64) + is_barrier + is_external
+            yield batch, count + taken.cumsum() - 1
+            count += int(taken.sum())
+
+    def _roles(self, batch: Batch) -> tuple[NDArray[np.bool_], ...]:
+        # A locked store takes two steps: it is a fence, and then a store.
+        is_locked = (batch.kind == Kind.STORE.value) & (batch.flags & Flag.LOCKED.value != 0)
+        is_external = _IS_EXTERNAL[batch.kind]
+        if self.is_served:
+            is_external |= (batch.kind == Kind.SYSCALL.value) & np.isin(
+                batch.offset, _SENDING_CALLS + _WAKING_CALLS
+            )
+        return is_locked, _IS_BARRIER[batch.kind] | is_locked, is_external
+
     def _read(self) -> tuple[Writes, Barriers]:
         splitter, writes, barriers, words = StoreSplitter(self.pools), [], [], 0
-        for batch in chain([Batch.of([])], self.trace.batches()):
-            stores = batch.kind == Kind.STORE.value
-            # A locked store takes two steps: it is a fence, and then a store.
-            is_locked = stores & (batch.flags & Flag.LOCKED.value != 0)
-            is_barrier = np.isin(batch.kind, _BARRIERS) | is_locked
-            is_external = np.isin(batch.kind, _TRANSFERS + FILE_KINDS)
-            if self.is_served:
-                is_external |= (batch.kind == Kind.SYSCALL.value) & np.isin(
-                    batch.offset, _SENDING_CALLS + _WAKING_CALLS
-                )
-            taken = stores.astype(np.int64) + is_barrier + is_external
-            steps = self.steps + taken.cumsum() - 1
-            self.steps += int(taken.sum())
+        for batch, steps in self.numbered_batches():
+            is_locked, is_barrier, is_external = self._roles(batch)
+            self.steps = int(steps.max(initial=self.steps - 1)) + 1
             writes.append(splitter.split(batch, steps))
             barriers.append(self._barriers(batch, steps - is_locked, np.flatnonzero(is_barrier)))
             self._note_external(batch, steps, np.flatnonzero(is_external))
