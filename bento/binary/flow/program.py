@@ -18,7 +18,7 @@ from bento.binary.isa import SITE_KINDS, SiteKind
 # 0F AE with /6 or /7: every flush and fence, and a few other instructions.
 _CANDIDATE = re.compile(rb"\x0f\xae[\x30-\x3f\x70-\x7f\xb0-\xbf\xf0-\xff]")
 _CHUNK = 8 << 20
-_TABLE_REACH, _STEP = 1024, 16
+_TABLE_REACH = 1024
 
 
 class CodeSite(NamedTuple):
@@ -128,7 +128,8 @@ class Program:
         That is often a cold part, whose table belongs to a function far away."""
         bounds = self.layout.bounds_at(function.start)
         owners = list(self._relatives(self._first_look(bounds))) if bounds else []
-        addresses = range(function.start - 1, function.start - _TABLE_REACH, -_STEP)
+        # Every byte is tried, since a cold part may be a single instruction.
+        addresses = range(function.start - 1, function.start - _TABLE_REACH, -1)
         for before in dict.fromkeys(filter(None, map(self.layout.bounds_at, addresses))):
             if before.end - before.start <= MAX_FUNCTION_SIZE:
                 decoder = self._first_look(before)
