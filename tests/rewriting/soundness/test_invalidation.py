@@ -77,9 +77,9 @@ def test_readers_that_take_a_longer_way(tmp_path, stepper, command):
 @pytest.mark.parametrize(
     ("source", "command", "count"),
     [
-        ("plain_readers.c", "gcc -O0", 27),
-        ("plain_readers.c", "gcc -O2", 27),
-        ("plain_readers.c", "clang -O2 -fno-pie -no-pie", 27),
+        ("plain_readers.c", "gcc -O0", 28),
+        ("plain_readers.c", "gcc -O2", 28),
+        ("plain_readers.c", "clang -O2 -fno-pie -no-pie", 28),
         ("plain_readers.cpp", "g++ -O0", 7),
         ("plain_readers.cpp", "clang++ -O2", 7),
         ("plain_readers.cpp", "g++ -O2 -fPIC -shared", 7),

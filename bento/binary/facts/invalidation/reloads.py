@@ -27,6 +27,7 @@ class Flush(NamedTuple):
     size: Address | None = ZERO.plus(LINE)  # None for a range of unknown length
     # The offsets from `address` of earlier loads, if every path has one. They excuse the flush.
     loaded: frozenset[int] | None = None
+    is_all_loaded: bool = False  # whether those loads step through the range with the flush
     is_fenced: bool = False  # whether an mfence follows it
     is_result: bool = False  # whether the address is relative to what the function returns
 
@@ -88,6 +89,9 @@ class Walk:
                 return Fate(is_stored=True)
             offsets = (offset for each in (*loads.values(), *more.values()) for offset in each)
             loaded = frozenset(offsets).union(loaded or ())
+            loops = map(self._blocks.loop, self._address.loops)
+            if any(self._at in loop and loop.issuperset(loads) for loop in loops):
+                self._flush = self._flush._replace(is_all_loaded=True)
         if self._accesses.has_bulk_stores and self._is_filled_by_a_loop():
             return Fate(is_stored=True)
         return self._after(loaded, self._at, self._flush.is_fenced, _MAX_RENAMINGS)
@@ -210,6 +214,8 @@ class Walk:
         """An earlier load excuses those of its own line, but not its own bytes behind an mfence."""
         if loaded is None or (is_fenced and not loaded.isdisjoint(offsets)):
             return False
+        if self._flush.is_all_loaded or not self._is_range:
+            return True
         return all(any(abs(later - earlier) < LINE for earlier in loaded) for later in offsets)
 
     def _is_called_through(self, at: int) -> bool:

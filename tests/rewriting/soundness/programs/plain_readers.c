@@ -164,4 +164,11 @@ long writes_its_stack(void) {
 /* As FliT does, for another thread's store. */
 long writes_back_what_it_loaded(volatile long *p) { return state = p[0], LINE(p), p[1]; }
 
+long writes_back_each_level(volatile long *node) {
+    for (long level = 63; level >= 0; level--)
+        if (node[2 + 2 * level])
+            FLUSH(&node[2 + 2 * level]);
+    return node[0] + node[2];
+}
+
 int main(void) {}
