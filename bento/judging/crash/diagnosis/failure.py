@@ -21,6 +21,10 @@ from bento.judging.findings.places import Place
 from bento.judging.model import WORD
 from bento.running.events import Kind
 
+_ONLY_THE_ORDER = (
+    "; only the order of the words differs: if that is free, as in a hash table's listing, look "
+    "the keys up instead, or leave the listing out with --ignore-lines"
+)
 _MAX_LOST = 32
 _MAX_PERSISTED = 4
 _SHOWN_BYTES = 64
@@ -208,6 +212,8 @@ def explain(
             line, wanted, seen = wrong
             message = f"the answer to line {line:,} of the script is {seen}"
             message += f", and a clean run gives {wanted}"
+        if rejection.is_reordered:
+            message += _ONLY_THE_ORDER
         if folder:
             (folder / SCRIPT_NAME).write_bytes(b"".join(oracle.restarts.rest(position)))
             reproduce = _restart_line(recording, folder)

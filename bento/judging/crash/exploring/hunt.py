@@ -146,7 +146,8 @@ class Hunt:
         if self._repeats[self._place(state)] and not self.diagnoser.harm_of_loss(state):
             self._repeats[self._place(state)] += 1
             return
-        if not self.causes and self._oracle.confirms(state, in_full=False):
+        is_first = not self.causes and not self._earlier.causes
+        if is_first and self._oracle.confirms(state, in_full=False):
             self._suspect = state
         cause = self.diagnoser.confirmed_cause(
             self._timeline, state, self.causes, self._earlier.causes

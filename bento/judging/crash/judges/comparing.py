@@ -101,6 +101,10 @@ def agreement(first: bytes, second: bytes) -> int:
     return int(differs.argmax()) if differs.any() else size
 
 
+def has_same_words(first: bytes, second: bytes) -> bool:
+    return len(first) == len(second) and sorted(first.split()) == sorted(second.split())
+
+
 def patterns_for_extra_lines(expected: bytes, got: bytes) -> tuple[str, ...]:
     """For --ignore-lines, if `got` is `expected` with some lines of other shapes among it."""
     if len(got) <= len(expected):

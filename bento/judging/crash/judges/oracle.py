@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
 from functools import cached_property
+from itertools import groupby, islice
 from pathlib import Path
 
 from bento.judging.crash.judges.checker import Checker, Checking
@@ -22,6 +23,7 @@ from bento.support.progress import Progress
 from bento.support.scratch import require_room
 
 _PROGRESS_SECONDS = 0.1
+_LARGEST_PORTION = 6
 # Once a failure has not come again, the others must come again this often.
 _REPEATS, _WARY_REPEATS = 1, 6
 
@@ -141,28 +143,31 @@ class Oracle:
         self, states: Sequence[State], progress: Progress | None = None
     ) -> int | None:
         """The lowest index of a state that is rejected, however the threads are timed."""
-        queue, lock, stop = enumerate(states), threading.Lock(), threading.Event()
+        queue, lock, stop = self._portions(states), threading.Lock(), threading.Event()
         rejected: list[int] = []
         taken = 0
 
-        def share() -> Iterator[tuple[int, State]]:
+        def share() -> Iterator[int]:
             nonlocal taken
-            while not stop.is_set():
+            while True:
                 with lock:
-                    item = next(queue, None)
-                    taken += item is not None
-                if item is None:
+                    portion = next(queue, ())
+                    taken += len(portion)
+                if not portion:
                     return
-                yield item
+                yield from portion
 
         def work(bench: _Bench) -> None:
             try:
-                for index, state in share():
-                    if self._judge(state, bench):
+                for index in share():
+                    if stop.is_set() or index > min(rejected, default=index):
+                        return
+                    if self._judge(states[index], bench):
                         rejected.append(index)
                         return
-            finally:
+            except BaseException:
                 stop.set()
+                raise
 
         with ThreadPoolExecutor(self._jobs) as threads:
             try:
@@ -177,6 +182,17 @@ class Oracle:
         for worker in workers:
             worker.result()
         return min(rejected, default=None)
+
+    def _portions(self, states: Sequence[State]) -> Iterator[list[int]]:
+        """Neighbours that need one reference go to one thread, or each thread would run it."""
+
+        def reference(index: int) -> int:
+            position = self.restarts and self.recording.position(states[index].step)
+            return position.rest if position else index
+
+        for _, indexes in groupby(range(len(states)), reference):
+            while portion := list(islice(indexes, _LARGEST_PORTION)):
+                yield portion
 
     def _judge(self, state: State, bench: _Bench) -> Rejection | None:
         if self.recording.is_excused(state.step):

@@ -17,6 +17,7 @@ class Rejection:
     subject: str = "checker"  # who did what `reason` says
     answers: int | None = None  # a hash of a restarted program's wrong output
     ignore_lines: tuple[str, ...] = ()  # patterns that would leave no difference
+    is_reordered: bool = False  # the output has a clean run's words, in another order
     waited: float = 0  # the seconds after which it timed out
     is_tentative: bool = False  # it was stopped sooner than the time-out allows
 

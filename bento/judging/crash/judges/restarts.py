@@ -11,6 +11,7 @@ from bento.judging.crash.judges.comparing import (
     agreement,
     describe_difference,
     difference,
+    has_same_words,
     patterns_for_extra_lines,
 )
 from bento.judging.crash.judges.machine import require_no_lack_of_room
@@ -78,6 +79,7 @@ class Restarts:
             subject=SUBJECT,
             answers=hash(answered),
             ignore_lines=patterns_for_extra_lines(expected, answered),
+            is_reordered=any(has_same_words(self._answers_in(each), answered) for each in sound),
         )
 
     def require_sound_references(self, position: Position) -> None:
