@@ -10,6 +10,7 @@ import pytest
 import bento
 from bento.judging.crash.growing import series
 from bento.judging.crash.judges.references import UnfitScriptError
+from tests import tools
 from tests.judging.crash.test_verdicts import found, script_of
 
 ADDS = "add 1", "add 2", "add 3", "add 4"
@@ -88,3 +89,23 @@ def test_a_bug_that_two_scripts_show_is_worked_out_once(second_script_meets):
     result = second_script_meets(lambda: None, keep="kept")
     assert len(result.failures) == 1 and len(result.explored["scripts"]) == 2
     assert len(list(Path("kept").iterdir())) == 1
+
+
+@pytest.mark.parametrize("habit", ["replaces", "journals", "plain"])
+@pytest.mark.parametrize("exists", [False, True])
+def test_pools_may_be_removed_and_replaced(program, line_of, habit, exists):
+    command, script = [program("replacer"), habit], script_of("add", "add", "get", "clear", "get")
+    if exists:
+        tools.run(*command, input="add\n")
+    result = bento.crashtest(command, script=script)
+    assert result.passed and result.exhaustive
+    if not exists:
+        result = bento.crashtest([*command, "unflushed"], script=script, all=True)
+        assert found(result) == [("missing-flush", line_of("replacer", "total"))]
+
+
+def test_a_checker_gets_the_pool_that_has_the_name(program, line_of):
+    path, script = program("replacer"), script_of("add", "add", "add")
+    assert bento.crashtest([path, "replaces"], [path, "check", "{}"], script=script).passed
+    result = bento.crashtest([path, "replaces", "unflushed"], [path, "check", "{}"], script=script)
+    assert found(result) == [("missing-flush", line_of("replacer", "total"))]

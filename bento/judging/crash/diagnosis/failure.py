@@ -16,7 +16,7 @@ from bento.judging.crash.judges.oracle import Oracle
 from bento.judging.crash.recording.file_events import FileEvent
 from bento.judging.crash.recording.pools import FILES_NAME, SCRIPT_NAME
 from bento.judging.crash.recording.run import Recording
-from bento.judging.crash.storage.images import save_image
+from bento.judging.crash.storage.images import namesakes, save_image
 from bento.judging.findings.places import Place
 from bento.judging.model import WORD
 from bento.running.events import Kind
@@ -313,8 +313,8 @@ def _file_fault(
 
 def _restart_line(recording: Recording, folder: Path) -> str | None:
     """The command on the kept image, if its arguments name the pool and it reads the script."""
-    images = {pool.path: str(folder / pool.name) for pool in recording.pools.all}
-    images |= {str(recording.pool_names.final[path]): image for path, image in images.items()}
+    images = {pool.path: str(folder / pool.name) for pool in reversed(recording.pools.all)}
+    images |= {str(name): str(folder / pool.name) for name, pool in namesakes(recording).items()}
     command = list(recording.trace.header.command)
     if not recording.writes and not recording.is_served:
         return _restart_in_folder(recording, folder.absolute(), command)

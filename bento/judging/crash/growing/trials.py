@@ -21,6 +21,8 @@ from bento.support.errors import BentoError
 CodePath = tuple[tuple[str, int], ...]
 # Deeper frames mostly tell the levels of a recursion apart.
 _FRAMES = 3
+# Only short runs are asked which line made a write.
+_MOST_PACED_LINES = 200
 _ROOM = 8 << 30
 
 
@@ -63,9 +65,8 @@ def run_once(workload: Workload, lines: Sequence[bytes], seconds: float | None =
     assert workload.script is not None
     start, script = monotonic(), workload.script.with_lines(lines)
     parent = fastest_folder(_ROOM)  # where a sync costs nothing
-    with captured(
-        _Limited(**{**vars(workload), "script": script}, seconds=seconds), parent
-    ) as recording:
+    trial = replace(workload, script=script, is_paced=len(lines) <= _MOST_PACED_LINES)
+    with captured(_Limited(**vars(trial), seconds=seconds), parent) as recording:
         handovers = recording.exchange.handover_steps
         if len(handovers) < len(lines):
             raise BentoError(f"the program stopped reading after line {len(handovers):,}")

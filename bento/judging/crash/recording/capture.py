@@ -54,13 +54,11 @@ def captured(workload: Workload, parent: str | None = None) -> Iterator[Recordin
             mapped = [mapping.path for mapping in trace.mappings if mapping.pm]
             sizes = _sizes({path: view.current(path) for path in mapped})
             first_sizes = _sizes({path: workload.start_from or path for path in mapped})
-            while True:
-                pools = Pools(trace, folder, sizes, paged, first_sizes)
-                recording = Recording(trace, transcript, pools, [str(folder / "output")])
-                longest = recording.pool_lengths.longest
-                if all(pool.size >= longest.get(pool.path, 0) for pool in pools.all):
-                    break
-                sizes |= longest  # a pool has shrunk, which only its events show
+            read = partial(Recording, trace, transcript, other_files=[str(folder / "output")])
+            pools = Pools(trace, folder, sizes, paged, first_sizes)
+            recording = read(pools)
+            if longest := recording.pool_lengths.outgrown:  # as only the events show
+                recording = read(pools := Pools(trace, folder, sizes, paged, first_sizes, longest))
             require_all_stores(recording)
             take_snapshot(recording.files, view, folder, {pool.path for pool in pools.all})
             recording.stale_files = check_replay(recording, view)
@@ -155,7 +153,9 @@ def _trace(
         if script := workload.script:
             transcript.line_sizes = list(map(len, script.lines))
             marks = Marks() if workload.server else None
-            stdin = running.enter_context(_fed(script.lines, marks, transcript, patience))
+            stdin = running.enter_context(
+                _fed(script.lines, marks, transcript, patience, workload.is_paced)
+            )
             run = replace(run, stdin=stdin, marks=marks)
         trace = record(run, folder / "trace")
     if any(gap.kind == "timeout" for gap in trace.gaps):
@@ -196,7 +196,11 @@ def _copy_ahead(workload: Workload, view: View, trace: Trace) -> bool:
 
 @contextmanager
 def _fed(
-    lines: Sequence[bytes], marks: Marks | None, transcript: Transcript, patience: float
+    lines: Sequence[bytes],
+    marks: Marks | None,
+    transcript: Transcript,
+    patience: float,
+    is_paced: bool,
 ) -> Iterator[int]:
     """A traced program's reads date themselves. A client is not traced, so bento waits until it
     asks for a line, and marks the server's trace before it hands that over."""
@@ -218,7 +222,7 @@ def _fed(
             if wait_for_reader(feed, pids, over.is_set):
                 transcript.slept_before.add(asked)
             marks.mark()
-        elif asked and misses < _MOST_MISSES:
+        elif is_paced and asked and misses < _MOST_MISSES:
             misses = 0 if wait_until_blocked(feed, pids, over.is_set) else misses + 1
         asked, looks = asked + 1, 0
 

@@ -2,28 +2,37 @@
 
 import os
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from bento.judging.crash.recording.file_events import FileEvent, Spool
+from bento.judging.crash.recording.pools import Pool
 from bento.running.events import Kind
 
 _NAMING = (Kind.FILE_RENAME, Kind.FILE_LINK)
 _MAKING = (Kind.FILE_CREATE, Kind.FILE_WRITE, Kind.FILE_RESIZE)
 _SYNCING = (Kind.FILE_SYNC, Kind.SYNC_ALL)
 
-Names = Mapping[str, Path | None]  # by the path at which the pool was mapped
+Names = Mapping[Pool, Path | None]
+
+
+class _Move(NamedTuple):
+    change: FileEvent
+    pool: Pool
+    name: Path | None
 
 
 class PoolNames:
     """A pool exists from the last change to its file before it is mapped. It may then be renamed,
-    as by a program that formats it under another name first."""
+    as by a program that formats it under another name first, or removed, or replaced."""
 
     def __init__(
         self,
         changes: Sequence[FileEvent],
         spool: Spool,
-        first_stores: Mapping[str, int],
+        first_stores: Mapping[Pool, int],
         first_step: int,
         resizings: Sequence[FileEvent] = (),
     ) -> None:
@@ -31,73 +40,133 @@ class PoolNames:
         and no pool is missing before it unless some other file changes sooner. The `resizings` of
         pools count among its changes."""
         self.other_changes: list[FileEvent] = []
-        self.creations: dict[str, FileEvent] = {}
-        self._moves: list[tuple[FileEvent, str, Path | None]] = []
+        self._first_stores, self._resized = first_stores, {each.step for each in resizings}
+        self._moves: list[_Move] = []
+        self._made: dict[Pool, _Move] = {}
         self._mappings = _mappings_after_writes(changes, spool, first_stores)
-        owners, resized = {path: path for path in first_stores}, {each.step for each in resizings}
+        # At each path: the pool that is there, if any, and then those that are still to come.
+        self._queues: dict[str, list[Pool]] = defaultdict(list)
+        for pool in first_stores:
+            self._queues[pool.path].append(pool)
+        self._arrivals = _arrivals(changes, first_stores)
+        self._successors: set[Pool] = set()  # that come where another pool has been
         for change in changes:
-            source = owners.get(change.path) if change.kind != Kind.SYNC_ALL else None
-            target = owners.get(change.new_path) if change.kind in _NAMING else None
-            if source in self._mappings and change.step < self._mappings[source].step:
-                self.other_changes.append(change)
-            elif source and change.kind in _NAMING and change.new_path and source != target:
-                if target:
-                    self._moves.append((change, target, None))
-                owners[change.new_path] = owners.pop(change.path)
-                self._moves.append((change, source, Path(change.new_path)))
-            elif pool := source or target:
-                is_making = target or (change.kind in _MAKING and change.step not in resized)
-                if is_making and change.step < first_stores[pool]:
-                    self.creations[pool] = change
-                if not source and change.kind == Kind.FILE_RENAME:
-                    self.other_changes.append(_removal(change, change.step))
-            else:
-                self.other_changes.append(change)
+            self._follow(change)
         self.other_changes += self._mappings.values()
         self.other_changes.sort(key=lambda change: change.step)
-        self.creations = {p: change for p, change in self.creations.items() if not has_data(p)}
-        self._first: dict[str, Path | None] = {path: Path(path) for path in first_stores}
-        others = (each.step for each in self.other_changes if each.kind not in _SYNCING)
-        quiet_until = min(first_step, next(others, first_step))
-        for pool, mapping in self._mappings.items():
-            self.creations.pop(pool, None)
-            self._first[pool] = None
-            self._moves.append((mapping, pool, Path(pool)))
-        for pool, change in self.creations.items():
-            if change.step > quiet_until:
-                self._first[pool] = None
-                self._moves.append((change, pool, Path(pool)))
-        self._moves.sort(key=lambda move: move[0].step)
-        moves = (change for change, _, _ in self._moves)
+        self._first: dict[Pool, Path | None] = {pool: Path(pool.path) for pool in first_stores}
+        self.creations = self._date_creations(first_step)
+        self._moves.sort(key=lambda move: move.change.step)
+        moves = dict.fromkeys(move.change for move in self._moves)
         self.changes = sorted([*moves, *resizings], key=lambda change: change.step)
         self.steps = [change.step for change in self.changes]
         self.final = self.at(max(self.steps, default=0) + 1)
+        self.last = {pool: Path(pool.path) for pool in first_stores}  # also if it is then removed
+        self.last |= {pool: name for _, pool, name in self._moves if name}
 
     def changes_before(self, step: int) -> int:
         return bisect_left(self.steps, step)
 
     def unmapped(self, step: int) -> set[str]:
         """The pools that are still ordinary files then."""
-        return {pool for pool, mapping in self._mappings.items() if step <= mapping.step}
+        return {pool.path for pool, mapping in self._mappings.items() if step <= mapping.step}
 
     def at(self, step: int) -> Names:
         """None for a pool that is not there."""
-        moves = self._moves[: bisect_left(self._moves, step, key=lambda move: move[0].step)]
-        return self._first | {pool: name for _, pool, name in moves}
+        return self._first | {pool: name for _, pool, name in self._moves_before(step)}
+
+    def vacated(self, step: int) -> set[str]:
+        """The paths that a pool has left."""
+        return {pool.path for _, pool, name in self._moves_before(step) if name != Path(pool.path)}
+
+    def _moves_before(self, step: int) -> list[_Move]:
+        return self._moves[: bisect_left(self._moves, step, key=lambda move: move.change.step)]
+
+    def _follow(self, change: FileEvent) -> None:
+        is_naming = change.kind in _NAMING and bool(change.new_path)
+        source = self._next_at(change.path) if change.kind != Kind.SYNC_ALL else None
+        target = self._next_at(change.new_path) if is_naming else None
+        is_own = source is not None and self._is_there(source, change)
+        if source in self._mappings and change.step < self._mappings[source].step:
+            self.other_changes.append(change)
+            return
+        if target and target != source and self._arrivals.get(target, -1) < change.step:
+            self._leave(change.new_path, change)
+            target = self._next_at(change.new_path)
+        if source and is_own and is_naming and source != target:
+            self._leave(change.path, None)
+            self._successors.update(self._queues[change.new_path])
+            self._queues[change.new_path].insert(0, source)
+            self._moves.append(_Move(change, source, Path(change.new_path)))
+        elif is_own and change.kind == Kind.FILE_REMOVE:
+            self._leave(change.path, change)
+        elif pool := target or (None if is_naming else source):
+            is_making = target or (change.kind in _MAKING and change.step not in self._resized)
+            if is_making and change.step < self._first_stores[pool]:
+                name = change.new_path if target else change.path
+                self._made[pool] = _Move(change, pool, Path(name))
+            if not source and change.kind == Kind.FILE_RENAME:
+                self.other_changes.append(_removal(change, change.step))
+        else:
+            self.other_changes.append(change)
+
+    def _next_at(self, path: str) -> Pool | None:
+        return next(iter(self._queues.get(path, ())), None)
+
+    def _is_there(self, pool: Pool, change: FileEvent) -> bool:
+        """Or else the change is to a file that had the pool's name before it."""
+        return self._arrivals.get(pool, -1) <= change.step and change.file in (0, pool.file)
+
+    def _leave(self, path: str, removal: FileEvent | None) -> None:
+        pool = self._queues[path].pop(0)
+        self._successors.update(self._queues[path])
+        if removal:
+            self._moves.append(_Move(removal, pool, None))
+
+    def _date_creations(self, first_step: int) -> dict[Pool, FileEvent]:
+        others = (each.step for each in self.other_changes if each.kind not in _SYNCING)
+        quiet_until = min(first_step, next(others, first_step))
+        for pool, mapping in self._mappings.items():
+            self._made.pop(pool, None)
+            self._first[pool] = None
+            self._moves.append(_Move(mapping, pool, Path(pool.path)))
+        new = [p for p in self._made if p in self._successors or not has_data(p.path)]
+        for pool in new:
+            if pool in self._successors or self._made[pool].change.step > quiet_until:
+                self._first[pool] = None
+                self._moves.append(self._made[pool])
+        return {pool: self._made[pool].change for pool in new}
+
+
+def _arrivals(changes: Sequence[FileEvent], first_stores: Mapping[Pool, int]) -> dict[Pool, int]:
+    """The step at which each pool's file gets the pool's name, unless it had that all along."""
+    pools, steps = {(pool.file, pool.path): pool for pool in first_stores}, {}
+    for change in reversed(changes):
+        name = change.path if change.kind == Kind.FILE_CREATE else change.new_path
+        pool = pools.get((change.file, name))
+        if (
+            pool
+            and change.kind in (Kind.FILE_CREATE, *_NAMING)
+            and change.step < first_stores[pool]
+        ):
+            steps[pool] = change.step
+    return steps
 
 
 def _mappings_after_writes(
-    changes: Sequence[FileEvent], spool: Spool, first_stores: Mapping[str, int]
-) -> dict[str, FileEvent]:
+    changes: Sequence[FileEvent], spool: Spool, first_stores: Mapping[Pool, int]
+) -> dict[Pool, FileEvent]:
     """A file that is given data by `write`, and mapped later, is an ordinary one until then. This
     gives the event that ends that."""
+    pools = {(pool.file, pool.path): pool for pool in first_stores}
     last, written = {}, set()
     for change in changes:
-        if change.kind in _MAKING and change.step < first_stores.get(change.path, 0):
-            last[change.path] = change
+        pool = pools.get((change.file, change.path))
+        if pool and change.kind in _MAKING and change.step < first_stores[pool]:
+            last[pool] = change
             if change.kind == Kind.FILE_WRITE and any(spool.read(change.source, change.size)):
-                written.add(change.path)
-    return {path: _removal(last[path], last[path].step + 1) for path in sorted(written)}
+                written.add(pool)
+    return {pool: _removal(last[pool], last[pool].step + 1) for pool in sorted(written)}
 
 
 def _removal(change: FileEvent, step: int) -> FileEvent:

@@ -23,7 +23,7 @@ class Pool(NamedTuple):
     path: str  # where the program had it
     name: str  # of its image
     start: int
-    size: int  # the longest that it gets
+    size: int  # it never gets longer
     initial: Path
     first_size: int = 0  # before the run
     file: int = 0  # as the trace numbers it, under all of its names
@@ -37,8 +37,10 @@ class Pools:
         sizes: Mapping[str, int],
         paged: Collection[int] = (),
         first_sizes: Mapping[str, int] = {},
+        longest: Mapping[int, int] = {},
     ) -> None:
-        """`sizes` are the files' greatest lengths. One that is gone is as long as its mappings.
+        """`sizes` are the files' final lengths. One that is gone is as long as its mappings.
+        `longest` overrides that, by the number of a file.
 
         The `paged` mappings hold the pages of ordinary files, and are no pools.
         """
@@ -47,7 +49,7 @@ class Pools:
         self._starts, self._sizes = np.zeros((2, len(trace.mappings)), np.int64)
         start, names = 0, {OUTPUT_NAME, SCRIPT_NAME}
         for index, mapping in enumerate(trace.mappings):
-            size = sizes.get(mapping.path) or trace.extent(index)
+            size = longest.get(mapping.file) or sizes.get(mapping.path) or trace.extent(index)
             if not (mapping.pm and mapping.shared and size) or index in paged:
                 continue
             name = claim_name(Path(mapping.path).name, names)

@@ -94,13 +94,11 @@ def _check_pools(recording: Recording, view: View) -> None:
     """The tracer has checked the pages that no store changes."""
     final = recording.final_words().reshape(-1, PAGE_WORDS)
     for pool in recording.pools.all:
-        name = recording.pool_names.final[pool.path]
+        name = recording.pool_names.final[pool]
         file = view.current(name) if name else None
         length = recording.pool_lengths.at(pool, recording.steps)
         if file is None or not file.is_file() or file.stat().st_size != length:
             continue
-        if sum(other.path == pool.path for other in recording.pools.all) > 1:
-            continue  # the file is the last of several that had this name
         offsets = recording.pages * PAGE - pool.start
         with file.open("rb", buffering=0) as opened:
             for row in np.flatnonzero((offsets >= 0) & (offsets < pool.size)).tolist():

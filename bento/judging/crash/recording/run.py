@@ -124,7 +124,7 @@ class Recording:
         self.file_events = events  # those of pools too
         self.file_sites = sorted({event.site for event in events})
         first_stores = self._first_stores()
-        self.pool_lengths = PoolLengths(pools.all, events, first_stores)
+        self.pool_lengths = PoolLengths(events, first_stores)
         first = min(first_stores.values(), default=self.steps)
         self.pool_names = PoolNames(events, spool, first_stores, first, self.pool_lengths.changes)
         self.files = FileHistory(self.pool_names.other_changes, spool)
@@ -239,7 +239,11 @@ class Recording:
         if (unmapped := self.pool_names.unmapped(state.step)) and (pool := self.main_pool):
             if pool.path in unmapped and pool.path not in self.tree(state):
                 return False
-        return all(names[path] in (None, final[path]) or final[path] is None for path in names)
+        last, taken = self.pool_names.last, set(names.values())
+        awaited = [last[pool] for pool, name in names.items() if name and final[pool]]
+        if (pool := self.main_pool) and pool.path in self.pool_names.vacated(state.step):
+            awaited += [last[pool]] * (last[pool] in final.values())
+        return taken.issuperset(awaited)
 
     def is_excused(self, step: int) -> bool:
         return any(step in steps for steps in self.excused)
@@ -332,16 +336,16 @@ class Recording:
         starts = range(0, len(self.writes), _ROWS_PER_PASS)
         return (slice(start, start + _ROWS_PER_PASS) for start in starts)
 
-    def _first_stores(self) -> dict[str, int]:
-        pools, firsts = self.pools.all, dict[str, int]()
+    def _first_stores(self) -> dict[Pool, int]:
+        pools, firsts = self.pools.all, dict[Pool, int]()
         starts = np.array([pool.start // WORD for pool in pools])
         for rows in self._passes():
             owners = starts.searchsorted(self.writes.word[rows], "right") - 1
             for owner, row in zip(*np.unique(owners, return_index=True), strict=True):
-                firsts.setdefault(pools[owner].path, int(self.writes.step[rows][row]))
+                firsts.setdefault(pools[owner], int(self.writes.step[rows][row]))
             if len(firsts) == len(pools):
                 break
-        return {pool.path: firsts.get(pool.path, self.steps) for pool in pools}
+        return {pool: firsts.get(pool, self.steps) for pool in pools}
 
     def numbered_batches(self) -> Iterator[tuple[Batch, _Steps]]:
         """The trace, with each event's step. One that is no step has that of the last before it."""

@@ -112,9 +112,10 @@ class ImageFolder:
         self._pools = _PoolFiles(recording)
         self._files = FileImage(recording.file_pages, recording.recorded_ns)
         self._shown: dict[Pool, Path] = {}
+        self._namesakes = namesakes(recording)
         self.output = folder / OUTPUT_NAME
-        self._places = {pool.path: folder / pool.name for pool in recording.pools.all}
-        self._taken = {place.name for place in self._places.values()}
+        self._places = {pool.path: folder / pool.name for pool in reversed(recording.pools.all)}
+        self._taken = {pool.name for pool in recording.pools.all}
         if pool := recording.main_pool:
             self._home, self._top = os.path.dirname(pool.path), folder
             self.image = folder / pool.name
@@ -146,8 +147,7 @@ class ImageFolder:
     def show(self, state: State, log: WriteLog | None = None) -> None:
         """Make the folder hold exactly this state, whatever was done to it since the last one."""
         recording = self._recording
-        unmapped = recording.pool_names.unmapped(state.step)
-        pools = {p: self.folder / p.name for p in recording.pools.all if p.path not in unmapped}
+        pools = self._pool_places(state.step)
         if pools != self._shown:
             self._pools.close()
             self._shown = pools
@@ -161,6 +161,22 @@ class ImageFolder:
         self._pools.show(state, pools)
         self._files.write(tree, self._made_place)
         self.output.write_bytes(recording.exchange.output[: recording.output_before(state.step)])
+
+    def _pool_places(self, step: int) -> dict[Pool, Path]:
+        """A pool that has taken another's name takes its place. The image is there even if the
+        program has removed it."""
+        names = self._recording.pool_names
+        current, unmapped = names.at(step), names.unmapped(step)
+        places = {pool: self.folder / pool.name for pool in current}
+        for pool, name in current.items():
+            if name and (first := self._namesakes.get(name, pool)) is not pool:
+                other = next(each for each in places if places[each].name == first.name)
+                places[pool], places[other] = places[other], places[pool]
+        return {
+            pool: place
+            for pool, place in places.items()
+            if current[pool] or (place == self.image and pool.path not in unmapped)
+        }
 
     def _is_at_home(self, path: str) -> bool:
         return path.startswith(self._home.rstrip("/") + "/")
@@ -190,11 +206,10 @@ class ImageView:
     def show(self, state: State) -> View:
         view, pools = self._view, self._recording.pools.all
         current = self._recording.pool_names.at(state.step)
-        names = {pool: name for pool in pools if (name := current[pool.path])}
+        names = {pool: name for pool in pools if (name := current[pool])}
         self._show_files(self._recording.tree(state), names, state.step)
-        for pool, name in names.items():
-            if name != Path(pool.path):
-                view.hide(pool.path)
+        for path in self._recording.pool_names.vacated(state.step):
+            view.hide(path)
         self._pools.show(state, {pool: view.private_path(name) for pool, name in names.items()})
         return view
 
@@ -257,6 +272,12 @@ class StartingViews:
             yield images.show_start()
         finally:
             self._idle.append(images)
+
+
+def namesakes(recording: Recording) -> dict[Path, Pool]:
+    """For each name, the pool whose image stands for all those that end up with it."""
+    pools = [*reversed(recording.pools.all), *filter(None, [recording.main_pool])]
+    return {recording.pool_names.last[pool]: pool for pool in pools}
 
 
 def _without(tree: Tree, paths: Iterable[str]) -> Tree:
