@@ -2,7 +2,6 @@
 
 import errno
 import os
-from collections.abc import Iterator
 
 from bento.support.files import StrPath
 
@@ -11,18 +10,21 @@ _CHUNK = 1 << 20
 _ZEROS = bytes(_CHUNK)
 
 
-def data_ranges(descriptor: int) -> Iterator[range]:
-    """The offsets of a file that are not holes."""
-    end = 0
-    while True:
+def data_ranges(descriptor: int, first: int = 0, limit: int = 1 << 62) -> list[range]:
+    """The offsets of a file that are not holes. All are found before any is read: reading ahead
+    caches a preallocated file's empty pages, which ext4 then reports as data."""
+    ranges: list[range] = []
+    end = first
+    while end < limit:
         try:
             start = os.lseek(descriptor, end, os.SEEK_DATA)
         except OSError as error:
             if error.errno == errno.ENXIO:
-                return
+                break
             raise
         end = os.lseek(descriptor, start, os.SEEK_HOLE)
-        yield range(start, end)
+        ranges += [range(start, min(end, limit))] * (start < limit)
+    return ranges
 
 
 def write_at(descriptor: int, offset: int, content: bytes) -> None:

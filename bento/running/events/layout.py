@@ -12,7 +12,7 @@ from bento.running.events import records
 from bento.running.events.records import Batch, Frame, Kind
 
 MAGIC = b"\x89BENTOTRACE\n"
-VERSION = 4
+VERSION = 3
 SIGNATURE = struct.Struct("<12sI")
 CHUNK = struct.Struct("<IIII")  # type, stored length, plain length, CRC-32 of the stored bytes
 CONTENT = struct.Struct("<QQ")  # mapping, offset

@@ -1,6 +1,5 @@
 """The files behind PM: what they held at first, and whether the stores explain their end."""
 
-import errno
 import mmap
 import os
 import resource
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 from bento.running.events import Batch, Gap, Kind, Trace, TraceWriter, read_trace
 from bento.support.errors import BentoError
 from bento.support.files import identity
+from bento.support.sparse import data_ranges
 
 _SPARE_DESCRIPTORS = 64
 _PIECE = 1 << 18
@@ -103,19 +103,15 @@ def data_pieces(
 ) -> Iterator[tuple[int, bytes]]:
     """(offset, bytes) of what is not zero. Holes are not read."""
     size = os.fstat(descriptor).st_size if size is None else size
-    while position < size:
-        try:
-            position = os.lseek(descriptor, position, os.SEEK_DATA)
-            end = min(os.lseek(descriptor, position, os.SEEK_HOLE), size)
-        except OSError as error:
-            if error.errno == errno.ENXIO:
-                return
-            end = size
-        for offset in range(position, end, _PIECE):
-            piece = os.pread(descriptor, min(_PIECE, end - offset), offset)
+    try:
+        spans = data_ranges(descriptor, position, size)
+    except OSError:
+        spans = [range(position, size)]
+    for span in spans:
+        for offset in span[::_PIECE]:
+            piece = os.pread(descriptor, min(_PIECE, span.stop - offset), offset)
             if piece != bytes(len(piece)):
                 yield offset, piece
-        position = max(position, end)
 
 
 def open_regular(path: str) -> int | None:

@@ -138,7 +138,7 @@ def write_loads_example(path):
 
 
 def test_loads_and_messages_are_read_back(tmp_path):
-    for path in (SAMPLE.with_name("version-4.trace"), write_loads_example(tmp_path / "t")):
+    for path in (SAMPLE.with_name("version-3-loads.trace"), write_loads_example(tmp_path / "t")):
         trace, events = read_all(path)
         assert (events, trace.damage) == (LOADS, None)
 

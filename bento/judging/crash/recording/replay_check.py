@@ -87,7 +87,7 @@ def _first_data(inode: Inode) -> list[range]:
     if inode.content is None:
         return []
     with inode.content.open("rb", buffering=0) as file:
-        return list(data_ranges(file.fileno()))
+        return data_ranges(file.fileno())
 
 
 def _check_pools(recording: Recording, view: View) -> None:
