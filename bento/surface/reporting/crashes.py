@@ -53,10 +53,10 @@ def crash_moment(failure: Failure) -> str:
     return f"a crash with {counted(failure.output_bytes, 'byte')} of output"
 
 
-def _story(failure: Failure) -> str:
+def _story(failure: Failure, with_fix: bool = True) -> str:
     summary = failure.cause.summary
     said = f": {failure.message.splitlines()[-1]}" if failure.message else ""
-    fix = f". Fix: {failure.cause.fix}." if failure.cause.fix else ""
+    fix = f". Fix: {failure.cause.fix}." if failure.cause.fix and with_fix else ""
     return (
         f"{summary[0].upper()}{summary[1:]}. After {crash_moment(failure)}, the {failure.judge} "
         f"{failure.reason}{said.rstrip('.') if fix else said}{fix}"
@@ -131,7 +131,8 @@ def _article(failure: Failure) -> Element:
             tag("small", str(cause.place)),
             tag("span", "known", class_="fix") if failure.known else None,
         ),
-        tag("p", _story(failure)),
+        tag("p", _story(failure, with_fix=False)),
+        tag("p", tag("b", "Fix: "), f"{cause.fix}.") if cause.fix else None,
         None if cause.is_in_file else _picture(failure),
         calls_picture(failure) if failure.calls else None,
         tag(

@@ -40,6 +40,14 @@ def test_a_change_of_attributes_is_lost_until_it_is_synced(change):
     assert (synced.passed, synced.notes) == (True, [])
 
 
+def test_so_is_that_of_a_folder_of_the_users():
+    Path("folder").mkdir(0o755)
+    Path("folder/inner").write_text("inner\n")
+    observe = "stat -c %a folder && cat folder/inner"
+    assert kind(shell("chmod 700 folder", observe)) == "missing-sync"
+    assert shell("chmod 700 folder && sync folder", observe).passed
+
+
 def test_on_linux_a_rename_carries_the_attributes():
     command = f"echo new > tmp && sync tmp && chmod 600 tmp && {REPLACE}"
     assert shell(command, STATUS).passed

@@ -71,6 +71,20 @@ def test_a_prefix_may_lose_an_operation_but_not_break_one(saver, text):
     assert saver("t", *text, promise="prefix").failure.cause.kind == "missing-sync"
 
 
+@pytest.mark.parametrize(
+    ("steps", "kind"),
+    [("afck", "missing-sync"), ("afc1", "wrong-order"), ("afce", None), ("afcp", None)],
+)
+def test_an_early_answer_counts_but_no_echo_or_note_does(saver, steps, kind):
+    failure = saver(steps).failure
+    assert (failure and failure.cause.kind) == kind
+
+
+def test_an_early_answer_counts_for_a_pool_too_unless_it_is_ignored(saver):
+    assert not saver("mfk", pm=["*/value"]).passed
+    assert saver("mfk", pm=["*/value"], ignore_lines=["ok"]).passed
+
+
 def test_a_prefix_serves_pools(saver):
     assert not saver("m").passed
     assert saver("m", promise="prefix").pools and saver("m", promise="prefix").passed
@@ -125,6 +139,13 @@ def test_a_checker_gets_a_folder_with_the_files_beside_the_changed_ones():
     image = shell("cd data && echo new > tmp && mv tmp value", checker=checker).failure.image
     assert (image / "data/deep/other").read_text() == "other\n"
     assert not (image / "data/value").read_bytes().strip(b"\0")
+
+
+def test_an_absolute_link_in_a_checkers_folder_leads_to_the_image():
+    os.symlink(os.path.abspath("value"), "link")
+    checker = "grep -qE start|new {}/link"
+    assert shell(SAVE, checker=checker).passed
+    assert not shell("echo new > link", checker=checker).passed
 
 
 @pytest.mark.parametrize(

@@ -151,7 +151,7 @@ def _trace(
             run = replace(run, loads=True, holds=races.holds, stderr=races.stderr)
             run = replace(run, timeout=races.limit)
         if script := workload.script:
-            transcript.line_sizes = list(map(len, script.lines))
+            transcript.script = script
             marks = Marks() if workload.server else None
             stdin = running.enter_context(
                 _fed(script.lines, marks, transcript, patience, workload.is_paced)

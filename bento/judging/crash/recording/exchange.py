@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+from bento.judging.crash.script import Script
+
 # Replies that a client need not print: a greeting, or the answer to --ready.
 _UNPRINTED_REPLIES = 2
 
@@ -39,10 +41,14 @@ class Transcript:
 
     output: bytes = b""
     served: bool = False  # the output is a client's, and the trace is its server's
-    line_sizes: Sequence[int] = ()  # of the script
+    script: Script | None = None
     # The requests before which the client slept, and so waited for more than its server.
     slept_before: set[int] = field(default_factory=set)
     keep_output: bool = True  # without a checker, states that differ only in output are the same
+
+    @property
+    def line_sizes(self) -> list[int]:
+        return list(map(len, self.script.lines if self.script else ()))
 
     def exchange(
         self,

@@ -100,7 +100,7 @@ class FileHistory:
                     self._change_bytes(writing(event, inode, event.offset, stop, length))
             case Kind.FILE_RESIZE if event.offset != length:
                 self._change_bytes(resizing(event, inode, length, event.offset))
-            case Kind.FILE_ATTRIBUTE if not inode.is_shared:
+            case Kind.FILE_ATTRIBUTE:
                 self._set(Change(event, inode, stages=1))
             case Kind.FILE_REMOVE:
                 self._rename(event, inode, (event.path, None))
@@ -117,7 +117,12 @@ class FileHistory:
         user, group = inode.owner or (os.geteuid(), os.getegid())
         first = inode.mode if change.attribute == "mode" else user << 32 | group
         key = inode, change.attribute
+        # Images would have to copy all of such a folder, and the program may be in it.
+        holds_run = f"{os.getcwd()}/".startswith(f"{inode.original}/".replace("//", "/"))
+        if inode.is_shared and (change.attribute == "time" or holds_run):
+            return
         if change.attribute == "time" or value != self._settings.get(key, first):
+            self._unshare(inode)
             self._settings[key] = value
             inode.settings.append(len(self.changes))
             self.changes.append(change)

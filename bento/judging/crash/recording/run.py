@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from bento.judging.crash.recording.code import Code
 from bento.judging.crash.recording.columns import Barriers, Writes, count_below, joined
+from bento.judging.crash.recording.early_answers import ended_at_answers
 from bento.judging.crash.recording.exchange import Transcript, Transfer
 from bento.judging.crash.recording.file_events import FILE_KINDS, FileEvent, FileEvents
 from bento.judging.crash.recording.file_tree import Pages, Tree, fingerprint_of, tree_at
@@ -128,6 +129,10 @@ class Recording:
         first = min(first_stores.values(), default=self.steps)
         self.pool_names = PoolNames(events, spool, first_stores, first, self.pool_lengths.changes)
         self.files = FileHistory(self.pool_names.other_changes, spool)
+        if transcript.script and not self.is_served:
+            self.exchange = ended_at_answers(
+                self.exchange, transcript.script, transcript.output, outputs, self.changes_before
+            )
         self.file_pages = Pages(self.files)
         self.recorded_ns = time.time_ns()
         self._tree_fingerprint = lru_cache(1 << 13)(

@@ -93,7 +93,9 @@ class FileImage:
                 self._large.pop((path, inode)).close()
         return {path: file.path for (path, _), file in self._large.items()}
 
-    def write(self, tree: Tree, place_of: Callable[[str], Path]) -> None:
+    def write(
+        self, tree: Tree, place_of: Callable[[str], Path], target_of: Callable[[str], str] = str
+    ) -> None:
         """`place_of` makes the folders above a path. Links come last, so that none is followed."""
         places = {path: place_of(path) for path in tree}
         written: dict[Inode, Path] = {}
@@ -104,7 +106,7 @@ class FileImage:
             elif inode in written:
                 os.link(written[inode], place, follow_symlinks=False)
             elif inode.target:
-                place.symlink_to(inode.target)
+                place.symlink_to(target_of(inode.target))
             elif inode.is_file:
                 self._write_file(path, version, place)
             else:

@@ -159,7 +159,7 @@ class ImageFolder:
         empty_folder(self.folder, map(str, kept))
         self._top.mkdir(exist_ok=True)
         self._pools.show(state, pools)
-        self._files.write(tree, self._made_place)
+        self._files.write(tree, self._made_place, self._target_of)
         self.output.write_bytes(recording.exchange.output[: recording.output_before(state.step)])
 
     def _pool_places(self, step: int) -> dict[Pool, Path]:
@@ -180,6 +180,14 @@ class ImageFolder:
 
     def _is_at_home(self, path: str) -> bool:
         return path.startswith(self._home.rstrip("/") + "/")
+
+    def _target_of(self, target: str) -> str:
+        """An absolute link would lead out of the image, to what the user has."""
+        path = os.path.normpath(target)
+        if not self._is_at_home(path):
+            return target
+        is_in_image = any(f"{each}/".startswith(f"{path}/") for each in self._places)
+        return str(self.place_of(path)) if is_in_image else target
 
     def _made_place(self, path: str) -> Path:
         place = self.place_of(path)

@@ -3,7 +3,10 @@
  *   t  write a temporary file, and rename it      a  append, and take the last line as the value
  *   f  fsync the file     d  fsync its folder     2  fsync the file once more
  *   m  store through a mapping, and msync for f   c  with a, ignore zeros
- *   r  leave out f for every 30th value */
+ *   r  leave out f for every 30th value
+ * It answers a "set" at its end, unless one of these says what it prints instead:
+ *   1  ok, before all else     k  ok, before f    e  the line, before all else
+ *   p  a note before f, for the value b alone */
 #include <err.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -17,10 +20,16 @@ static const char *path, *steps;
 
 static int has(char step) { return strchr(steps, step) != NULL; }
 
+static void say(int is_due, const char *text) {
+    if (is_due)
+        fputs(text, stdout), fflush(stdout);
+}
+
 static void store(const char *line) {
     int file = open(path, O_RDWR);
     char *page = mmap(NULL, LONGEST, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     page[0] = line[0]; /* store */
+    say(has('k'), "ok\n");
     if (has('f'))
         msync(page, LONGEST, MS_SYNC);
     munmap(page, LONGEST);
@@ -32,6 +41,7 @@ static void save(const char *line) {
     int file = open(has('t') ? "tmp" : path, flags, 0644); /* open */
     if (write(file, line, strlen(line)) < 0)               /* write */
         err(1, "write");
+    say(has('k') || (has('p') && line[0] == 'b'), "ok\n");
     static int saves;
     if (has('f') && !(has('r') && ++saves % 30 == 0))
         fsync(file); /* fsync */
@@ -71,8 +81,9 @@ int main(int count, char **words) {
         return save(words[3]), 0;
     for (char line[LONGEST]; fgets(line, sizeof line, stdin); fflush(stdout)) {
         if (line[0] == 's') {
+            say(has('1') || has('e'), has('e') ? line : "ok\n");
             has('m') ? store(line + 4) : save(line + 4);
-            puts("ok");
+            say(!strpbrk(steps, "1kep"), "ok\n");
         } else {
             show();
         }
