@@ -17,6 +17,7 @@ from bento.binary.facts.windows import (
     BACKWARD,
     FENCES,
     FORWARD,
+    FULL_FENCES,
     NAMED_FENCES,
     QUIET_EFFECTS,
     among,
@@ -166,6 +167,7 @@ class Draft:
             if self.settings.one_thread and self.flushes():
                 serving = set(self.graph.having(*NAMED_FENCES))
             frozen = self._fences_near(list(self.left_alone))
+            frozen |= self._mfences_behind([n for n in self.left_alone if n in self.skipped])
             for fence in frozen - self.skipped.keys():
                 self.apply(Remark(fence, "it orders a flush that is left alone"))
             self._movable_fences = serving - frozen - self.skipped.keys()
@@ -183,6 +185,11 @@ class Draft:
                 filter(is_fence, spread(first, direction, among(*QUIET_EFFECTS, *NAMED_FENCES)))
             )
         return near
+
+    def _mfences_behind(self, flushes: list[Node]) -> set[Node]:
+        """An sfence on the way does not keep a load behind an invalidation."""
+        passes = among(*set(Effect) - {*FULL_FENCES, Effect.UNKNOWN})
+        return set(filter(among(Effect.MFENCE), spread(flushes, FORWARD, passes)))
 
     def _let_dram_stores_pass(self) -> None:
         # A program that flushes its own data or stack is using it as persistent memory.

@@ -77,12 +77,12 @@ def test_readers_that_take_a_longer_way(tmp_path, stepper, command):
 @pytest.mark.parametrize(
     ("source", "command", "count"),
     [
-        ("plain_readers.c", "gcc -O0", 28),
-        ("plain_readers.c", "gcc -O2", 28),
-        ("plain_readers.c", "clang -O2 -fno-pie -no-pie", 28),
-        ("plain_readers.cpp", "g++ -O0", 7),
-        ("plain_readers.cpp", "clang++ -O2", 7),
-        ("plain_readers.cpp", "g++ -O2 -fPIC -shared", 7),
+        ("plain_readers.c", "gcc -O0", 39),
+        ("plain_readers.c", "gcc -O2", 39),
+        ("plain_readers.c", "clang -O2 -fno-pie -no-pie", 39),
+        ("plain_readers.cpp", "g++ -O0", 8),
+        ("plain_readers.cpp", "clang++ -O2", 8),
+        ("plain_readers.cpp", "g++ -O2 -fPIC -shared", 8),
     ],
 )
 def test_readers_among_library_calls(tmp_path, source, command, count):
@@ -116,6 +116,15 @@ def test_no_assumption_takes_a_readers_flush_or_fence(tmp_path, stepper, assume)
     program = build_readers(tmp_path / "main", "gcc -O2", stepper)
     output, _ = patched(program, assume=[assume], cpu="intel")
     assert_only_readers_keep_their_flushes(execute(program), execute(output))
+
+
+@pytest.mark.parametrize("command", ["gcc -O2", "clang -O0"])
+def test_an_mfence_that_a_writer_shares_with_a_reader_stays(tmp_path, stepper, command):
+    program = checking.build(tmp_path, "shared_fences.c", command, stepper, f"-I{PROGRAMS}")
+    output, _ = patched(program, assume=["fences-for-flushes"], cpu="any")
+    runs = {name: execution for (name, _), execution in execute(output).items()}
+    assert not runs.pop("writes").counts["mfence"]
+    assert len(runs) == 3 and [name for name in runs if not is_kept(runs[name])] == []
 
 
 def helper_library(folder, name="flush_line"):

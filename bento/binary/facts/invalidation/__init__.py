@@ -44,6 +44,9 @@ class Invalidation:
         self._named_caller = cache(self._find_named_caller)
         # For each fence of this file behind a call that invalidates: that call, and the evidence.
         self._fences: dict[int, list[tuple[int, str]]] = {}
+        # For each mfence in a helper that is called behind an invalidation: that call, and why.
+        self._helpers_fences: dict[int, dict[Site, str]] = {}
+        self._fencing_helpers: set[int] = set()
         self._writers: dict[int, set[int]] = {}
         self._judge_all = cache(self._judge_every_flush)
 
@@ -110,6 +113,12 @@ class Invalidation:
             node = fence.context.nodes.get(call)
             if node is None or not (node.callee or node.targets):
                 return f"it orders the flush of the call at {call:#x}, and {reason}"
+        # A helper is shared, but each copy of it serves one call.
+        copied_for = {call.address for call in fence.context.calls}
+        is_shared = fence.context.chain[0].start in self._fencing_helpers
+        for (file, function, at), reason in self._helpers_fences.get(address, {}).items():
+            if is_shared or (file is self._own and at in copied_for):
+                return f"it orders a flush in {readable_name(function)}, and {reason}"
         return None
 
     def _judge_every_flush(self) -> None:
@@ -144,7 +153,17 @@ class Invalidation:
         if reason and step.inner and not step.inner.is_fenced and file is self._own:
             for fence in fate.fences:
                 self._fences.setdefault(fence, []).append((address, reason))
+        if reason and not (step.inner and step.inner.is_fenced):
+            for fence in fate.fences:
+                self._keep_mfences_of(Site(file, function, fence), reason)
         return reason
+
+    def _keep_mfences_of(self, call: Site, reason: str) -> None:
+        file, function, at = call
+        for inner in file.mfences_of_call(file.accesses(function), at):
+            if inner.file is self._own:
+                self._fencing_helpers.add(inner.function.start)
+                self._helpers_fences.setdefault(inner.address, {})[call] = reason
 
     def _ask_callers(self, file: File, function: Function, flush: Flush, depth: int) -> str | None:
         callers = file.callers(function, _MAX_DEPTH - depth < _POINTER_DEPTH)
@@ -178,7 +197,7 @@ class Invalidation:
             if step.inner
             else flush_at(accesses, address)
         )
-        return Walk(accesses, address, flush).fate() if flush else Fate()
+        return Walk(accesses, address, flush, file.callee).fate() if flush else Fate()
 
 
 def _evicting(file: File) -> list[CodeSite]:

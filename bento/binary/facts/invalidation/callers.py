@@ -25,14 +25,17 @@ from bento.binary.flow.references import LEA
 # The largest callee that is looked into, by how many more calls may be followed below it.
 # Without optimisation, C++ and Rust get to a pointer through many small functions.
 _SUMMARISED_BYTES = (0, 128, 128, 128, 128, 200, 400, 1200)
+_MAX_ENTERED_BYTES, _MAX_FENCE_DEPTH = 32 << 10, 3
 _POINTER = 8
 _MAX_SETTERS = 4
+_MAX_TABLE_BYTES = 512
 _SMALL_PROGRAM = 1 << 20
 # The opcode of `jmp [rip+slot]`, with or without a `bnd` prefix and an `endbr64`.
 _BEFORE_STUBS_SLOT = (2, 3, 6, 7)
 _CHUNK = 1 << 20
 # A helper's users are linked beside it. Further off, only a call through its variable counts.
 _NEIGHBOURHOOD, _MAX_NEIGHBOURING_BYTES = 128 << 10, 32 << 10
+_TYPE_NAME = re.compile(rb"\*?(\d+[A-Za-z_]|[NZ][\dS])")
 _THROUGH_POINTER = re.compile(
     rb"\xff[\x10-\x17\x20-\x27\x50-\x57\x60-\x67\x90-\x97\xa0-\xa7\xd0-\xe7]"
 )
@@ -72,6 +75,33 @@ class File:
 
     def accesses(self, function: Function) -> Accesses:
         return self._accesses(self.parts.owner(function), len(_SUMMARISED_BYTES) - 1)
+
+    def callee(self, caller: Accesses, at: int) -> Accesses | None:
+        """The function of this file that a direct call goes to, unless its use is known."""
+        file, callee = self._called(caller.function.instructions[at])
+        return self.accesses(callee) if callee and file is self else None
+
+    def mfences_of_call(
+        self, caller: Accesses, at: int, depth: int = _MAX_FENCE_DEPTH
+    ) -> Iterator[Site]:
+        is_call = depth and at in caller.calls and at in caller.mfences
+        file, callee = self._called(caller.function.instructions[at]) if is_call else (self, None)
+        if callee is not None:
+            inner = file.accesses(callee)
+            for address in sorted(inner.mfences):
+                yield Site(file, callee, address)
+                yield from file.mfences_of_call(inner, address, depth - 1)
+
+    def _called(self, call: Instruction) -> tuple["File", Function | None]:
+        file, target = self, call.target
+        if imported := self._calls.imported(call):
+            file, target = self._definition(imported)
+        bounds = file.program.layout.bounds_at(target) if target else None
+        if not bounds or bounds.start != target or bounds.end - target > _MAX_ENTERED_BYTES:
+            return file, None
+        callee = file.program.function_at(target)
+        is_unknown = callee and callee.instructions and not any(map(library_summary, callee.names))
+        return file, callee if is_unknown else None
 
     def _evaluate(self, function: Function, depth: int) -> Accesses:
         summary_of = cache(lambda call: self._summary_of(call, depth))
@@ -228,12 +258,21 @@ class File:
             before, first = (
                 image.is_code(first_value(image, at)) for at in (table - _POINTER, table)
             )
-            # One of C's may start with a name or a version.
-            if (first and not before) or self.program.entrances.last_taken(
-                table, slot + 1
-            ) == table:
+            # One of C's may start with a name or a version, and only data may point to it.
+            taken = self.program.entrances.last_taken(table, slot + 1)
+            if (first and not before) or taken == table:
                 return True
+            if taken is None and not first and 0 < offset < _MAX_TABLE_BYTES:
+                is_of_a_class = any(map(self._points_to_a_type, range(table, slot, _POINTER)))
+                if not is_of_a_class and not self._mentions({slot}):
+                    return True
         return False
+
+    def _points_to_a_type(self, place: int) -> bool:
+        """As the word before a C++ class's first method does."""
+        image = self.program.image
+        name = first_value(image, first_value(image, place) + _POINTER)
+        return bool(_TYPE_NAME.match(image.read(name, 4)))
 
     def _stands_in_for_clwb(self, callee: Function) -> bool:
         """Whether its one variable holds a clwb helper on other CPUs. Then no one who calls

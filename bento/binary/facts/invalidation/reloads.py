@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from bento.binary.facts.invalidation.accesses import Accesses
 from bento.binary.facts.invalidation.addresses import ZERO, Address, argument
+from bento.binary.facts.invalidation.callees import CalleeOf, Descent
 from bento.binary.facts.invalidation.summaries import Access, Use
 from bento.binary.facts.semantics import RAX
 from bento.binary.facts.values import LINE
@@ -35,7 +36,7 @@ class Flush(NamedTuple):
 class Fate(NamedTuple):
     is_stored: bool = False
     is_reloaded: bool = False
-    fences: frozenset[int] = frozenset()  # the first that follow it
+    fences: frozenset[int] = frozenset()  # the first that follow it, or calls that make them
     for_callers: tuple[Flush, ...] = ()
 
 
@@ -55,7 +56,8 @@ def flush_by_call(accesses: Accesses, at: int, inner: Flush) -> Flush | None:
 
 
 class Walk:
-    def __init__(self, accesses: Accesses, at: int, flush: Flush) -> None:
+    def __init__(self, accesses: Accesses, at: int, flush: Flush, callee_of: CalleeOf) -> None:
+        self._callee_of = callee_of
         self._accesses, self._blocks, self._at = accesses, accesses.blocks, at
         self._flush, self._address = flush, flush.address
         self._made_at = flush.address.made_at
@@ -74,6 +76,7 @@ class Walk:
         self._reach = _LONG if self._address.terms else LINE
         if size is not None and not size.terms and not size.loops:
             self._reach = max(size.offset, LINE)
+        self._rounds = self._loop_that_reads_each_line()
 
     def fate(self) -> Fate:
         fate = self._follow()
@@ -119,6 +122,30 @@ class Walk:
                 if not rest and bool(lowest.terms) == bool(address.terms):
                     return lowest._replace(loops=address.loops, stride=0)
         return None
+
+    def _loop_that_reads_each_line(self) -> set[int]:
+        """The loop, if any, in whose every round a new element is flushed and then loaded."""
+        flushed = self._flush.address
+        for loop in map(self._blocks.loop, sorted(flushed.loops)):
+            if self._at in loop and any(
+                use is Use.LOAD
+                and (address.terms, address.loops) == (flushed.terms, flushed.loops)
+                and 0 <= address.offset - flushed.offset < LINE
+                for at in self._rest_of_round(loop)
+                for use, address, _ in self._accessed.get(at, ())
+            ):
+                return loop
+        return set()
+
+    def _rest_of_round(self, loop: set[int]) -> set[int]:
+        seen, waiting = set[int](), [self._at]
+        while waiting and len(seen) <= self._limit:
+            address = waiting.pop()
+            for later in self._blocks.successors[address]:
+                if later in loop and later not in seen and not self._moves_on(address, later):
+                    seen.add(later)
+                    waiting.append(later)
+        return seen
 
     def _before(self, starts: list[int], stops_at_loads: bool) -> tuple[bool, dict[int, list[int]]]:
         """Whether some path gets here with no store to the line, and the loads on such paths."""
@@ -178,7 +205,7 @@ class Walk:
         # Each is an instruction, whether an mfence came before, and whether the address moved on.
         # The nearest come first, since a walk may run out of steps.
         waiting, seen = deque([(start, is_fenced, False)]), set[tuple[int, bool, bool]]()
-        is_reloaded = False
+        is_reloaded, descent = False, Descent(self._address, self._touches, self._callee_of)
         while waiting and len(seen) <= self._limit:
             address, is_fenced, has_moved = waiting.popleft()
             self._steps_left[0] -= 1
@@ -194,6 +221,9 @@ class Walk:
                 if (later, is_fenced, moved) in seen or (later in self._made_at and address >= 0):
                     continue
                 seen.add((later, is_fenced, moved))
+                offsets = [] if moved or is_reloaded else self._loads_in_callee(later, descent)
+                if offsets and not self._is_excused(offsets, loaded, is_fenced):
+                    is_reloaded = True
                 if self._stores(later) and not self._is_called_through(later):
                     continue
                 offsets = self._loads(later, Use.UPDATE, has_moved=moved) or self._sweeps(later)
@@ -203,10 +233,18 @@ class Walk:
                 if self._stores(later, Use.UPDATE):
                     continue
                 kind = accesses.function.instructions[later].kind
-                if kind and not kind.is_flush and not is_fenced:
+                is_call_that_fences = later in accesses.mfences and later in accesses.calls
+                if (is_call_that_fences or (kind and not kind.is_flush)) and not is_fenced:
                     fences.add(later)
                 waiting.append((later, is_fenced or later in accesses.mfences, moved))
         return Fate(False, is_reloaded, frozenset(fences), tuple(for_callers))
+
+    def _loads_in_callee(self, at: int, descent: Descent) -> list[int]:
+        call = self._accesses.calls.get(at)
+        if call is None or (self._own_call and call.target == self._own_call.target):
+            return []
+        loads = descent.first_loads(self._accesses, at)
+        return [address.offset - self._address.offset for address in loads]
 
     def _is_excused(
         self, offsets: list[int], loaded: frozenset[int] | None, is_fenced: bool
@@ -245,8 +283,20 @@ class Walk:
             yield flush._replace(address=relative, size=size, is_result=True)
 
     def _stores(self, at: int, also: Use = Use.STORE) -> bool:
-        found = self._on_the_line(at)
-        return bool(found) and any(each.use in (Use.STORE, Use.GIVEN, also) for each in found)
+        return any(
+            each.use in (Use.STORE, Use.GIVEN, also) and not self._sets_one_of_many(at, each)
+            for each in self._on_the_line(at)
+        )
+
+    def _sets_one_of_many(self, at: int, store: Access) -> bool:
+        """As `p[me] = 1` does, where the other elements are flushed in order to be loaded."""
+        if not 0 < store.size <= LINE or store.address.loops:
+            return False
+        if self._rounds:
+            return at not in self._rounds
+        indexes = store.address.terms - self._address.terms
+        is_indexed = self._address.terms < store.address.terms
+        return is_indexed and all(weight >= self._reach for _, weight in indexes)
 
     def _loads(self, at: int, also: Use = Use.LOAD, has_moved: bool = False) -> list[int]:
         return [

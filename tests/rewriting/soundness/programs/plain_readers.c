@@ -171,4 +171,44 @@ long writes_back_each_level(volatile long *node) {
     return node[0] + node[2];
 }
 
+OPAQUE long sums(volatile long *p) { return LONG, LONG, *p; }
+OPAQUE long sums_further_down(volatile long *p) { return LONG, LONG, sums(p) + 1; }
+OPAQUE long sums_a_device(struct device *device) { return LONG, LONG, *device->memory; }
+OPAQUE long sums_the_table(void) { return LONG, LONG, table[128]; }
+OPAQUE long clears_and_sums(volatile long *p) { return *p = 0, LONG, LONG, *p; }
+OPAQUE long takes(volatile long *p) { return state = *p, *p = 0; }
+long reads_in_a_long_call(volatile long *p) { return LINE(p), sums(p) + 1; }
+long reads_in_two_long_calls(volatile long *p) { return LINE(p), sums_further_down(p); }
+long reads_a_field_in_a_long_call(struct device *d) { return LINE(d->memory), sums_a_device(d); }
+long reads_a_variable_in_a_long_call(void) { return LINE(table + 128), sums_the_table(); }
+long reads_in_a_call_that_then_stores(volatile long *p) { return LINE(p), takes(p) + 1; }
+long writes_before_a_long_call(volatile long *p) { return *p = 1, LINE(p), sums(p); }
+long writes_again_in_a_long_call(volatile long *p) { return LINE(p), clears_and_sums(p); }
+
+long reads_every_flag(volatile long *flags, int me, int count) {
+    long sum = 0;
+    flags[me] = 1;
+    for (int i = 0; i < count; i++)
+        LINE(flags + i), sum += flags[i];
+    return sum;
+}
+
+long reads_the_first_flag(volatile long *flags, int me) {
+    return flags[8L * me] = 1, LINE(flags), flags[0];
+}
+
+long writes_a_slot(volatile long *node, int i) { return node[i] = 1, LINE(node), node[0]; }
+
+struct queue {
+    const struct queue_operations {
+        long version, flags;
+        void (*refresh)(struct queue *);
+    } * operations;
+    volatile long *head;
+};
+
+static void read_behind_an_unnamed_table(struct queue *queue) { LINE(queue->head); }
+const struct queue_operations queue_operations = {1, 0, read_behind_an_unnamed_table};
+long peek(struct queue *queue) { return queue->operations->refresh(queue), *queue->head; }
+
 int main(void) {}

@@ -25,6 +25,9 @@ void into_a_string(char *p, std::string &text) { read_into_a_string(p), text.ass
 HELPER(read_by_copying)
 void by_copying(long *p, long *to, int count) { read_by_copying(p), std::copy(p, p + count, to); }
 
+HELPER(read_by_finding)
+long *by_finding(long *p, int count) { return read_by_finding(p), std::find(p, p + count, 3); }
+
 HELPER(read_through_an_owner)
 long through_an_owner(std::unique_ptr<long> &p) { return read_through_an_owner(p.get()), *p; }
 
