@@ -65,6 +65,7 @@ class Workload:
     @property
     def has_judge(self) -> bool:
         return not (self.checker is None and self.script is None and self.observer is None)
+
     is_paced: bool = True  # a line waits until the program has blocked, which takes time to see
 
     def __post_init__(self) -> None:

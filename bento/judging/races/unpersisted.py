@@ -7,10 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bento.judging.crash import Timeline
-from bento.judging.model import WORD
-from bento.judging.model.bulk import Column, Steps
+from bento.judging.model import WORD, WORDS_PER_LINE
+from bento.judging.model.bulk import NEVER, Column, Steps, is_among
 from bento.judging.races.accesses import WHOLE_WORD, Accesses, Loads, Masks, Rows, differing_bytes
 from bento.judging.races.sources import NO_LINE, RunSources
+from bento.running.events import FLUSHES
 from bento.support.sorting import stable_order
 
 _KEPT_FOR_TWO_PATHS = 4
@@ -45,9 +46,15 @@ class _Effects:
         self.begun = np.append(self._keys % self._span, self._span)
         self.site = np.append(writes.site[own], outputs.site)[order]
         self.write = np.append(own, np.full(len(outputs.step), -1))[order]
+        lines = np.append(writes.word[own] // WORDS_PER_LINE, np.full(len(outputs.step), -1))
+        self._lines = np.append(lines[order], -2)
+        self._line_starts = np.flatnonzero(np.diff(self._lines, prepend=-3))
 
-    def first_after(self, threads: Column, steps: Column) -> Rows:
+    def first_after(self, threads: Column, steps: Column, lines: Column) -> Rows:
+        """A store to the value's own line is none, since it cannot persist without the value."""
         rows = self._keys.searchsorted(threads.astype(np.int64) * self._span + steps, "right")
+        same = np.flatnonzero(self._lines[rows] == lines)
+        rows[same] = self._line_starts[self._line_starts.searchsorted(rows[same], "right")]
         return np.where(self.thread[rows] == threads, rows, len(self._keys))
 
 
@@ -102,6 +109,10 @@ class UnpersistedReads:
         self._word_count, self._durable = len(accesses.words), timeline.last_unsafe
         self._effects = _Effects(accesses, self._durable)
         self._values = _Values(accesses, self._durable)
+        barriers, self._span = accesses.recording.barriers, accesses.recording.steps + 1
+        flushes = np.flatnonzero(is_among(barriers.kind, FLUSHES) & (barriers.lines > 0))
+        keys = barriers.line[flushes].astype(np.int64) * self._span + barriers.step[flushes]
+        self._flushes = np.append(np.sort(keys), NEVER)
         self._open: list[Loads] = []  # their readers may yet load again before they act
         self._found: dict[tuple[int, int], list[UnpersistedRead]] = defaultdict(list)
 
@@ -126,8 +137,14 @@ class UnpersistedReads:
         is_foreign = self._writes.thread[writes] != loads.thread[rows]
         is_foreign &= self._sources.store_lines[self._writes.site[writes]] != NO_LINE
         rows, writes = rows[is_foreign], writes[is_foreign]
-        acts = effects.first_after(loads.thread[rows], loads.step[rows])
-        is_early = effects.done[acts] < self._durable[writes]
+        lines, durable = self._writes.word[writes] // WORDS_PER_LINE, self._durable[writes]
+        acts = effects.first_after(loads.thread[rows], loads.step[rows], lines)
+        is_early = effects.done[acts] < durable
+        # One fence may complete both. The reader has persisted the value first only if it had
+        # flushed that before it stored.
+        tied = np.flatnonzero(effects.done[acts] == durable)
+        flushed = self._next_flush(lines[tied], loads.step[rows[tied]])
+        is_early[tied] = (effects.begun[acts[tied]] < flushed) & (flushed < durable[tied])
         rows, writes, acts = rows[is_early], writes[is_early], acts[is_early]
         reloads, is_latest = self._reloads(loads, last, rows)
         is_used = reloads[rows] >= effects.begun[acts]
@@ -135,6 +152,11 @@ class UnpersistedReads:
         self._open = [loads[np.unique(rows[is_open & is_latest[rows]])]]
         is_race = is_used & ~is_open
         self._keep(loads[rows[is_race]], writes[is_race], acts[is_race])
+
+    def _next_flush(self, lines: Column, steps: Column) -> Steps:
+        bases = lines.astype(np.int64) * self._span
+        found: Steps = self._flushes[self._flushes.searchsorted(bases + steps, "right")] - bases
+        return found
 
     def _reloads(self, loads: Loads, last: Rows, rows: Rows) -> tuple[Steps, NDArray[np.bool_]]:
         """For these rows: the step at which the same line of the same thread next loads the word
@@ -177,8 +199,8 @@ class UnpersistedReads:
     def _read(self, write: int, load_site: int, load_step: int, act: int) -> UnpersistedRead:
         effects, last = self._effects, int(self._durable[write])
         reader, later = int(effects.thread[act]), min(act + _LATER_EFFECT, len(effects.done) - 1)
-        steps = {min(int(effects.done[each]) + 1, last) for each in (act, later)}
-        steps = steps if effects.thread[later] == reader else {int(effects.done[act]) + 1}
+        acts = (act, later) if effects.thread[later] == reader else (act,)
+        steps = {min(int(effects.done[each]) + 1, last) for each in acts}
         own = int(effects.write[act])
         return UnpersistedRead(
             write,
