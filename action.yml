@@ -1,12 +1,12 @@
 name: bento check
-description: Fail the build when a program flushes or syncs more, loses data, or fails a crash test.
+description: Fail the build when a program flushes or syncs more, loses data, fails a crash test, or has a race.
 branding:
   icon: package
   color: red
 
 inputs:
   test:
-    description: The command of bento to run, `check` or `crashtest`.
+    description: The command of bento to run, `check`, `crashtest` or `races`.
     default: check
   command:
     description: The workload to trace, as a shell would split it. No shell runs it.
@@ -32,7 +32,7 @@ outputs:
     description: The path of the SARIF report.
     value: ${{ steps.install.outputs.folder }}/bento.sarif
   html:
-    description: The path of a crash test's page.
+    description: The path of the page of a crash test, or of a search for races.
     value: ${{ steps.install.outputs.folder }}/crashes.html
   markdown:
     description: The path of a check's Markdown summary, which is also added to the job's summary.
@@ -70,6 +70,8 @@ runs:
         if [ -n "$BENTO_BASELINE" ]; then options+=(--baseline "$BENTO_BASELINE"); fi
         if [ "${BENTO_TEST:=check}" = crashtest ]; then
           options+=(--all --html "$BENTO_FOLDER/crashes.html")
+        elif [ "$BENTO_TEST" = races ]; then
+          options+=(--html "$BENTO_FOLDER/crashes.html")
         else
           options+=(--markdown "$BENTO_FOLDER/summary.md")
         fi

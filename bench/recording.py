@@ -29,11 +29,12 @@ def measure(settings: Settings) -> Result:
         "native": lambda: run(Launch(command, env=_ENVIRONMENT, stdout=subprocess.DEVNULL)).seconds,
         "flushes": partial(traced, command, Detail.FLUSHES),
         "stores": partial(traced, command, Detail.STORES),
+        "loads": partial(traced, command, Detail.STORES, loads=True),
     }
     seconds = interleave(runs, rounds)
     ratios = {
         f"trace_transactions_{name}": paired_ratio(seconds[name], seconds["native"]).median
-        for name in ("flushes", "stores")
+        for name in ("flushes", "stores", "loads")
     }
     for kind, least in _GROWTH.items():
         growing = [built("bench/flushing/growing"), kind, settings.pool / "growing"]
@@ -44,7 +45,10 @@ def measure(settings: Settings) -> Result:
     return Result(ratios)
 
 
-def _recording_seconds(output: Path, command: list[Path | str], detail: Detail) -> float:
+def _recording_seconds(
+    output: Path, command: list[Path | str], detail: Detail, loads: bool = False
+) -> float:
     started = time.perf_counter()
-    record(Run(command, env=_ENVIRONMENT, stdout=subprocess.DEVNULL, detail=detail), output)
+    quiet = subprocess.DEVNULL
+    record(Run(command, env=_ENVIRONMENT, stdout=quiet, detail=detail, loads=loads), output)
     return time.perf_counter() - started

@@ -1,3 +1,6 @@
 add_executable(flushing flushing.c)
 target_compile_definitions(flushing PRIVATE _GNU_SOURCE)
 add_executable(growing growing.c)
+add_executable(sharing sharing.c)
+target_compile_definitions(sharing PRIVATE _GNU_SOURCE)
+target_link_options(sharing PRIVATE -pthread)

@@ -1,6 +1,6 @@
 """bento's own speed and memory."""
 
-from bench import crashing, file_crashing, hunting, patching, recording, reporting, tracing
+from bench import crashing, file_crashing, hunting, patching, racing, recording, reporting, tracing
 from bench.harness import Result, Settings
 
 _PARTS = (
@@ -11,6 +11,7 @@ _PARTS = (
     crashing.measure,
     file_crashing.measure,
     hunting.measure,
+    racing.measure,
 )
 
 

@@ -10,6 +10,7 @@ from typing import NoReturn
 from bento.binary.elf import load_image, read_record
 from bento.binary.flow import Program
 from bento.editing.minimize.library_calls import REPLICATES, PmdkCall, library_calls
+from bento.editing.minimize.racing import RaceGuard
 from bento.editing.minimize.result import MinimizedSite, MinimizeResult
 from bento.editing.minimize.search import Candidate, Choices, Decisions, Search, Subject
 from bento.editing.minimize.sites import kind_of, mfences_for_flushes, orders_threads, write_edited
@@ -104,7 +105,14 @@ class Minimizer:
             for at, call in calls.items():
                 if call.replicates and call.kind != Kind.CLFLUSH:
                     fixed.setdefault(at, REPLICATES)
-            decisions = self._search_and_write(program, calls, workloads, executed, fixed, output)
+            guard = RaceGuard(program, start, self.settings.seed, stack)
+            for job, oracle in zip(self.jobs, oracles, strict=True):
+                if oracle.recording.writes and len(oracle.recording.trace.threads) > 1:
+                    guard.add(replace(job, builds={result.binary: start}))
+            result.warnings += guard.warnings
+            decisions = self._search_and_write(
+                program, calls, workloads, executed, fixed, output, guard
+            )
             result.sites = self._report(program, calls, workloads, executed, fixed, decisions)
         result.executed_flushes_before, result.executed_fences_before = _totals(before)
         after = self.test_afresh(output, "minimized", self.settings.seed + 1)
@@ -158,9 +166,12 @@ class Minimizer:
         executed: Counter[int],
         fixed: dict[int, str],
         output: Path,
+        guard: RaceGuard,
     ) -> Decisions:
         settings = self.settings
-        search = Search(workloads, settings.reading, settings.budget, settings.seed)
+        search = Search(
+            workloads, settings.reading, settings.budget, settings.seed, guard.added_race
+        )
         basis = {"workloads": len(self.jobs), "budget": settings.budget, "seed": settings.seed}
         while True:
             kinds = _kinds(program, calls).items()
@@ -223,6 +234,7 @@ class Minimizer:
                 decisions.evidence.get(address, []),
                 needed_by,
                 workload,
+                decisions.races.get(address),
             )
 
         return [*map(report, sorted(kinds))]

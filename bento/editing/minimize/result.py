@@ -8,6 +8,7 @@ from bento.editing.minimize.search import Action
 from bento.editing.minimize.sites import CAVEAT
 from bento.judging.crash import Coverage, CrashTestResult, Failure
 from bento.judging.findings.places import Place
+from bento.judging.races.result import Race
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class MinimizedSite:
     evidence: list[Coverage]  # the crash states that the edit adds, in each workload
     needed_by: Failure | None  # the state that forbids the next weaker form
     workload: int | None  # the one that `needed_by` comes from
+    race: Race | None = None  # that the next weaker form would add
 
     @property
     def address(self) -> int:
@@ -34,6 +36,7 @@ class MinimizedSite:
             "caller": self.caller and self.caller.to_json(),
             "evidence": [asdict(coverage) for coverage in self.evidence],
             "needed_by": self.needed_by and self.needed_by.to_json(),
+            "race": self.race and self.race.to_json(),
         }
 
 

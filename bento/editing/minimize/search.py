@@ -4,13 +4,14 @@ An edit only ever adds crash states. So the state that refutes one candidate sti
 later edits, and one pass leaves no site that could go by itself.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Literal, NamedTuple
 
 from bento.judging.crash import Coverage, Oracle, State, Timeline, try_states
 from bento.judging.model import Reading
+from bento.judging.races.result import Race
 from bento.running.events import FENCES, Frame, Kind
 from bento.support.progress import Progress
 
@@ -42,14 +43,19 @@ class Subject(NamedTuple):
     calls: Mapping[int, Sequence[tuple[int, Kind]]] = MappingProxyType({})
 
     def timeline(self, reading: Reading, choices: Choices) -> Timeline:
-        """A weakened call keeps its flushes, as clwb, and loses its fences."""
-        edits: dict[Frame | int, Kind | None] = {Frame(self.module, a): choices[a] for a in choices}
-        for address in choices.keys() & self.calls.keys():
-            edits |= {
-                site: None if kind in FENCES else choices[address]
-                for site, kind in self.calls[address]
-            }
-        return Timeline(self.oracle.recording, reading, edits)
+        return Timeline(self.oracle.recording, reading, edits_of(choices, self.module, self.calls))
+
+
+def edits_of(
+    choices: Choices, module: int, calls: Mapping[int, Sequence[tuple[int, Kind]]]
+) -> dict[Frame | int, Kind | None]:
+    """A weakened call keeps its flushes, as clwb, and loses its fences."""
+    edits: dict[Frame | int, Kind | None] = {Frame(module, a): choices[a] for a in choices}
+    for address in choices.keys() & calls.keys():
+        edits |= {
+            site: None if kind in FENCES else choices[address] for site, kind in calls[address]
+        }
+    return edits
 
 
 class Objection(NamedTuple):
@@ -63,6 +69,7 @@ class Decisions:
     edits: Choices = field(default_factory=dict)
     evidence: dict[int, list[Coverage]] = field(default_factory=dict)  # one for each workload
     objections: dict[int, Objection] = field(default_factory=dict)  # to the next weaker form
+    races: dict[int, Race] = field(default_factory=dict)  # that the next weaker form would add
     final: set[int] = field(default_factory=set)  # they persist what only the exit follows
     inherent: Objection | None = None  # a failure that needs no edit at all
 
@@ -73,7 +80,9 @@ class Decisions:
         form = "a flush" if is_call else _WEAKER.get(kind, kind).name.lower()
         if address not in self.edits:
             weaker = f"as {form}" if kind in _WEAKER else "without it"
-            return "kept", f"{weaker}, a crash state is rejected"
+            race = self.races.get(address)
+            harm = f"there is a race: {race.summary}" if race else "a crash state is rejected"
+            return "kept", f"{weaker}, {harm}"
         if self.edits[address] is not None:
             return "weakened", f"{form} is enough, but it cannot go altogether"
         if any(coverage.states for coverage in self.evidence[address]):
@@ -87,10 +96,16 @@ class _Refuted(Exception):
 
 class Search:
     def __init__(
-        self, workloads: Sequence[Subject], reading: Reading, budget: int, seed: int
+        self,
+        workloads: Sequence[Subject],
+        reading: Reading,
+        budget: int,
+        seed: int,
+        added_race: Callable[[Choices], Race | None] = lambda _: None,
     ) -> None:
         self._workloads, self._reading = workloads, reading
         self._budget, self._seed = budget, seed
+        self._added_race = added_race
         self._known: list[Objection] = []
 
     def run(self, candidates: Sequence[Candidate], progress: Progress | None = None) -> Decisions:
@@ -118,6 +133,10 @@ class Search:
                     raise _Refuted
                 if isinstance(answer, Objection):
                     decisions.objections[address] = answer._replace(form=form)
+                    decisions.races.pop(address, None)
+                elif race := self._added_race({**decisions.edits, address: form}):
+                    decisions.races[address] = race
+                    decisions.objections.pop(address, None)
                 elif (
                     not any(c.states for c in answer) and _at_exit(edited) > _at_exit(current)
                 ) or self._drops_last_sync(current, edited):

@@ -19,10 +19,10 @@ from bento.judging.crash import (
 )
 from bento.judging.crash.result import TIME_LIMIT
 from bento.judging.findings.suppression import Suppression, is_suppressed
-from bento.judging.model import WORD
 from bento.judging.model.bulk import Column
 from bento.judging.races.accesses import Accesses
 from bento.judging.races.confirming import Confirmer
+from bento.judging.races.describing import Describer, Pair
 from bento.judging.races.hosts import Hosts
 from bento.judging.races.messages import Messages
 from bento.judging.races.pairs import Pairs
@@ -45,8 +45,6 @@ _CHECKS_A_RUN, _MOST_CHECKS = 3, 24  # of one pair's races
 _LOCKED_NOTE = "locked instructions are taken as coherent"
 _OTHER_FAULT = "the checker also rejects an image that has lost nothing: run bento crashtest"
 
-_Pair = tuple[int, int]  # the lines of a store and a load
-
 
 @dataclass(frozen=True)
 class Settings:
@@ -66,10 +64,10 @@ class Search:
         self._party = "thread" if self._is_coherent else "process"
         self._sources = Sources()
         self._schedule: Schedule | None = None
-        self._pairs: dict[_Pair, set[PathKey]] = defaultdict(set)  # with the stores' paths
+        self._pairs: dict[Pair, set[PathKey]] = defaultdict(set)  # with the stores' paths
         self._sharing: set[PathKey] = set()  # of the stores to lines that several hosts write
-        self._races: dict[tuple[str, _Pair], Race] = {}
-        self._checks: Counter[_Pair] = Counter()
+        self._races: dict[tuple[str, Pair], Race] = {}
+        self._checks: Counter[Pair] = Counter()
         self._held_runs = self._loads = self._most_parties = 0
         self._failures: list[HeldRunError] = []
         self._warnings: dict[str, None] = {}
@@ -169,12 +167,14 @@ class Search:
             return self._sharing
         return {key for pair, keys in self._pairs.items() if self._is_open(pair) for key in keys}
 
-    def _is_open(self, pair: _Pair) -> bool:
+    def _is_open(self, pair: Pair) -> bool:
         return ("unpersisted-read", pair) not in self._races and self._checks[pair] < _MOST_CHECKS
 
     def _next_holds(self) -> Holds:
         assert self._schedule is not None
-        return self._schedule.next_holds(self._wanted())
+        holds, deadline = self._schedule.next_holds(self._wanted()), self._settings.deadline
+        spare = deadline - monotonic() - self._runs.seconds if deadline else holds.seconds
+        return replace(holds, seconds=min(holds.seconds, max(spare, 1)))
 
     def _tried(self) -> int:
         """A pair has been tried once its store has been held, or if that needs no hold."""
@@ -197,20 +197,19 @@ class Search:
             sources = self._sources.of(accesses)
             reads = UnpersistedReads(accesses, sources, timeline)
             self._scan(accesses, sources, timeline, np.arange(len(accesses.hosts)), reads)
-            self._add_reads(accesses, sources, timeline, oracle, reads.finish())
+            describer = Describer(accesses, sources, self._held_runs)
+            self._add_reads(describer, timeline, oracle, reads.finish())
             return
         messages = Messages(recording)
         sources = self._sources.of(accesses, (each.sent.site for each in messages.handovers))
         hosts = Hosts(accesses, sources, messages)
         self._scan(accesses, sources, timeline, accesses.hosts, hosts)
         self._sharing |= {sources.keys[site] for site in executions(accesses, hosts.sharing_writes)}
-        for kind, write, site, _, is_store, seen in hosts.finish():
-            lines = _lines(recording, sources, write, site)
-            place = sources.paths[seen].accessor if seen else None
-            race = self._race(recording, sources, kind, write, site)
-            race = replace(race, is_between_stores=is_store, seen=place)
-            pair = (min(lines), max(lines)) if kind == "shared-line" else lines
-            self._races.setdefault((kind, pair), race)
+        describer = Describer(accesses, sources, self._held_runs)
+        for read in hosts.finish():
+            lines = describer.pair(read.write, read.site)
+            pair = (min(lines), max(lines)) if read.kind == "shared-line" else lines
+            self._races.setdefault((read.kind, pair), describer.stale_read(read))
 
     def _scan(
         self,
@@ -240,30 +239,29 @@ class Search:
 
     def _add_reads(
         self,
-        accesses: Accesses,
-        sources: RunSources,
+        describer: Describer,
         timeline: Timeline,
         oracle: Oracle | None,
         reads: Iterable[UnpersistedRead],
     ) -> None:
-        recording, confirmer = accesses.recording, Confirmer(oracle, timeline) if oracle else None
-        by_pair: dict[_Pair, dict[Any, list[UnpersistedRead]]] = defaultdict(dict)
+        recording, confirmer = timeline.recording, Confirmer(oracle, timeline) if oracle else None
+        by_pair: dict[Pair, dict[Any, list[UnpersistedRead]]] = defaultdict(dict)
         for read in reads:
-            paths = by_pair[_lines(recording, sources, read.write, read.load_site)]
+            paths = by_pair[describer.pair(read.write, read.load_site)]
             paths.setdefault((recording.writes[read.write].site, read.load_site), []).append(read)
         for pair, paths in by_pair.items():
             # The call paths take turns.
             turns = [*filter(None, chain.from_iterable(zip_longest(*paths.values())))]
             first = self._checks[pair] % len(turns)
             for read in (turns[first:] + turns[:first])[:_CHECKS_A_RUN]:
-                if self._is_open(pair):
-                    race = self._described(accesses, sources, timeline, read)
+                if self._is_open(pair) and not (self._checks[pair] and self._is_overdue()):
+                    race = describer.unpersisted_read(read, timeline)
                     self._add_read(pair, read, race, confirmer)
         if confirmer and confirmer.has_other_fault:
             self._warnings[_OTHER_FAULT] = None
 
     def _add_read(
-        self, pair: _Pair, read: UnpersistedRead, race: Race, confirmer: Confirmer | None
+        self, pair: Pair, read: UnpersistedRead, race: Race, confirmer: Confirmer | None
     ) -> None:
         if confirmer and not self._is_suppressed(race):
             self._checks[pair] += 1
@@ -273,36 +271,12 @@ class Search:
             race = replace(race, failure=explain(confirmer.oracle, cause, folder))
         self._races[race.kind, pair] = race
 
-    def _described(
-        self, accesses: Accesses, sources: RunSources, timeline: Timeline, read: UnpersistedRead
-    ) -> Race:
-        recording = accesses.recording
-        row = int(accesses.barrier_at(timeline.last_unsafe[[read.write]])[0])
-        barrier = recording.barriers[row] if row >= 0 else None
-        is_own = barrier and barrier.thread == recording.writes[read.write].thread
-        return replace(
-            self._race(recording, sources, "unpersisted-read", read.write, read.load_site),
-            next_action="output" if read.effect_write is None else "store",
-            next_place=sources.paths[read.effect_site].accessor,
-            persisted_at=sources.paths[barrier.site].origin if barrier and is_own else None,
-        )
-
-    def _race(
-        self, recording: Recording, sources: RunSources, kind: str, write: int, site: int
-    ) -> Race:
-        store = recording.writes[write]
-        pool = recording.pools.containing(store.word * WORD)
-        paths = sources.paths[store.site], sources.paths[site]
-        return Race(kind, *paths, pool.path, store.word * WORD - pool.start, self._held_runs)
+    def _is_overdue(self) -> bool:
+        return self._settings.deadline is not None and monotonic() > self._settings.deadline
 
     def _is_suppressed(self, race: Race) -> bool:
         places = race.store, race.load
         return any(is_suppressed(self._settings.suppress, race.kind, p.owner) for p in places)
-
-
-def _lines(recording: Recording, sources: RunSources, write: int, load_site: int) -> _Pair:
-    store_site = recording.writes.site.item(write)
-    return sources.store_lines.item(store_site), sources.load_lines.item(load_site)
 
 
 def _rank(race: Race) -> tuple[Any, ...]:

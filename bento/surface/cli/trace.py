@@ -28,6 +28,7 @@ from bento.surface.commands.trace import TraceResult, trace
     help="The mapped files that are PM, or all memory. By default, every shared file mapping.",
 )
 @click.option("--stores", is_flag=True, help="Record PM stores too.")
+@click.option("--loads", is_flag=True, help="Record PM loads and stores too, as bento races does.")
 @click.option("--no-aslr", is_flag=True, help="Turn address randomisation off for the command.")
 @click.option(
     "--timeout",
@@ -43,6 +44,7 @@ def command(
     engine: str | None,
     pm: tuple[str, ...],
     stores: bool,
+    loads: bool,
     no_aslr: bool,
     timeout: float | None,
     summary: str | None,
@@ -61,6 +63,7 @@ def command(
         engine=engine,
         pm=pm,
         stores=stores,
+        loads=loads,
         no_aslr=no_aslr,
         timeout=timeout,
         server=server,
@@ -79,6 +82,8 @@ def _summarise(result: TraceResult) -> str:
     seen = [counted(result.flushes, "flush", "flushes"), counted(result.fences, "fence")]
     if "store" in result.counts:
         seen.append(counted(result.counts["store"], "PM store"))
+    if "load" in result.counts:
+        seen.append(counted(result.counts["load"], "PM load"))
     is_stopped = any(gap.kind == "timeout" for gap in result.gaps)
     ending = "was stopped at the time-out" if is_stopped else Outcome(result.status)
     if result.syncs or result.keeps_files:

@@ -49,12 +49,14 @@ def trace(
     engine: str | None = None,
     pm: Sequence[str] | str = (),
     stores: bool = False,
+    loads: bool = False,
     no_aslr: bool = False,
     env: Mapping[str, str] | None = None,
     timeout: float | None = None,
     server: Server | None = None,
 ) -> TraceResult:
     """Run `command` and write its trace. The default engine is probe."""
+    stores |= loads
     run = Run(
         command,
         engine=engine or "probe",
@@ -65,9 +67,10 @@ def trace(
         timeout=timeout,
         server=server,
         files=True,
+        loads=loads,
     )
     recorded = record(run, output)
-    kinds = [*FLUSHES, *FENCES, *([Kind.STORE] if stores else [])]
+    kinds = [*FLUSHES, *FENCES, *[Kind.STORE] * stores, *[Kind.LOAD] * loads]
     outcome = recorded.outcome or Outcome(0)
     files = tally_syncs(recorded)
     return TraceResult(

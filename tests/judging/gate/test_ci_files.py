@@ -8,6 +8,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from tests import tools
+from tests.judging.races import seeded_races
 from tests.surface.reporting import habits
 
 ACTION = tools.ROOT / "action.yml"
@@ -42,11 +43,11 @@ def test_the_actions_script_gates_and_writes_the_summary(tmp_path):
     (tmp_path / "venv").mkdir()
     (tmp_path / "venv" / "bin").symlink_to(os.path.dirname(sys.executable))
 
-    def step(count, arguments, status, test="check"):
+    def step(count, arguments, status, test="check", command=None):
         variables = {
             "BENTO_TEST": test,
             "BENTO_FOLDER": str(tmp_path),
-            "BENTO_COMMAND": f"'{program}' 'pool; $HOME' tidy {count}",
+            "BENTO_COMMAND": command or f"'{program}' 'pool; $HOME' tidy {count}",
             "BENTO_BASELINE": "pm.json" * (test == "check"),
             "BENTO_ARGUMENTS": arguments,
             "GITHUB_OUTPUT": str(tmp_path / "outputs"),
@@ -62,3 +63,6 @@ def test_the_actions_script_gates_and_writes_the_summary(tmp_path):
     assert all((tmp_path / name).exists() for name in ("junit.xml", "bento.sarif", "pool; $HOME"))
     step(3, "--checker 'true {}' --budget 5", 0, "crashtest")
     assert "no bug" in (tmp_path / "crashes.html").read_text()
+    racy = f"'{seeded_races.build('seeded', tmp_path)}' mutex_unflushed racy pool"
+    step(0, "--budget 1", 1, "races", racy)
+    assert "1 race" in (tmp_path / "crashes.html").read_text()

@@ -29,11 +29,13 @@ def limited(limit, *words, **options):
     return run("bash", "-c", script, "bash", sys.executable, "-m", "bento", *words, **options)
 
 
-@pytest.mark.parametrize("detail", [Detail.FLUSHES, Detail.ORDER])
+@pytest.mark.parametrize(
+    ("detail", "loads"), [(Detail.FLUSHES, False), (Detail.ORDER, False), (Detail.STORES, True)]
+)
 @pytest.mark.parametrize("scene", ["aligns", "ticks_fast", "datagrams", "limits"])
-def test_it_prints_what_it_prints_alone(alone, tmp_path, scene, detail):
+def test_it_prints_what_it_prints_alone(alone, tmp_path, scene, detail, loads):
     (plain := tmp_path / "plain").mkdir()
-    trace = play(alone, scene, tmp_path, detail=detail, cwd=tmp_path)
+    trace = play(alone, scene, tmp_path, detail=detail, loads=loads, cwd=tmp_path)
     assert (trace.outcome.status, gaps(trace)) == (0, [])
     assert (tmp_path / "output").read_text() == run(alone, scene, "pool", cwd=plain).stdout != ""
 
