@@ -21,14 +21,14 @@ CalleeOf = Callable[[Accesses, int], Accesses | None]
 
 class Descent:
     def __init__(
-        self, line: Address, touches: Callable[[Access], bool], callee_of: CalleeOf
+        self, line: Address, touches: Callable[[Access], bool], callee_of: CalleeOf, steps: int
     ) -> None:
         """`line` and the accesses that `touches` judges are in the outermost caller's terms."""
         self._ingredients = set(_ingredients(line))
         self._is_global = line.is_known_to_callers and not line.arguments
         self._touches = touches
         self._callee_of = callee_of
-        self._steps_left, self._callees_left = _MAX_STEPS, _MAX_CALLEES
+        self._steps_left, self._callees_left = min(steps, _MAX_STEPS), _MAX_CALLEES
 
     def first_loads(self, caller: Accesses, at: int) -> list[Address]:
         """The loads of the line that some path of the call comes to with no store before."""

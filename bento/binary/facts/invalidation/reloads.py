@@ -205,7 +205,8 @@ class Walk:
         # Each is an instruction, whether an mfence came before, and whether the address moved on.
         # The nearest come first, since a walk may run out of steps.
         waiting, seen = deque([(start, is_fenced, False)]), set[tuple[int, bool, bool]]()
-        is_reloaded, descent = False, Descent(self._address, self._touches, self._callee_of)
+        is_reloaded = False
+        descent = Descent(self._address, self._touches, self._callee_of, self._limit)
         while waiting and len(seen) <= self._limit:
             address, is_fenced, has_moved = waiting.popleft()
             self._steps_left[0] -= 1
