@@ -18,7 +18,7 @@ _STRING_STORES = {
     getattr(Mnemonic, name + size) for name in ("STOS", "MOVS") for size in ("B", "W", "D", "Q")
 }
 _BY_SIGNS = (Mnemonic.VMASKMOVPS, Mnemonic.VMASKMOVPD, Mnemonic.VPMASKMOVD, Mnemonic.VPMASKMOVQ)
-_MEASURE_STRING = ["xor edx, edx", "next:", "inc rdx", "cmp byte ptr [rax+rdx-1], 0", "jne @next"]
+_MEASURE_STRING = ["xor edx, edx", "next:", "inc rdx", "cmp byte ptr [rax+rdx-1h], 0h", "jne @next"]
 
 
 class Pasted(NamedTuple):
@@ -113,7 +113,7 @@ def _reading_the_mask(store: DecodedInstruction, scratch: int, size: int) -> lis
     mask, count = f"k{decoded.op_mask - Register.K0}", store.memory_size // size
     if count > 16:
         return [f"kmovq {REGISTERS[scratch]}, {mask}" if count == 64 else f"kmovd {low}, {mask}"]
-    limit = {1: "1", 2: "3", 4: "0Fh", 8: "0FFh"}.get(count)
+    limit = {1: "1h", 2: "3h", 4: "0Fh", 8: "0FFh"}.get(count)
     return [f"kmovw {low}, {mask}", *([f"and {low}, {limit}"] if limit else [])]
 
 
