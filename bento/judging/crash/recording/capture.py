@@ -6,14 +6,19 @@ import signal
 import threading
 import time
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
 from bento.judging.crash.recording.exchange import Transcript
-from bento.judging.crash.recording.feeding import feed_by_line, wait_for_reader, wait_until_blocked
+from bento.judging.crash.recording.feeding import (
+    UsualRead,
+    feed_by_line,
+    wait_for_reader,
+    wait_until_blocked,
+)
 from bento.judging.crash.recording.file_events import paged_mappings
 from bento.judging.crash.recording.files import users_inode
 from bento.judging.crash.recording.pmdk import Pmdk
@@ -206,7 +211,7 @@ def _fed(
     asks for a line, and marks the server's trace before it hands that over."""
     (stdin, feed), over = os.pipe(), threading.Event()
     readers: list[int] = []
-    asked = looks = misses = 0
+    usual, asked, looks, misses = UsualRead(feed), 0, 0, 0
 
     def pids() -> list[int]:
         nonlocal looks
@@ -222,13 +227,15 @@ def _fed(
             if wait_for_reader(feed, pids, over.is_set):
                 transcript.slept_before.add(asked)
             marks.mark()
-        elif is_paced and asked and misses < _MOST_MISSES:
+        elif is_paced and asked and misses < _MOST_MISSES and not usual.comes_soon():
             misses = 0 if wait_until_blocked(feed, pids, over.is_set) else misses + 1
+            usual.learn(readers)
         asked, looks = asked + 1, 0
 
     def feed_and_wait() -> None:
         started = time.monotonic()
-        feed_by_line(feed, lines, mark)
+        with closing(usual):
+            feed_by_line(feed, lines, mark)
         # One that spins at the end of its input is never idle.
         limit = min(3 * patience + time.monotonic() - started, threading.TIMEOUT_MAX)
         if not over.wait(limit):

@@ -18,6 +18,7 @@ _SHARED_WAIT_SECONDS = 0.03
 # And this long, if it is not known to wait for input at all.
 _UNKNOWN_WAIT_SECONDS = 1.0
 _PAUSE_SECONDS = 0.0003
+_USUAL_SECONDS = 0.02
 _READS = calls_with(Effect.READ)
 _MOST_POLLED = 1024
 _POLL_ENTRY = struct.Struct("ihh")
@@ -90,6 +91,43 @@ def wait_until_blocked(
         time.sleep(pause)
         pause = min(2 * pause, 10 * _PAUSE_SECONDS)
     return False
+
+
+class UsualRead:
+    """Most programs wait for every line in the same `read`. Seeing that again takes one system
+    call, where `wait_until_blocked` would cost more than the line's own work."""
+
+    def __init__(self, pipe: int) -> None:
+        self._pipe = f"pipe:[{os.fstat(pipe).st_ino}]"
+        self._file, self._call = -1, b""
+
+    def close(self) -> None:
+        if self._file >= 0:
+            os.close(self._file)
+        self._file = -1
+
+    def learn(self, pids: list[int]) -> None:
+        """The program is blocked now."""
+        self.close()
+        for task in (Path(f"/proc/{pid}") for pid in reversed(pids)):
+            with suppress(OSError, ValueError):
+                call, descriptor, *_ = (task / "syscall").read_bytes().split()
+                if int(call) in _READS and _source(task, int(descriptor, 16)) == self._pipe:
+                    self._call = b"%s %s " % (call, descriptor)
+                    self._file = os.open(task / "syscall", os.O_RDONLY)
+                    return
+
+    def comes_soon(self) -> bool:
+        start = time.monotonic()
+        with suppress(OSError):
+            while self._file >= 0 and (waited := time.monotonic() - start) < _USUAL_SECONDS:
+                if os.pread(self._file, len(self._call), 0) == self._call:
+                    return True
+                if waited < _PAUSE_SECONDS:
+                    os.sched_yield()
+                else:
+                    time.sleep(waited / 8)
+        return False
 
 
 def _waits(pid: int, pipe: str) -> Iterator[_Wait]:
