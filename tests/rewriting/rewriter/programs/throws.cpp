@@ -32,6 +32,7 @@ __attribute__((noinline)) static void flush_then_fail(int code) {
 int main(int argc, char **) {
     for (int code = argc; code < argc + 4; code++) {
         try {
+            *(volatile char *)line = code;
             _mm_clflush(line);
             flush_then_fail(code);
             _mm_clflush(line);
