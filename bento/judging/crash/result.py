@@ -88,6 +88,8 @@ def crash_test(
     if focus and (requests := recording.exchange.request_steps):
         recording.first_crash = requests[0] + 1
     before = earlier or Earlier()
+    if oracle.restarts:
+        oracle.restarts.patience.has_hung |= before.has_hung
     search = (
         Hunt(oracle, sampling, focus, before) if find_all else FirstBug(oracle, sampling, focus)
     )
@@ -134,6 +136,7 @@ def crash_test(
     if isinstance(search, Hunt):
         before.causes += search.causes
         before.mends += search.mends
+        before.has_hung = bool(oracle.restarts and oracle.restarts.patience.has_hung)
     for number, state in enumerate(search.tried if keep_all is not None else (), 1):
         save_image(recording, state, new_folder(keep_all or "", number))
     return result, causes

@@ -34,7 +34,7 @@ _CALLS = (FlowControl.CALL, FlowControl.INDIRECT_CALL)
 
 
 class Body(NamedTuple):
-    stores: bool  # to anything but its own stack frame
+    stores: int  # instructions, to anything but its own stack frame
     calls: bool
 
 
@@ -117,7 +117,7 @@ class Binary:
             if not (run.caller or run.role) and 0 <= run.origin - symbol.address < symbol.size:
                 code += self._decode(run.start, run.size)
         calls = any(instruction.flow_control in _CALLS for instruction in code)
-        return Body(any(map(stores_off_the_stack, code)), calls)
+        return Body(sum(map(stores_off_the_stack, code)), calls)
 
 
 def stores_off_the_stack(instruction: Instruction) -> bool:

@@ -22,6 +22,8 @@ _PLAINLY_A_HELPER = re.compile(
     r"|\w*mem(?:cpy|move|set)\w*",
     re.IGNORECASE,
 )
+_COPIES = re.compile("mem(?:cpy|move|set)", re.IGNORECASE)
+_MOST_STORES_OF_A_HELPER = 2  # its own, and one to count it
 _SETTER = re.compile(
     r"_*(?:atomic_|nt_)?(?:store|write_once)(?:_?(?:word|release|relaxed|u?\d+))?", re.IGNORECASE
 )
@@ -173,8 +175,23 @@ class Places:
         own = _own_code(places)
         if not own:
             return CallPath(tuple(places), 0, _acting_library(places))
-        depth = next((n for n in own[:-1] if not self._is_helper(places[n], n == 0)), own[-1])
-        return CallPath(tuple(places), depth, _acting_library(places[: own[0]]))
+        workers = (
+            n
+            for n in own[:-1]
+            if not self._is_helper(places[n], n == 0)
+            or self._stores_at_length(places[n], places[0])
+        )
+        return CallPath(tuple(places), next(workers, own[-1]), _acting_library(places[: own[0]]))
+
+    def _stores_at_length(self, place: Place, instruction: Place) -> bool:
+        """A table's `flush` or `drain` has a helper's name, but its stores are its own work."""
+        if not _is_helper_name(place.symbol) or _COPIES.search(place.symbol):
+            return False
+        binary, innermost = (self.binaries.get(each.module) for each in (place, instruction))
+        if not (binary and innermost and innermost.is_store(instruction.address)):
+            return False
+        body = binary.body(place.address)
+        return body is None or body.stores > _MOST_STORES_OF_A_HELPER
 
     def _is_helper(self, place: Place, is_innermost: bool) -> bool:
         if _is_helper_name(place.symbol) or _is_setter(place.own_frame):

@@ -44,6 +44,16 @@ def test_a_pass_says_so_if_no_answer_could_have_shown_a_loss(program):
     assert result.passed and "no answer on standard output depends" in result.notes[0]
 
 
+def test_a_report_says_if_only_the_order_differs(program):
+    result = bento.crashtest([program("appender"), "turns"], script=script_of("add 1"))
+    assert "only the order of the words differs" in result.failure.message
+
+
+def test_a_function_with_a_helpers_name_is_blamed_for_its_own_stores(program, line_of):
+    result = bento.crashtest([program("draining")], script=script_of("add", "get"), all=True)
+    assert found(result) == [("missing-flush", line_of("draining", "unflushed"))]
+
+
 def test_a_recorded_run_that_is_unlike_the_clean_ones_is_no_bug(program):
     os.mkfifo("once")
     with open("once", "r+b", buffering=0) as fifo:

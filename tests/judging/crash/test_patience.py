@@ -32,3 +32,10 @@ def test_no_wait_is_longer_than_the_time_out():
     patience = Patience(1)
     patience.note(0.1)
     assert waits(patience, 1000)[0] == [1]
+
+
+def test_one_run_that_was_held_up_does_not_lengthen_every_hang():
+    patience = Patience(60)
+    for seconds in [0.1] * 7 + [9]:
+        patience.note(seconds)
+    assert [waits(patience, 1000)[0] for _ in range(2)] == [[1.5, 60], [0.5]]

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import TypeGuard
 
 import numpy as np
@@ -22,8 +23,10 @@ _RECORD_LINES = 3
 
 
 class Atomicity:
-    def __init__(self, oracle: Oracle, origins: Origins, file_origins: FileOrigins) -> None:
-        self._file_origins = file_origins
+    def __init__(
+        self, oracle: Oracle, origins: Origins, file_origins: FileOrigins, earlier: Sequence[Cause]
+    ) -> None:
+        self._file_origins, self._earlier = file_origins, earlier
         self._oracle, self._recording, self._origins = oracle, oracle.recording, origins
         self._writes = oracle.recording.writes
 
@@ -32,6 +35,8 @@ class Atomicity:
         recording, trials = self._recording, Trials(self._oracle.rejection)
         by_line = {key[1]: c for c in known for key in c.keys if _is_atomic(key)}
         rejection = self._oracle.rejection(State(step))
+        if cause := self._within_known_span(step, known):
+            return cause
         if rejection and rejection.timed_out:
             # Images that pass are quick, so come at a hang from their side.
             if cause := self._undone(step, by_line):
@@ -61,11 +66,28 @@ class Atomicity:
         if rejection and rejection.timed_out and self._has_many_lines(first, end):
             return cause
         last = recording.writes_before(min(last_failing(fails, step, end) + 1, end)) - 1
+        span = (lines.item(first), lines.item(last)) if last > first else None
         if last > first and not self._has_many_lines(first, self._writes[last].step + 1):
             if self._could_come_last(first, last):
-                return Cause("wrong-order", State(step), [Race(last, first)], False, keys)
-        cause.mended_by = last if last > first else None
+                return Cause(
+                    "wrong-order", State(step), [Race(last, first)], False, keys, span=span
+                )
+        cause.mended_by, cause.span = last if span else None, span
         return cause
+
+    def _within_known_span(self, step: int, known: Sequence[Cause]) -> Cause | None:
+        """A bug that has broken the data by this step, and has yet to mend it."""
+        made, recording = self._in_operation(step), self._recording
+        stop = recording.writes_before(min(recording.operation_at(step - 1).stop, recording.steps))
+        past, coming = np.split(self._origins.lines[made.start : stop], [len(made)])
+        for cause in [*known, *self._earlier]:
+            if cause.span and cause.span[1] in coming and cause.span[0] in past:
+                first = made[np.flatnonzero(past == cause.span[0])[-1]]
+                if self._oracle.rejection(broken := State(self._writes[first].step + 1)):
+                    keys: set[Hashable] = {("atomic", cause.span[0])}
+                    again = Cause("not-atomic", broken, [Race(first, None)], False, keys)
+                    return cause if cause in known else replace(again, span=cause.span)
+        return None
 
     def of_change(self, state: State, change: FileEvent, kind: str) -> Cause:
         nearest = max(self._recording.writes_before(state.step) - 1, 0)

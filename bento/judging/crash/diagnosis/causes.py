@@ -46,6 +46,7 @@ class Cause:
     neighbours: set[Hashable] = field(default_factory=set, repr=False)
     change: FileEvent | None = None  # to a file, if that is at fault and no store is
     mended_by: int | None = None  # the write with which the data is sound again
+    span: tuple[int, int] | None = None  # the origins of the stores that break the data and mend it
     overtaking_change: FileEvent | None = None
     is_only_on_btrfs: bool = False  # as far as the state shows
 

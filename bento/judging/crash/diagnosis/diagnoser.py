@@ -1,6 +1,6 @@
 """Finding by experiment the store at fault: its persisting, or undoing, makes an image pass."""
 
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Sequence
 from functools import cache
 
 import numpy as np
@@ -23,13 +23,20 @@ _LOGGED_GAP = 24
 
 
 class Diagnoser:
-    def __init__(self, oracle: Oracle, origin_numbers: dict[Hashable, int] | None = None) -> None:
+    def __init__(
+        self,
+        oracle: Oracle,
+        origin_numbers: dict[Hashable, int] | None = None,
+        earlier: Sequence[Cause] = (),
+    ) -> None:
+        """`earlier` are the causes in other runs, which share the `origin_numbers`."""
+        self._earlier = earlier
         self._oracle, self._recording = oracle, oracle.recording
         self._writes = oracle.recording.writes
         self.origins = Origins(oracle.recording, origin_numbers)
         self._ordering = Ordering(oracle.recording, self.origins)
         self.syncs = Syncs(oracle.recording, self.origins, oracle.rejection)
-        self._atomicity = Atomicity(oracle, self.origins, self.syncs.origins)
+        self._atomicity = Atomicity(oracle, self.origins, self.syncs.origins, earlier)
         self._pmdk = Pmdk(oracle.recording)
         self._unmended = cache(lambda reading: Timeline(oracle.recording, reading))
 
@@ -44,18 +51,14 @@ class Diagnoser:
         return None if harm and lossless and harm.answers == lossless.answers else harm
 
     def confirmed_cause(
-        self,
-        timeline: Timeline,
-        state: State,
-        known: Collection[Cause] = (),
-        of_other_runs: Collection[Cause] = (),
+        self, timeline: Timeline, state: State, known: Collection[Cause] = ()
     ) -> Cause | None:
         """None if the failure does not come again. One that does not may mislead an attempt."""
         for _ in range(_ATTEMPTS):
             if not self._oracle.rejection(state):
                 return None
             cause = self.diagnose(timeline, state, known)
-            is_new = not any(map(cause.is_same_bug, [*known, *of_other_runs]))
+            is_new = not any(map(cause.is_same_bug, [*known, *self._earlier]))
             if cause in known or self._oracle.confirms(cause.state, in_full=is_new):
                 return cause
             if not self._oracle.confirms(state):

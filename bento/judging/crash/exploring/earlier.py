@@ -20,6 +20,7 @@ class Earlier:
     origins: dict[Hashable, int] = field(default_factory=dict)
     causes: list[Cause] = field(default_factory=list)
     mends: list[Mend] = field(default_factory=list)
+    has_hung: bool = False  # a restart, for the whole of its time-out
 
     def has_shown(self, cause: Cause) -> bool:
         return any(map(cause.is_same_bug, self.causes))

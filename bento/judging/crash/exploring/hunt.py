@@ -45,7 +45,7 @@ class Hunt:
     ) -> None:
         self._focus, self._earlier = focus, earlier or Earlier()
         self._oracle, self._sampling, self._recording = oracle, sampling, oracle.recording
-        self.diagnoser = Diagnoser(oracle, self._earlier.origins)
+        self.diagnoser = Diagnoser(oracle, self._earlier.origins, self._earlier.causes)
         self._original = self._timeline = Timeline(oracle.recording, sampling.reading)
         self._added = list(map(self._flushes, self._earlier.mends))
         self._syncs: list[Sync] = []
@@ -149,9 +149,7 @@ class Hunt:
         is_first = not self.causes and not self._earlier.causes
         if is_first and self._oracle.confirms(state, in_full=False):
             self._suspect = state
-        cause = self.diagnoser.confirmed_cause(
-            self._timeline, state, self.causes, self._earlier.causes
-        )
+        cause = self.diagnoser.confirmed_cause(self._timeline, state, self.causes)
         self._suspect = None
         if cause is None:
             return

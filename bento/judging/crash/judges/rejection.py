@@ -1,11 +1,13 @@
 """What a judge has against an image, and how long it waits before it calls a run hung."""
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from time import monotonic
 
-# A run has probably hung when it takes this many times as long as the slowest that ended.
-_PATIENCE_FACTOR = 5
+# A run has probably hung when it takes this many times as long as most of the latest that ended.
+# The slowest of all is no guide: a single one may have been held up for any reason.
+_PATIENCE_FACTOR, _LATEST_RUNS = 5, 32
 _FIRST_PATIENCE, _LATER_PATIENCE = 1.5, 0.25  # seconds, before and after a hang is confirmed
 
 
@@ -28,25 +30,25 @@ class Patience:
 
     def __init__(self, limit: float) -> None:
         self.limit = limit
-        self._slowest = 0.0
-        self._has_hung = False
+        self.has_hung = False
+        self._times = deque[float](maxlen=_LATEST_RUNS)
 
     def note(self, seconds: float) -> None:
         """The time of a run that ended."""
-        self._slowest = max(self._slowest, seconds)
+        self._times.append(seconds)
 
     def judge(self, run: Callable[[float], Rejection | None], in_full: bool) -> Rejection | None:
         """`run` takes its time-out."""
-        least = _LATER_PATIENCE if self._has_hung else _FIRST_PATIENCE
-        brief = max(least, _PATIENCE_FACTOR * self._slowest)
-        if not in_full and brief < self.limit and self._slowest:
+        least, times = _LATER_PATIENCE if self.has_hung else _FIRST_PATIENCE, sorted(self._times)
+        brief = max(least, _PATIENCE_FACTOR * times[len(times) * 3 // 4]) if times else self.limit
+        if not in_full and brief < self.limit:
             rejection = self._timed(run, brief)
             if not (rejection and rejection.timed_out):
                 return rejection
-            if self._has_hung:
+            if self.has_hung:
                 return replace(rejection, is_tentative=True)
         rejection = self._timed(run, self.limit)
-        self._has_hung |= bool(rejection and rejection.timed_out)
+        self.has_hung |= bool(rejection and rejection.timed_out)
         return rejection
 
     def _timed(self, run: Callable[[float], Rejection | None], seconds: float) -> Rejection | None:

@@ -36,6 +36,10 @@ static void add(uint64_t value) {
         fill(value), _exit(0);
     store(count, *count + 1);
     clflush(count);
+    if (is("turns")) {
+        store(&count[2], *count);
+        clflush(count);
+    }
 }
 
 static void clear(void) {
@@ -77,6 +81,8 @@ int main(int argc, char **argv) {
         else
             fprintf(is("mutters") ? stderr : stdout, "%lu\n", sum() + count[1]);
     }
+    if (is("turns"))
+        printf(count[2] == *count ? "%lu 0\n" : "0 %lu\n", *count);
     if (is("dumps")) {
         printf("sum %lu\n", sum());
         for (uint64_t i = 0; i < *count; i++)
