@@ -9,6 +9,7 @@
 #include "probe.h"
 
 enum { COUNT_BITS = 24, MOST_LINES = (1 << COUNT_BITS) - 1, MOST_PARTS = 1024 };
+enum { SPINS_BEFORE_NAP = 1024, NAP_NANOSECONDS = 50000 };
 
 /* The first line of a range and their number, in one word. Files are not told apart. */
 static uint64_t lines_of(struct context *context, uint64_t start, uint64_t end) {
@@ -98,6 +99,7 @@ static bool is_repetition(struct context *context) {
     bool is_known = recent->epoch == context->load_epoch;
     *recent = (struct recent_load){key, context->load_epoch};
     context->stores_seen = stores;
+    context->repetitions = is_known ? context->repetitions + 1 : 0;
     return is_known;
 }
 
@@ -142,9 +144,13 @@ void before_load(struct context *context, struct point *point) {
 
 void after_load(struct context *context, struct point *point) {
     (void)point;
-    if (context->loading)
-        finish_load(context);
+    if (!context->loading)
+        return;
+    finish_load(context);
     unlock_stores(context);
+    /* It waits for another thread, which may need this core. */
+    if (context->repetitions && context->repetitions % SPINS_BEFORE_NAP == 0)
+        KERNEL(SYS_nanosleep, ((long[]){0, NAP_NANOSECONDS}));
 }
 
 static void log_part(struct context *context, uint64_t start, uint64_t size) {

@@ -106,6 +106,7 @@ struct context {
         uint64_t key, epoch;
     } recent_loads[RECENT_LOADS];
     uint64_t load_epoch, stores_seen, head_after_load;
+    uint32_t repetitions;
 
     /* The thread is to be held before it persists these lines, for the stores at these sites. */
     struct marked_line {

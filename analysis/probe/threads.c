@@ -101,7 +101,8 @@ _Noreturn void begin_child(struct context *context) {
     if (context->registers[RSP] != context->parent_sp)
         context->stack_top = context->registers[RSP];
     become(context, flags & CLONE_THREAD ? context->parent_pid : 0);
-    pause_if_paced(context);
+    if (!(flags & CLONE_VFORK))
+        pause_if_paced(context);
     context->next_pause = 0; /* and again at its first access, which may follow a barrier */
     if (flags & CLONE_CLEAR_SIGHAND)
         start_signals(context);

@@ -41,6 +41,7 @@ class RaceRun:
     holds: Holds | None = None
     limit: float | None = None  # seconds
     stderr: int | None = None
+    copied: Sequence[str] = ()  # pools that are in the view from the start
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,8 @@ class Workload:
     def prepare(self, view: View) -> None:
         if self.start_from is not None:
             view.place(os.path.realpath(self.pm[0]), self.start_from)
+        for path in self.races.copied if self.races else ():
+            view.place(path, path)
 
     @contextmanager
     def launch(self, view: View) -> Iterator[Launch]:

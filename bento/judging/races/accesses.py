@@ -18,7 +18,7 @@ Rows = NDArray[np.intp]
 WHOLE_WORD = 0xFF
 SEVERAL = -1  # in place of a thread or a host
 
-_ROWS_PER_PASS = 1 << 19
+_ROWS_PER_PASS = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,12 @@ class Moments:
 class Accesses:
     def __init__(self, recording: Recording) -> None:
         self.recording, writes = recording, recording.writes
-        self.words, self.slots = np.unique(writes.word, return_inverse=True)
+        # The writes, with those of each word together and in their order.
+        self.by_word: Column = stable_order(writes.word).astype(np.int32)
+        is_first = np.diff(writes.word[self.by_word], prepend=-1) != 0
+        self.words = writes.word[self.by_word[is_first]]
+        self.slots = np.empty(len(writes), np.int32)  # of each write's word, among those
+        self.slots[self.by_word] = is_first.cumsum(dtype=np.int32) - 1
         self.masks: Masks = np.zeros(len(writes), np.uint8)  # the bytes that each write stores
         self.is_locked = np.zeros(len(writes), np.bool_)
         self.load_count = 0
@@ -86,11 +91,6 @@ class Accesses:
         """Each thread's process, numbered from zero."""
         pids = [thread.pid for thread in self.recording.trace.threads]
         return np.unique(pids, return_inverse=True)[1]
-
-    @cached_property
-    def by_word(self) -> Column:
-        """The writes, with those of each word together and in their order."""
-        return stable_order(self.slots).astype(np.int32)
 
     def loads(self) -> Iterator[Loads]:
         """Those of words that the run changes."""

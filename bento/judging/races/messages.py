@@ -43,6 +43,7 @@ class Messages:
         self._threads: dict[int, list[int]] = defaultdict(list)  # of each process, so far
         self._calls: dict[int, Moment] = {}  # each thread's last
         self._clones: dict[int, Moment] = {}  # each process's last
+        self._last_clone = -1
         self._exits: dict[int, Moment] = {}
         self._sends: dict[int, list[_Transfer]] = defaultdict(list)
         self._receipts: dict[int, list[_Transfer]] = defaultdict(list)
@@ -75,22 +76,19 @@ class Messages:
     def _note_call(self, moment: Moment, number: int) -> None:
         pid = self._pids[moment.thread]
         if moment.thread not in self._calls:
-            self.births.setdefault(pid, self._birth(moment))
+            # A process may use PM before its first call, but not before the fork.
+            self.births.setdefault(pid, self._last_clone)
             self._threads[pid].append(moment.thread)
             if pid in self._clones:
                 self.handovers.append(Handover(self._clones[pid], moment))
         self._calls[moment.thread] = moment
         if number in _CLONES:
-            self._clones[pid] = moment
+            self._clones[pid], self._last_clone = moment, moment.step
         elif number in _GROUP_EXITS:
             self._exits[pid] = moment
-        elif number in _EXITS:
-            others = self._threads[pid]
+        elif number in _EXITS and len(others := self._threads[pid]) > 1:
+            others.remove(moment.thread)
             self.handovers += (Handover(moment, moment._replace(thread=each)) for each in others)
-
-    def _birth(self, first_call: Moment) -> int:
-        """A process may use PM before its first call, but not before the fork."""
-        return max((clone.step for clone in self._clones.values()), default=first_call.step)
 
     def _peers(self) -> Iterator[tuple[int, int]]:
         for (kind, name), connected in self._ends.items():

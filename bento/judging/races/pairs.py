@@ -17,7 +17,7 @@ class Pairs:
         self._found: set[int] = set()
         # An entry for each site that stores to a word.
         rows = np.flatnonzero(sources.store_lines[writes.site] != NO_LINE)
-        keys = accesses.slots[rows] * self._span + writes.site[rows]
+        keys = accesses.slots[rows].astype(np.int64) * self._span + writes.site[rows]
         keys, entries = np.unique(keys, return_inverse=True)
         slots, self._sites = np.divmod(keys, self._span)
         self._firsts = slots.searchsorted(np.arange(len(accesses.words) + 1))

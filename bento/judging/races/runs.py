@@ -11,6 +11,7 @@ from bento.judging.crash import Oracle, Recording, Workload, captured, recorded
 from bento.judging.crash.recording.capture import OverdueError
 from bento.judging.crash.workload import RaceRun
 from bento.running.launch import IdleError, ServingError
+from bento.running.tracers import SplitPoolError
 from bento.running.tracers.holds import Holds
 from bento.support.errors import BentoError
 from bento.support.files import StrPath
@@ -32,6 +33,7 @@ class Runs:
     ) -> None:
         """`limit` is the seconds that a run has, beside its holds."""
         self.workload, self._stdin, self._limit = workload, stdin or os.devnull, limit
+        self._copied: list[str] = []
         self.seconds = 0.0  # that the first took
 
     @contextmanager
@@ -44,15 +46,29 @@ class Runs:
             limit = self._limit or _SLOWDOWN * self.seconds + self.workload.timeout
             run = RaceRun(holds, limit + holds.seconds, DEVNULL)
         with ExitStack() as stack:
-            stdin = stack.enter_context(open(self._stdin, "rb"))
-            workload = replace(self.workload, races=run, stdin=stdin.fileno())
             try:
-                oracle = stack.enter_context(recorded(workload, 1)) if with_oracle else None
-                recording = oracle.recording if oracle else stack.enter_context(captured(workload))
+                recording, oracle = self._begin(run, with_oracle, stack)
             except BentoError as error:
                 raise self._explained(error, holds is not None) from None
             self.seconds = self.seconds or time.monotonic() - started
             yield recording, oracle
+
+    def _begin(
+        self, run: RaceRun, with_oracle: bool, stack: ExitStack
+    ) -> tuple[Recording, Oracle | None]:
+        """A view copies a file when it is first written, which may be too late for its readers."""
+        while True:
+            stdin = stack.enter_context(open(self._stdin, "rb")).fileno()  # noqa: SIM115
+            workload = replace(self.workload, races=replace(run, copied=self._copied), stdin=stdin)
+            try:
+                if not with_oracle:
+                    return stack.enter_context(captured(workload)), None
+                oracle = stack.enter_context(recorded(workload, 1))
+                return oracle.recording, oracle
+            except SplitPoolError as error:
+                if error.path in self._copied:
+                    raise
+                self._copied.append(error.path)
 
     def _explained(self, error: BentoError, is_held: bool) -> BentoError:
         is_late = isinstance(error, OverdueError)

@@ -1,5 +1,6 @@
 """The search: one run finds the pairs, and each later one holds many writers at once."""
 
+import gc
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -43,6 +44,7 @@ _FEW_PATHS = 16
 _MOST_HANGS, _MOST_FAILURES_IN_A_ROW = 2, 4
 _CHECKS_A_RUN, _MOST_CHECKS = 3, 24  # of one pair's races
 _LOCKED_NOTE = "locked instructions are taken as coherent"
+_UNSHARED_NOTE = "nobody loaded what another had stored: use a workload that shares data"
 _OTHER_FAULT = "the checker also rejects an image that has lost nothing: run bento crashtest"
 
 
@@ -69,7 +71,7 @@ class Search:
         self._races: dict[tuple[str, Pair], Race] = {}
         self._checks: Counter[Pair] = Counter()
         self._held_runs = self._loads = self._most_parties = 0
-        self._failures: list[HeldRunError] = []
+        self.failures: list[HeldRunError] = []
         self._warnings: dict[str, None] = {}
         self._pools: dict[str, None] = {}
 
@@ -78,18 +80,11 @@ class Search:
     ) -> RacesResult:
         """`on_files` gets the paths that the command changes, as soon as those are known."""
         started = monotonic()
-        with self._runs.record(with_oracle=self._has_checker) as (recording, oracle):
-            if on_files:
-                on_files([*(pool.path for pool in recording.pools.all), *recording.file_paths])
-            self._require_company(recording)
-            self._analyse(recording, oracle)
+        self._first_run(on_files)
         stopped = self._hold_runs(monotonic() - started, progress)
-        result = self.result(stopped)
-        if self._failures and result.passed:
-            raise BentoError(f"{self._failures[0]}; no new race had been found in the other runs")
-        if self._most_parties < 2:
+        if self._most_parties < 2 and not self.failures:
             raise BentoError(f"only one {self._party} used PM, so nothing can race")
-        return result
+        return self.result(stopped)
 
     @property
     def has_begun(self) -> bool:
@@ -111,9 +106,21 @@ class Search:
             suppressed=[race for race in races if self._is_suppressed(race)],
             unconfirmed=len(self._checks.keys() - confirmed) if self._has_checker else None,
             warnings=[*self._sources.warnings, *self._warnings],
-            notes=[] if self._is_coherent else [_LOCKED_NOTE],
+            notes=[_LOCKED_NOTE] * (not self._is_coherent) + [_UNSHARED_NOTE] * (not self._pairs),
             stopped=stopped,
         )
+
+    def _first_run(self, on_files: Callable[[list[str]], None] | None) -> None:
+        with self._runs.record(with_oracle=self._has_checker) as (recording, oracle):
+            if on_files:
+                on_files([*(pool.path for pool in recording.pools.all), *recording.file_paths])
+            self._require_company(recording)
+            self._analyse(recording, oracle)
+
+    def _held_run(self) -> None:
+        gc.collect()  # the last recording is large, and refers to itself
+        with self._runs.record(self._next_holds(), with_oracle=self._has_checker) as run:
+            self._analyse(*run)
 
     def _require_company(self, recording: Recording) -> None:
         name, threads = self._runs.workload.command[0], recording.trace.threads
@@ -136,13 +143,12 @@ class Search:
                 progress(self._held_runs, budget)
             self._held_runs += 1
             try:
-                with self._runs.record(self._next_holds(), with_oracle=self._has_checker) as run:
-                    self._analyse(*run)
+                self._held_run()
             except HeldRunError as error:
-                self._failures.append(error)
+                self.failures.append(error)
                 self._warnings[str(error)] = None
                 failures_in_a_row += 1
-                hangs = sum(each.has_hung for each in self._failures)
+                hangs = sum(each.has_hung for each in self.failures)
                 if hangs == _MOST_HANGS or failures_in_a_row == _MOST_FAILURES_IN_A_ROW:
                     return "failed-runs"
             else:

@@ -42,10 +42,11 @@ class _Effects:
         is_kept = np.diff(np.maximum.accumulate(keys), prepend=-1) > 0
         order, self._keys = order[is_kept], keys[is_kept]
         # A last row stands for no effect.
-        self.thread, self.done = np.append(threads[order], -1), np.append(done[order], self._span)
-        self.begun = np.append(self._keys % self._span, self._span)
-        self.site = np.append(writes.site[own], outputs.site)[order]
-        self.write = np.append(own, np.full(len(outputs.step), -1))[order]
+        self.thread = np.append(threads[order], -1).astype(np.int32)
+        self.done = np.append(done[order], self._span).astype(np.int32)
+        self.begun = np.append(self._keys % self._span, self._span).astype(np.int32)
+        self.site = np.append(writes.site[own], outputs.site)[order].astype(np.int32)
+        self.write = np.append(own, np.full(len(outputs.step), -1))[order].astype(np.int32)
         lines = np.append(writes.word[own] // WORDS_PER_LINE, np.full(len(outputs.step), -1))
         self._lines = np.append(lines[order], -2)
         self._line_starts = np.flatnonzero(np.diff(self._lines, prepend=-3))
@@ -64,7 +65,7 @@ class _Values:
     def __init__(self, accesses: Accesses, durable: Column) -> None:
         self._writes, self.order = accesses.recording.writes, accesses.by_word
         self._span = accesses.recording.steps + 1
-        bases = accesses.slots[self.order] * self._span
+        bases = accesses.slots[self.order].astype(np.int64) * self._span
         # A word's writes become durable in their order, so both of these ascend.
         self._stored = bases + self._writes.step[self.order]
         self._durable = bases + durable[self.order]

@@ -5,6 +5,7 @@ from bento.running.tracers.run import (
     FailedWithoutAsyncError,
     Marks,
     Run,
+    SplitPoolError,
     TooManyStoresError,
     UnrecordableStoresError,
 )
@@ -14,6 +15,7 @@ __all__ = [
     "FailedWithoutAsyncError",
     "Marks",
     "Run",
+    "SplitPoolError",
     "TooManyStoresError",
     "UnrecordableStoresError",
     "record",

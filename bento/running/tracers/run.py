@@ -49,6 +49,14 @@ class UnrecordableStoresError(BentoError):
     """The run could have been traced without its stores."""
 
 
+class SplitPoolError(BentoError):
+    """In a view, one process has mapped the user's file for reading, and another its copy."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(f"a reader of {path} cannot see what is written to its private copy")
+        self.path = path
+
+
 class TooManyStoresError(BentoError):
     """The run passed `most_stored_words`."""
 

@@ -35,8 +35,14 @@ from bento.running.tracers.files import Files
 from bento.running.tracers.maps import Region
 from bento.running.tracers.modules import FrameRule, TracedFile
 from bento.running.tracers.pools import OpenPools
-from bento.running.tracers.run import FailedWithoutAsyncError, Run, TooManyStoresError
+from bento.running.tracers.run import (
+    FailedWithoutAsyncError,
+    Run,
+    SplitPoolError,
+    TooManyStoresError,
+)
 from bento.support.errors import BentoError
+from bento.support.files import identity
 
 MAX_CALLERS = 40  # as in analysis/recorder/events.h
 _KERNEL_CODE = ("[vdso]", "[vsyscall]", "[uprobes]")
@@ -69,6 +75,7 @@ class Session(ABC):
         self._sites = {0: Site(0, 0)}
         self._binaries: dict[str, TracedFile | None] = {}
         self._mappings: dict[object, tuple[int, Mapping]] = {}
+        self._is_original: dict[str, bool] = {}  # of each pool, against its private copy
         self._layouts: dict[tuple[Region, ...], int] = {}
         self._ranges: dict[tuple[int, Region], list[int]] = {}
         self._started = time.monotonic()
@@ -300,6 +307,10 @@ class Session(ABC):
         if known and known[1].pm:
             return known
         is_pm = self._is_pm(region)
+        if is_pm and self.run.loads and self.run.view:
+            is_original = region.identity == identity(name)
+            if self._is_original.setdefault(name, is_original) != is_original:
+                raise SplitPoolError(name)
         if known is None or is_pm:
             mapping = Mapping(name, is_pm, region.shared, file)
             known = self._mappings[key] = self.writer.define(mapping), mapping

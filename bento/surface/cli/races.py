@@ -2,7 +2,6 @@
 
 import os
 import select
-import shutil
 import stat
 import sys
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ from bento.judging.crash import DEFAULT_FOLDER
 from bento.judging.findings.catalog import RACE_KINDS
 from bento.judging.races.result import Memory, Race, RacesResult
 from bento.judging.races.search import DEFAULT_RUNS, DEFAULT_SECONDS
+from bento.support.errors import BentoError
 from bento.support.scratch import scratch_folder
 from bento.support.text import counted, printable
 from bento.surface.cli.output import FINDING, SUCCESS, paint, print_json, progress, warn
@@ -23,6 +23,7 @@ from bento.surface.commands.races import races
 from bento.surface.reporting.races import coverage_of, notes_of, paths_of
 
 _MESSAGE_LINES = 8
+_MOST_INPUT = 1 << 30
 
 
 @click.command("races", context_settings={"allow_interspersed_args": False})
@@ -83,7 +84,8 @@ def command(words: tuple[str, ...], stdin: str | None, as_json: bool, **options:
     try:
         with _kept_input(stdin) as source, progress("runs") as update:
             options |= {"stdin": source, "progress": update, "on_interrupt": results.append}
-            results.append(races(words, **options))
+            found = races(words, **options)
+        results.append(found)
     finally:
         for result in results:
             for warning in result.warnings:
@@ -99,10 +101,14 @@ def _kept_input(given: str | None) -> Iterator[str | None]:
     if stat.S_ISREG(mode) or (stat.S_ISFIFO(mode) and select.select([0], [], [], 0.1)[0]):
         with scratch_folder() as folder:
             with (folder / "input").open("wb") as copy:
-                shutil.copyfileobj(sys.stdin.buffer, copy)
+                while piece := os.read(0, 1 << 20):
+                    if copy.tell() + copy.write(piece) > _MOST_INPUT:
+                        raise BentoError("standard input is over 1 GiB: give --stdin FILE")
             yield copy.name
-    else:
-        yield given
+        return
+    yield given
+    if stat.S_ISFIFO(mode) and select.select([0], [], [], 0)[0] and os.read(0, 1):
+        raise BentoError("standard input came after the runs had begun: give --stdin FILE")
 
 
 def _lines(result: RacesResult) -> Iterator[str]:

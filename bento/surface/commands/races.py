@@ -97,6 +97,8 @@ def races(
         flags = zip(result.races, which_are_known(result.races, known), strict=True)
         marked = [replace(race, known=is_updated or is_known) for race, is_known in flags]
         result = replace(result, races=marked)
+        if search.failures and result.passed and not is_updated:
+            raise BentoError(f"{search.failures[0]}; the other runs showed no new race")
         for path, render in reports.items():
             if path:
                 Path(path).parent.mkdir(parents=True, exist_ok=True)

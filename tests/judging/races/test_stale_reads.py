@@ -57,6 +57,12 @@ def test_a_right_handover_passes(programs, form):
     assert found(programs("handover"), "pool", "pipe", form) == []
 
 
+def test_a_reader_may_map_the_users_pool_before_it_is_written(programs, tmp_path):
+    (tmp_path / "pool").write_bytes(bytes(4096))
+    assert found(programs("handover"), "pool", "pipe", "right") == []
+    assert (tmp_path / "pool").read_bytes() == bytes(4096)
+
+
 def test_an_invalidation_before_the_event_is_too_early(programs):
     reports = found(programs("handover"), "pool", "wait", "early-invalidation")
     assert reports == [("missing-invalidation", marked("handover", "value"))]

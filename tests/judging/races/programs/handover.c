@@ -63,7 +63,7 @@ static int child(void) {
 
 int main(int argc, char **argv) {
     arguments = argv;
-    if (argc != 4 || ftruncate(creat(argv[1], 0666), 4096))
+    if (argc != 4 || (access(argv[1], F_OK) && ftruncate(creat(argv[1], 0666), 4096)))
         errx(2, "usage: handover POOL CHANNEL FORM");
     if (!(is("socketpair")  ? !socketpair(AF_UNIX, SOCK_STREAM, 0, ends)
           : is("unix")      ? connect_ends(AF_UNIX, SOCK_STREAM)
