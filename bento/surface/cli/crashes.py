@@ -77,7 +77,7 @@ _OPTIONS: list[Callable[[Any], Any]] = [
         type=click.IntRange(min=1),
         help=(
             f"The most images to try.  [default: {DEFAULT_BUDGET}, or {DEFAULT_BUDGET_FOR_ALL} to "
-            "find all bugs]"
+            "find all bugs or to explore]"
         ),
     ),
     click.option("--seed", default=0, show_default=True, help="Chooses the sample."),

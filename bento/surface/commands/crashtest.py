@@ -25,7 +25,7 @@ from bento.judging.crash.diagnosis.known_bugs import (
     which_are_known,
     write_known_bugs,
 )
-from bento.judging.crash.growing import EXPLORING_FACTOR, Series, grow, ungrown
+from bento.judging.crash.growing import Series, grow, ungrown
 from bento.judging.crash.judges.references import UnfitScriptError
 from bento.judging.crash.result import INTERRUPTED, TIME_LIMIT
 from bento.judging.model import Reading
@@ -182,8 +182,8 @@ def crashtest(
 
 
 def budget_of(given: int | None, find_all: bool, explore: bool) -> int:
-    usual = DEFAULT_BUDGET_FOR_ALL if find_all else DEFAULT_BUDGET
-    return usual * (EXPLORING_FACTOR if explore else 1) if given is None else given
+    usual = DEFAULT_BUDGET_FOR_ALL if find_all or explore else DEFAULT_BUDGET
+    return usual if given is None else given
 
 
 def workload_of(

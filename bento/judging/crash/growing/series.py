@@ -18,8 +18,6 @@ from bento.judging.crash.result import CrashTestResult
 from bento.judging.crash.session import recorded
 from bento.judging.crash.workload import Sampling, Workload
 
-# The default budget is this many times the usual one.
-EXPLORING_FACTOR = 2
 _SCRIPT_NAME = "explored-script"
 # Even one new path is worth this many of the others.
 _PATHS_OF_A_SCRIPT = 8
