@@ -1,5 +1,6 @@
 /* Opening, mapping, locking and running files. */
 #include <ctype.h>
+#include <fnmatch.h>
 #include <linux/fs.h>
 #include <linux/openat2.h>
 #include <sys/ioctl.h>
@@ -264,11 +265,19 @@ long handle_mmap(void) {
                : RUN_IN_KERNEL;
 }
 
+/* A JVM tries the lock on each other JVM's counters, and removes the files that are free. */
+static bool is_another_jvms(const struct place *place) {
+    return place->owner == USERS && S_ISREG(place->status.st_mode) &&
+           !fnmatch("/tmp/hsperfdata_*/[0-9]*", place->path, FNM_PATHNAME);
+}
+
 /* A lock on the user's file or folder would keep the user's own processes out, and other runs. */
 long handle_flock(void) {
     struct place place;
     if (!find_open_file(&place))
         return RUN_IN_KERNEL;
+    if (is_another_jvms(&place))
+        return -EWOULDBLOCK;
     if (S_ISDIR(place.status.st_mode) && !check_access(&place, W_OK))
         make_attributes_private(&place);
     make_descriptor_private(ARGUMENT(FD));

@@ -5,6 +5,7 @@ import os
 import resource
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -175,3 +176,11 @@ def test_a_time_out_sends_sigterm_first(capfd):
         ["sh", "-c", "trap 'echo clean; exit' TERM; while :; do sleep .02; done"], "t", timeout=1.5
     )
     assert capfd.readouterr().out == "clean\n"
+
+
+def test_a_running_jvms_counters_are_locked_and_not_refused():
+    with tempfile.TemporaryDirectory(prefix="hsperfdata_", dir="/tmp") as folder, View() as view:
+        with open(f"{folder}/123", "wb") as held:
+            fcntl.flock(held, fcntl.LOCK_EX)
+            assert run(Launch(["flock", "-n", "-E", "7", held.name, "true"], view=view)).status == 7
+        assert not view.written()
