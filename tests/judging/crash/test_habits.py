@@ -101,7 +101,7 @@ def test_a_bug_that_two_scripts_show_is_worked_out_once(second_script_meets):
     assert len(list(Path("kept").iterdir())) == 1
 
 
-@pytest.mark.parametrize("habit", ["replaces", "journals", "plain"])
+@pytest.mark.parametrize("habit", ["replaces", "journals", "plain", "backs-up", "links"])
 @pytest.mark.parametrize("exists", [False, True])
 def test_pools_may_be_removed_and_replaced(program, line_of, habit, exists):
     command, script = [program("replacer"), habit], script_of("add", "add", "get", "clear", "get")
@@ -114,8 +114,9 @@ def test_pools_may_be_removed_and_replaced(program, line_of, habit, exists):
         assert found(result) == [("missing-flush", line_of("replacer", "total"))]
 
 
-def test_a_checker_gets_the_pool_that_has_the_name(program, line_of):
+@pytest.mark.parametrize("habit", ["replaces", "backs-up", "links"])
+def test_a_checker_gets_the_pool_that_has_the_name(program, line_of, habit):
     path, script = program("replacer"), script_of("add", "add", "add")
-    assert bento.crashtest([path, "replaces"], [path, "check", "{}"], script=script).passed
-    result = bento.crashtest([path, "replaces", "unflushed"], [path, "check", "{}"], script=script)
+    assert bento.crashtest([path, habit], [path, "check", "{}"], script=script).passed
+    result = bento.crashtest([path, habit, "unflushed"], [path, "check", "{}"], script=script)
     assert found(result) == [("missing-flush", line_of("replacer", "total"))]

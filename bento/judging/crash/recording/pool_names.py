@@ -26,7 +26,7 @@ class _Move(NamedTuple):
 
 class PoolNames:
     """A pool exists from the last change to its file before it is mapped. It may then be renamed,
-    as by a program that formats it under another name first, or removed, or replaced."""
+    as by a program that formats it under another name first, or linked, removed or replaced."""
 
     def __init__(
         self,
@@ -50,8 +50,12 @@ class PoolNames:
             self._queues[pool.path].append(pool)
         self._arrivals = _arrivals(changes, first_stores)
         self._successors: set[Pool] = set()  # that come where another pool has been
+        self._links: dict[str, Pool] = {}  # the further names that hard links give to pools
+        self._links_after: list[tuple[int, dict[str, Pool]]] = [(-1, {})]
         for change in changes:
             self._follow(change)
+            if self._links != self._links_after[-1][1]:
+                self._links_after.append((change.step, dict(self._links)))
         self.other_changes += self._mappings.values()
         self.other_changes.sort(key=lambda change: change.step)
         self._first: dict[Pool, Path | None] = {pool: Path(pool.path) for pool in first_stores}
@@ -61,8 +65,7 @@ class PoolNames:
         self.changes = sorted([*moves, *resizings], key=lambda change: change.step)
         self.steps = [change.step for change in self.changes]
         self.final = self.at(max(self.steps, default=0) + 1)
-        self.last = {pool: Path(pool.path) for pool in first_stores}  # also if it is then removed
-        self.last |= {pool: name for _, pool, name in self._moves if name}
+        self.last = self._last_names()
 
     def changes_before(self, step: int) -> int:
         return bisect_left(self.steps, step)
@@ -75,6 +78,10 @@ class PoolNames:
         """None for a pool that is not there."""
         return self._first | {pool: name for _, pool, name in self._moves_before(step)}
 
+    def links_at(self, step: int) -> Mapping[str, Pool]:
+        count = bisect_left(self._links_after, step, key=lambda each: each[0])
+        return self._links_after[count - 1][1]
+
     def vacated(self, step: int) -> set[str]:
         """The paths that a pool has left."""
         return {pool.path for _, pool, name in self._moves_before(step) if name != Path(pool.path)}
@@ -82,7 +89,23 @@ class PoolNames:
     def _moves_before(self, step: int) -> list[_Move]:
         return self._moves[: bisect_left(self._moves, step, key=lambda move: move.change.step)]
 
+    def _last_names(self) -> dict[Pool, Path]:
+        """Also of a pool that is then removed, or kept as a backup of one that takes its name."""
+        taken = {name: (change.step, pool) for change, pool, name in self._moves if name}
+        renamed_to = {change.new_path for change, _, _ in self._moves}
+        last = {pool: Path(pool.path) for pool in self._first_stores}
+        for change, pool, name in self._moves:
+            step, heir = taken.get(last[pool], (-1, pool))
+            is_backup = heir != pool and step >= change.step and str(last[pool]) in renamed_to
+            if name and not is_backup:
+                last[pool] = name
+        return last
+
     def _follow(self, change: FileEvent) -> None:
+        if change.kind in (*_NAMING, Kind.FILE_REMOVE) and change.path in self._links:
+            self._go_by_link(change.path)
+        if change.kind == Kind.FILE_RENAME:
+            self._links.pop(change.new_path, None)
         is_naming = change.kind in _NAMING and bool(change.new_path)
         source = self._next_at(change.path) if change.kind != Kind.SYNC_ALL else None
         target = self._next_at(change.new_path) if is_naming else None
@@ -93,10 +116,12 @@ class PoolNames:
         if target and target != source and self._arrivals.get(target, -1) < change.step:
             self._leave(change.new_path, change)
             target = self._next_at(change.new_path)
-        if source and is_own and is_naming and source != target:
+        if source and is_own and is_naming and change.kind == Kind.FILE_LINK:
+            self._links[change.new_path] = source
+            self._moves.append(_Move(change, source, Path(change.path)))
+        elif source and is_own and is_naming and source != target:
             self._leave(change.path, None)
-            self._successors.update(self._queues[change.new_path])
-            self._queues[change.new_path].insert(0, source)
+            self._enter(change.new_path, source)
             self._moves.append(_Move(change, source, Path(change.new_path)))
         elif is_own and change.kind == Kind.FILE_REMOVE:
             self._leave(change.path, change)
@@ -120,8 +145,23 @@ class PoolNames:
     def _leave(self, path: str, removal: FileEvent | None) -> None:
         pool = self._queues[path].pop(0)
         self._successors.update(self._queues[path])
-        if removal:
-            self._moves.append(_Move(removal, pool, None))
+        if not removal:
+            return
+        if link := next((name for name, each in self._links.items() if each == pool), None):
+            self._enter(link, self._links.pop(link))
+        self._moves.append(_Move(removal, pool, Path(link) if link else None))
+
+    def _enter(self, path: str, pool: Pool) -> None:
+        self._successors.update(self._queues[path])
+        self._queues[path].insert(0, pool)
+
+    def _go_by_link(self, link: str) -> None:
+        """The pool's own name and this one change places."""
+        pool = self._links.pop(link)
+        path = next(path for path, queue in self._queues.items() if queue[:1] == [pool])
+        self._leave(path, None)
+        self._enter(link, pool)
+        self._links[path] = pool
 
     def _date_creations(self, first_step: int) -> dict[Pool, FileEvent]:
         others = (each.step for each in self.other_changes if each.kind not in _SYNCING)

@@ -35,6 +35,7 @@ def check_replay(recording: Recording, view: View) -> list[str]:
     _check_pools(recording, view)
     replayed = recording.tree(State(recording.steps))
     pools = {*map(str, recording.pool_names.final.values()), *(p.path for p in recording.pools.all)}
+    pools.update(recording.pool_names.links_at(recording.steps))
     mapped = {m.path for m in recording.trace.mappings if m.shared and not m.pm}
     written = view.written().keys()
     # A client's own files are in the view too, and no image needs them.

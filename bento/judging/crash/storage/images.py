@@ -219,6 +219,10 @@ class ImageView:
         for path in self._recording.pool_names.vacated(state.step):
             view.hide(path)
         self._pools.show(state, {pool: view.private_path(name) for pool, name in names.items()})
+        for path, pool in self._recording.pool_names.links_at(state.step).items():
+            if pool in names:
+                (link := view.private_path(path)).unlink(missing_ok=True)
+                link.hardlink_to(view.private_path(names[pool]))
         return view
 
     def show_start(self) -> View:

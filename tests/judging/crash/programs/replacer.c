@@ -7,7 +7,8 @@ static const char *habit;
 static int is(const char *name) { return strcmp(habit, name) == 0; }
 
 static uint64_t *add(uint64_t *total, int is_unflushed) {
-    uint64_t *next = is("replaces") ? map_pool("pool.new") : total;
+    int replaces = is("replaces") || is("backs-up");
+    uint64_t *next = replaces ? map_pool("pool.new") : total;
     if (is("journals")) {
         uint64_t *intent = map_pool("intent");
         store(intent, *total + 1);
@@ -16,7 +17,10 @@ static uint64_t *add(uint64_t *total, int is_unflushed) {
     store(next, *total + 1); /* total */
     if (!is_unflushed)
         clflush(next);
-    if ((is("replaces") && rename("pool.new", "pool")) || (is("journals") && unlink("intent")))
+    if (is("backs-up") || is("links"))
+        if (unlink("pool.old"), link("pool", "pool.old"))
+            exit(9);
+    if ((replaces && rename("pool.new", "pool")) || (is("journals") && unlink("intent")))
         exit(9);
     return next;
 }
