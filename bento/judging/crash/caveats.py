@@ -4,7 +4,12 @@ import os
 from collections.abc import Iterator
 from itertools import pairwise
 
+import numpy as np
+
+from bento.judging.crash.judges.comparing import quoted
 from bento.judging.crash.judges.oracle import Oracle
+from bento.judging.crash.recording.run import Recording
+from bento.running.events import Kind
 from bento.support.text import counted
 
 _CUTS = 4
@@ -55,11 +60,28 @@ def notes_of(oracle: Oracle) -> Iterator[str]:
             "no answer on standard output depends on what earlier lines stored, so only a restart "
             "that fails can show a bug: end the script with lines that print the data"
         )
+    if not oracle.checker and (line := _line_before_persisting(recording)):
+        yield (
+            f"the program prints {quoted(line)} before it has persisted, which counts as progress: "
+            'if it is an answer, persist first, or hold the program to it by printing "ok"'
+        )
     if oracle.restarts and (failing := oracle.restarts.failing_references):
         yield (
             f"restarted at line {min(failing):,} of the script, {failing[min(failing)]}, also with "
             "no crash; images that fail alike count as no bug"
         )
+
+
+def _line_before_persisting(recording: Recording) -> bytes | None:
+    if not (endings := recording.exchange.other_endings):
+        return None
+    barriers = recording.barriers
+    syncs = np.array([sync.event.step for sync in recording.files.syncs], np.int64)
+    steps = np.union1d(barriers.step[barriers.kind != Kind.LOCKED.value], syncs)
+    for later, line in endings:
+        if steps.searchsorted(later.start) < steps.searchsorted(later.stop):
+            return line
+    return None
 
 
 def _is_blind(oracle: Oracle) -> bool:

@@ -73,11 +73,23 @@ def test_a_prefix_may_lose_an_operation_but_not_break_one(saver, text):
 
 @pytest.mark.parametrize(
     ("steps", "kind"),
-    [("afck", "missing-sync"), ("afc1", "wrong-order"), ("afce", None), ("afcp", None)],
+    [
+        ("afck", "missing-sync"),
+        ("afck>", "missing-sync"),
+        ("afc1", "wrong-order"),
+        ("afce", None),
+        ("afcp", None),
+        ("afcb", None),
+    ],
 )
 def test_an_early_answer_counts_but_no_echo_or_note_does(saver, steps, kind):
     failure = saver(steps).failure
     assert (failure and failure.cause.kind) == kind
+
+
+def test_a_log_line_before_the_sync_passes_with_a_note(saver):
+    result = saver("afcn")
+    assert result.passed and "prints 'wrote 2 bytes' before it has persisted" in result.notes[0]
 
 
 def test_an_early_answer_counts_for_a_pool_too_unless_it_is_ignored(saver):

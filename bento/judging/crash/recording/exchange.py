@@ -29,6 +29,8 @@ class Exchange:
     request_steps: Sequence[int] = ()
     # The steps at which they were handed over. For a client that may be a little later.
     handover_steps: Sequence[int] = ()
+    # Operations' last lines that are no acknowledgement, each with the steps that follow it.
+    other_endings: Sequence[tuple[range, bytes]] = ()
 
     def output_before(self, step: int) -> int:
         count = bisect_left(self.output_steps, step)

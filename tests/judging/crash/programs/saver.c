@@ -6,7 +6,8 @@
  *   r  leave out f for every 30th value
  * It answers a "set" at its end, unless one of these says what it prints instead:
  *   1  ok, before all else     k  ok, before f    e  the line, before all else
- *   p  a note before f, for the value b alone */
+ *   p  a note before f, for the value b alone     b  a note, before all else
+ *   n  a note before f         >  a prompt at its end */
 #include <err.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -42,6 +43,7 @@ static void save(const char *line) {
     if (write(file, line, strlen(line)) < 0)               /* write */
         err(1, "write");
     say(has('k') || (has('p') && line[0] == 'b'), "ok\n");
+    say(has('n'), "wrote 2 bytes\n");
     static int saves;
     if (has('f') && !(has('r') && ++saves % 30 == 0))
         fsync(file); /* fsync */
@@ -82,8 +84,10 @@ int main(int count, char **words) {
     for (char line[LONGEST]; fgets(line, sizeof line, stdin); fflush(stdout)) {
         if (line[0] == 's') {
             say(has('1') || has('e'), has('e') ? line : "ok\n");
+            say(has('b'), "saving...\n");
             has('m') ? store(line + 4) : save(line + 4);
-            say(!strpbrk(steps, "1kep"), "ok\n");
+            say(!strpbrk(steps, "1kepbn"), "ok\n");
+            say(has('>'), "> ");
         } else {
             show();
         }
