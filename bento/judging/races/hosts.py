@@ -81,9 +81,9 @@ class Hosts:
 
         self._clocks: dict[int, _Clock] = defaultdict(dict)
         self._sent: dict[Moment, _Clock] = {}
-        self._clocks_of_writes: dict[int, _Clock] = {}
-        # For each word: its writes, by their bytes and their thread.
-        self._history: dict[int, dict[tuple[int, int], list[int]]] = defaultdict(dict)
+        self._clocks_of_writes: list[_Clock] = [{}] * len(writes)
+        # For each word: its writes, in a list for each thread and set of bytes.
+        self._history: dict[int, tuple[list[int], ...]] = {}
         self._cached: dict[int, list[int]] = defaultdict(list)  # a shared line's current writes
         self._undone: dict[int, StaleRead] = {}  # by write; a fault once that is loaded
         # By host and line: the step of the latest store seen in it, and its last invalidation.
@@ -183,7 +183,13 @@ class Hosts:
 
     def _store(self, write: int) -> None:
         word, mask, thread = self._word(write), self._mask(write), self._thread(write)
-        self._history[word].setdefault((mask, thread), []).append(write)
+        groups = self._history.get(word, ())
+        for group in groups:
+            if self._mask(group[0]) == mask and self._thread(group[0]) == thread:
+                group.append(write)
+                break
+        else:
+            self._history[word] = *groups, [write]
         self._clocks_of_writes[write] = self._clocks[thread]
         if self._line_writers[self._accesses.slots[write]] != SEVERAL:
             return
@@ -224,9 +230,9 @@ class Hosts:
     def _load(self, word: int, mask: int, thread: int, site: int, is_locked: bool) -> None:
         host, clock = self._host_of[thread], self._clocks[thread]
         newest, due = -1, []
-        for (stored, writer), writes in self._history[word].items():
-            if stored & mask:
-                newest = max(newest, writes[-1])
+        for writes in self._history.get(word, ()):
+            if self._mask(writes[0]) & mask:
+                newest, writer = max(newest, writes[-1]), self._thread(writes[0])
                 known = (
                     _AFTER_ALL if self._host_of[writer] == host else clock.get(writer, _UNSEEN)[0]
                 )
