@@ -27,6 +27,7 @@ from bento.judging.races.accesses import SEVERAL, Accesses, Loads, differing_byt
 from bento.judging.races.messages import Messages, Moment
 from bento.judging.races.sources import NO_LINE, RunSources
 from bento.running.events import Kind
+from bento.support.memory import collector_paused
 
 _STEPS_PER_PASS = 1 << 16
 _ROWS_PER_PASS = 1 << 16
@@ -76,6 +77,8 @@ class Hosts:
             lines[accesses.slots], accesses.hosts[writes.thread], len(self._line_numbers)
         )
         self._line_writers = writers[lines]  # for each word
+        slots = accesses.slots[accesses.by_word]
+        self._first_steps = writes.step[accesses.by_word[np.diff(slots, prepend=-1) != 0]]
         self._handovers = deque(sorted(self._message_events(messages), key=itemgetter(0, 1)))
         self._steps_done = 0
 
@@ -97,9 +100,10 @@ class Hosts:
         """Those to lines that several hosts write."""
         return np.flatnonzero(self._line_writers[self._accesses.slots] == SEVERAL)
 
+    @collector_paused()
     def add(self, loads: Loads) -> None:
         is_foreign = self._line_writers[loads.slot] != self._accesses.hosts[loads.thread]
-        rows = np.flatnonzero(is_foreign)
+        rows = np.flatnonzero(is_foreign & (self._first_steps[loads.slot] <= loads.step))
         for start in range(0, len(rows), _ROWS_PER_PASS):
             part = loads[rows[start : start + _ROWS_PER_PASS]]
             words = self._accesses.words[part.slot]
@@ -118,6 +122,7 @@ class Hosts:
             )
             self._run_until(events[-1][0], events[-1][1], events)
 
+    @collector_paused()
     def finish(self) -> list[StaleRead]:
         self._run_until(self._recording.steps, _AFTER_ALL, deque())
         return list(self._found.values())
