@@ -67,6 +67,7 @@ class Accesses:
         self.shared_from = recording.steps  # the step at which a second thread appears
         self.shared_events = 0  # from then on
         self._has_loads = np.zeros(len(recording.trace.sites), np.bool_)
+        self._has_stores = np.zeros(len(recording.trace.sites), np.bool_)
         self._uses_pm = np.zeros(len(recording.trace.threads), np.bool_)
         outputs, holds = [], []
         for batch, steps in recording.numbered_batches():
@@ -75,11 +76,19 @@ class Accesses:
             is_output = (batch.kind == Kind.OUTPUT.value) | (batch.kind == Kind.SEND.value)
             outputs.append(table[:, is_output])
             holds.append(table[:, batch.kind == Kind.HOLD.value])
+        # A compare-and-swap that fails writes back what it has read, which is no value of its own.
+        self.masks[self.is_locked & (writes.old == writes.new)] = 0
         self.outputs, self.holds = (Moments(*np.hstack(each)) for each in (outputs, holds))
 
     @property
     def load_sites(self) -> list[int]:
         sites: list[int] = np.flatnonzero(self._has_loads).tolist()
+        return sites
+
+    @property
+    def store_sites(self) -> list[int]:
+        """Also those whose stores change nothing, and so make no write."""
+        sites: list[int] = np.flatnonzero(self._has_stores).tolist()
         return sites
 
     @property
@@ -126,7 +135,7 @@ class Accesses:
         is_load = batch.kind == Kind.LOAD.value
         stores = np.flatnonzero(batch.kind == Kind.STORE.value)
         self.load_count += int(np.count_nonzero(is_load))
-        self._has_loads[batch.site[is_load]] = True
+        self._has_loads[batch.site[is_load]] = self._has_stores[batch.site[stores]] = True
         self._uses_pm[batch.thread[is_load]] = self._uses_pm[batch.thread[stores]] = True
         if self.shared_events:
             self.shared_events += len(batch)

@@ -32,6 +32,7 @@ from bento.support.memory import collector_paused
 _STEPS_PER_PASS = 1 << 16
 _ROWS_PER_PASS = 1 << 16
 _AFTER_ALL = 1 << 62
+_MOST_REWRITES = 16  # of the same bytes, behind which their change is looked for
 
 
 class StaleRead(NamedTuple):
@@ -84,6 +85,8 @@ class Hosts:
 
         self._clocks: dict[int, _Clock] = defaultdict(dict)
         self._sent: dict[Moment, _Clock] = {}
+        # By host: what its parent had seen of others. Its cache was empty then, so none is stale.
+        self._inherited: dict[int, _Clock] = defaultdict(dict)
         self._clocks_of_writes: list[_Clock] = [{}] * len(writes)
         # For each word: its writes, in a list for each thread and set of bytes.
         self._history: dict[int, tuple[list[int], ...]] = {}
@@ -143,10 +146,12 @@ class Hosts:
                 return
 
     def _message_events(self, messages: Messages) -> Iterator[_Event]:
-        for sent in {handover.sent for handover in messages.handovers}:
+        for sent in {handover.sent for handover in (*messages.handovers, *messages.forks)}:
             yield sent.step, sent.event, self._send, (sent,)
         for sent, received in messages.handovers:
             yield received.step, received.event, self._receive, (sent, received.thread)
+        for sent, received in messages.forks:
+            yield received.step, received.event, self._inherit, (sent, received.thread)
 
     def _step_events(self, start: int, stop: int) -> Iterator[_Event]:
         recording, barriers = self._recording, self._recording.barriers
@@ -171,6 +176,18 @@ class Hosts:
 
     def _receive(self, sent: Moment, thread: int) -> None:
         self._clocks[thread] = _merged(self._clocks[thread], self._sent[sent])
+
+    def _inherit(self, fork: Moment, thread: int) -> None:
+        parent = self._host_of[fork.thread]
+        known = _merged(self._inherited[parent], self._sent[fork])
+        self._inherited[self._host_of[thread]] = {
+            writer: seen for writer, seen in known.items() if self._host_of[writer] != parent
+        }
+
+    def _seen(self, thread: int, writer: int) -> _Seen:
+        inherited = self._inherited[self._host_of[thread]]
+        seen = self._clocks[thread].get(writer, _UNSEEN)
+        return max(seen, inherited[writer]) if writer in inherited else seen
 
     def _barrier(self, step: int, kind: int, thread: int, line: int) -> None:
         if kind == Kind.CLFLUSH:
@@ -238,11 +255,10 @@ class Hosts:
         for writes in self._history.get(word, ()):
             if self._mask(writes[0]) & mask:
                 newest, writer = max(newest, writes[-1]), self._thread(writes[0])
-                known = (
-                    _AFTER_ALL if self._host_of[writer] == host else clock.get(writer, _UNSEEN)[0]
-                )
-                if count := bisect_left(writes, known, key=self._step):
-                    due.append(writes[count - 1])
+                if self._host_of[writer] == host:
+                    due.append(writes[-1])
+                elif count := bisect_left(writes, self._seen(thread, writer).step, key=self._step):
+                    due.append(self._last_change(writes, count, mask))
         if newest < 0:
             return
         key, left = (host, word // WORDS_PER_LINE), mask
@@ -259,16 +275,27 @@ class Hosts:
             seen = {writer: _Seen(step, self._recording.writes.site.item(newest))}
             self._clocks[thread] = _merged(clock, self._clocks_of_writes[newest] | seen)
 
+    def _last_change(self, writes: list[int], count: int, mask: int) -> int:
+        """Of the first `count`. A wide store may repeat these bytes, as a struct's copy does."""
+        for index in range(count - 1, max(count - 1 - _MOST_REWRITES, -1), -1):
+            if self._changes.item(writes[index]) & mask:
+                return writes[index]
+        return writes[count - 1]
+
     def _judge_load(self, write: int, key: tuple[int, int], thread: int, site: int) -> None:
         writer, clock, kind = self._thread(write), self._clocks[thread], None
         is_due = self._host_of[writer] != key[0] and not self._is_locked(write)
         if is_due and self._step(write) > self._fresh.get(key, -1):
-            if not self._knows_write_back(clock, write):
+            if self._knows_write_back(clock, write):
+                is_told = self._step(write) < clock.get(writer, _UNSEEN).step
+                emptied = self._invalidated.get(key, (0, {}))[1]
+                if is_told and not self._knows_write_back(emptied, write):
+                    kind = "missing-invalidation"
+            elif not self._knows_write_back(self._inherited[key[0]], write):
                 kind = "missing-write-back"
-            elif not self._knows_write_back(self._invalidated.get(key, (0, {}))[1], write):
-                kind = "missing-invalidation"
         if kind:
-            self._report(StaleRead(kind, write, site, thread, seen_site=clock[writer].site))
+            seen = self._seen(thread, writer).site
+            self._report(StaleRead(kind, write, site, thread, seen_site=seen))
         elif write in self._undone:
             self._report(self._undone.pop(write))
 

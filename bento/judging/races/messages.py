@@ -38,12 +38,13 @@ class _Transfer(NamedTuple):
 class Messages:
     def __init__(self, recording: Recording) -> None:
         self.handovers: list[Handover] = []
+        self.forks: list[Handover] = []
         self.births: dict[int, int] = {}  # the step at which each process appears
         self._pids = [thread.pid for thread in recording.trace.threads]
         self._threads: dict[int, list[int]] = defaultdict(list)  # of each process, so far
         self._calls: dict[int, Moment] = {}  # each thread's last
         self._clones: dict[int, Moment] = {}  # each process's last
-        self._last_clone = -1
+        self._last_clone: Moment | None = None
         self._exits: dict[int, Moment] = {}
         self._sends: dict[int, list[_Transfer]] = defaultdict(list)
         self._receipts: dict[int, list[_Transfer]] = defaultdict(list)
@@ -77,13 +78,15 @@ class Messages:
         pid = self._pids[moment.thread]
         if moment.thread not in self._calls:
             # A process may use PM before its first call, but not before the fork.
-            self.births.setdefault(pid, self._last_clone)
+            if pid not in self.births and (fork := self._last_clone):
+                self.forks.append(Handover(fork, moment))
+            self.births.setdefault(pid, self._last_clone.step if self._last_clone else -1)
             self._threads[pid].append(moment.thread)
             if pid in self._clones:
                 self.handovers.append(Handover(self._clones[pid], moment))
         self._calls[moment.thread] = moment
         if number in _CLONES:
-            self._clones[pid], self._last_clone = moment, moment.step
+            self._clones[pid] = self._last_clone = moment
         elif number in _GROUP_EXITS:
             self._exits[pid] = moment
         elif number in _EXITS and len(others := self._threads[pid]) > 1:

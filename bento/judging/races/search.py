@@ -226,6 +226,7 @@ class Search:
         finder: UnpersistedReads | Hosts,
     ) -> None:
         """One pass over the loads serves the finder, and the plans for later runs."""
+        recording = accesses.recording
         pairs, durable = Pairs(accesses, sources, parties), timeline.last_unsafe
         for loads in accesses.loads():
             pairs.add(loads)
@@ -233,11 +234,11 @@ class Search:
         self._most_parties = max(self._most_parties, len(set(parties[accesses.threads_in_pm])))
         self._schedule = self._schedule or Schedule(self._settings.seed, accesses)
         counts = executions(accesses, holdable_writes(accesses, durable))
+        own = {sources.keys[s]: counts[s] for s in np.unique(recording.writes.site).tolist()}
+        # A hold in a library's own work would only let the readers use up theirs.
+        spared = (site for site in accesses.store_sites if sources.store_lines[site] == NO_LINE)
         self._schedule.note(
-            {
-                sources.keys[site]: counts[site] * (sources.store_lines.item(site) != NO_LINE)
-                for site in np.unique(accesses.recording.writes.site).tolist()
-            },
+            own | {sources.keys[site]: 0 for site in spared},
             {sources.keys[site] for site in executions(accesses, held_writes(accesses, durable))},
         )
         for site, line in pairs.found:

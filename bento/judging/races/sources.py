@@ -43,7 +43,7 @@ class Sources:
     def of(self, accesses: Accesses, more_sites: Iterable[int] = ()) -> "RunSources":
         recording = accesses.recording
         trace, tables = recording.trace, (recording.writes, recording.barriers, accesses.outputs)
-        sites = {*accesses.load_sites, *more_sites}
+        sites = {*accesses.load_sites, *accesses.store_sites, *more_sites}
         sites.update(*(np.unique(table.site).tolist() for table in tables))
         modules = {number: module.path for number, module in enumerate(trace.modules)}
         keys = {site: path_key(trace.sites[site], modules) for site in sorted(sites)}

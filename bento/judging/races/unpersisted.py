@@ -32,7 +32,7 @@ class _Effects:
 
     def __init__(self, accesses: Accesses, durable: Column) -> None:
         writes, outputs = accesses.recording.writes, accesses.outputs
-        own = np.flatnonzero(accesses.persists_itself(durable))
+        own = np.flatnonzero(accesses.persists_itself(durable) & (accesses.masks != 0))
         self._span = accesses.recording.steps + 1
         threads = np.append(writes.thread[own], outputs.thread)
         done = np.append(durable[own], outputs.step)

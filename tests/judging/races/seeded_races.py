@@ -18,7 +18,7 @@ SCENARIOS = re.findall(r'^    \{"(\w+)", \w+, \w+\},$', (SOURCES / "seeded.c").r
 def build(name, folder):
     if not (folder / name).exists():
         flags = "-O1", "-g", "-pthread", "-mclwb", "-mclflushopt"
-        libraries = ["-lpmemobj"] * (name == "bank")
+        libraries = ["-lpmemobj"] * (name in ("bank", "unlocked"))
         compile_program(folder / name, *flags, SOURCES / f"{name}.c", *libraries)
     return folder / name
 

@@ -55,7 +55,7 @@ def test_a_suppression_names_either_side(racy, tmp_path, function):
     assert (result.passed, result.races, len(result.suppressed)) == (True, [], 1)
 
 
-@pytest.mark.parametrize("scene", ["sleeper", "msync", "one_fence"])
+@pytest.mark.parametrize("scene", ["sleeper", "msync", "one_fence", "failed_swap"])
 def test_a_single_store_meets_its_single_load(programs, scene):
     result = bento.races([programs("awkward"), scene, "pool"])
     assert [*map(lines, result.races)] == [marked("awkward", "value")]

@@ -52,6 +52,19 @@ def test_each_channel_tells_of_what_came_before_it(programs, channel):
     assert found(handover, "pool", channel, "late-write-back") == [("missing-write-back", places)]
 
 
+def test_a_process_knows_of_the_writer_that_its_parent_had_waited_for(programs):
+    command = programs("handover"), "pool", "successor"
+    assert found(*command, "late-write-back") == [
+        ("missing-write-back", marked("handover", "value"))
+    ]
+    assert found(*command, "early-invalidation") == []  # its cache starts empty
+
+
+def test_a_store_that_repeats_some_bytes_does_not_hide_their_change(programs):
+    reports = found(programs("handover"), "pool", "rewritten", "late-write-back")
+    assert reports == [("missing-write-back", marked("handover", "value"))]
+
+
 @pytest.mark.parametrize("form", ["right", "locked"])
 def test_a_right_handover_passes(programs, form):
     assert found(programs("handover"), "pool", "pipe", form) == []

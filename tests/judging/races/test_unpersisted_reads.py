@@ -48,3 +48,8 @@ def test_a_lock_that_is_freed_before_the_commit_is_a_race(programs):
     bank = programs("bank")
     result = bento.races([bank, "racy", "pool"], [bank, "check", "{}"])
     assert [*map(lines, result.races)] == [marked("bank", "transfers")]
+
+
+def test_the_start_of_a_transaction_does_not_use_up_a_short_reader(programs):
+    result = bento.races([programs("unlocked"), "pool"])
+    assert [*map(lines, result.races)] == [marked("unlocked", "value")]

@@ -24,6 +24,8 @@ static bool is(const char *name) { return !strcmp(scene, name); }
 static void publish(void) {
     pthread_mutex_lock(&lock);
     pool->value = 1; /* store: value */
+    if (is("failed_swap"))
+        __sync_bool_compare_and_swap(&pool->value, 2, 3);
     pthread_mutex_unlock(&lock);
     is_persisting = true;
     if (is("msync"))

@@ -21,6 +21,8 @@ static bool is(const char *word) {
     return !strcmp(arguments[2], word) || !strcmp(arguments[3], word);
 }
 
+static bool waits(void) { return is("wait") || is("successor"); }
+
 static void flush(volatile long *address) {
     _mm_clflushopt((void *)address);
     _mm_mfence();
@@ -51,9 +53,11 @@ static int child(void) {
         __atomic_fetch_add(value, 7, __ATOMIC_SEQ_CST);
     else
         *value = 7; /* store: value */
+    if (is("rewritten"))
+        *value = 7 + (1L << 32);
     if (!is("late-write-back") && !is("locked"))
         flush(value);
-    if (is("wait"))
+    if (waits())
         return 0;
     if (is("close") ? close(ends[1]) : write(ends[1], "", 1) != 1)
         return 1;
@@ -79,13 +83,15 @@ int main(int argc, char **argv) {
         return child();
     char byte;
     close(ends[1]);
-    if (is("wait") ? wait(NULL) < 0 : read(ends[0], &byte, 1) < 0)
+    if (waits() ? wait(NULL) < 0 : read(ends[0], &byte, 1) < 0)
         err(1, "%s", argv[2]);
+    if (is("successor") && fork())
+        return wait(NULL) < 0;
     if (is("stale-store"))
         value[1] = 1; /* store: neighbour */
     if (!is("early-invalidation") && !is("locked"))
         flush(value);
-    long seen = *value; /* load: value */
+    int seen = *(volatile int *)value; /* load: value */
     wait(NULL);
     return seen != 7;
 }
