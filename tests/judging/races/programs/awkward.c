@@ -21,11 +21,17 @@ static int listener;
 
 static bool is(const char *name) { return !strcmp(scene, name); }
 
+static void *swap_in_vain(void *unused) {
+    __sync_bool_compare_and_swap(&pool->value, 2, 3);
+    return unused;
+}
+
 static void publish(void) {
     pthread_mutex_lock(&lock);
     pool->value = 1; /* store: value */
-    if (is("failed_swap"))
-        __sync_bool_compare_and_swap(&pool->value, 2, 3);
+    pthread_t other;
+    if (is("failed_swap") && !pthread_create(&other, NULL, swap_in_vain, NULL))
+        pthread_join(other, NULL);
     pthread_mutex_unlock(&lock);
     is_persisting = true;
     if (is("msync"))
@@ -57,6 +63,8 @@ static void *reader(void *unused) {
     int client = is("server") ? accept(listener, NULL, NULL) : 1;
     if (is("sleeper"))
         usleep(60000);
+    while (is("failed_swap") && !is_persisting)
+        usleep(100);
     long value = look();
     if (is("one_fence")) {
         pool->copy = value + 1;
