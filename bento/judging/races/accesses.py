@@ -69,13 +69,19 @@ class Accesses:
         self._has_loads = np.zeros(len(recording.trace.sites), np.bool_)
         self._has_stores = np.zeros(len(recording.trace.sites), np.bool_)
         self._uses_pm = np.zeros(len(recording.trace.threads), np.bool_)
-        outputs, holds = [], []
+        outputs, holds, file_writes = [], [], []
+        last_syncs = np.full(len(recording.trace.mappings), -1)  # of each file
         for batch, steps in recording.numbered_batches():
             self._survey(batch, steps)
             table = np.stack([steps, batch.thread, batch.site])
             is_output = (batch.kind == Kind.OUTPUT.value) | (batch.kind == Kind.SEND.value)
             outputs.append(table[:, is_output])
             holds.append(table[:, batch.kind == Kind.HOLD.value])
+            is_write, is_sync = (batch.kind == k.value for k in (Kind.FILE_WRITE, Kind.FILE_SYNC))
+            file_writes.append(np.vstack([table[:, is_write], batch.mapping[is_write]]))
+            np.maximum.at(last_syncs, batch.mapping[is_sync], steps[is_sync])
+        # A write that is synced later is meant to last, and may reach the disk at once.
+        outputs += (each[:3, each[0] <= last_syncs[each[3]]] for each in file_writes)
         # A compare-and-swap that fails writes back what it has read, which is no value of its own.
         self.masks[self.is_locked & (writes.old == writes.new)] = 0
         self.outputs, self.holds = (Moments(*np.hstack(each)) for each in (outputs, holds))

@@ -47,6 +47,7 @@ class StaleRead(NamedTuple):
 class _Seen(NamedTuple):
     step: int = -1  # all before it is known
     site: int = 0
+    line: int = -1  # that was seen to have left its host, with all the stores to it so far
 
 
 _Clock = dict[int, _Seen]  # by thread; never changed, so that many can share one
@@ -87,6 +88,7 @@ class Hosts:
         self._sent: dict[Moment, _Clock] = {}
         # By host: what its parent had seen of others. Its cache was empty then, so none is stale.
         self._inherited: dict[int, _Clock] = defaultdict(dict)
+        self._at_birth: dict[int, _Clock] = defaultdict(dict)  # with the parent's own history
         self._clocks_of_writes: list[_Clock] = [{}] * len(writes)
         # For each word: its writes, in a list for each thread and set of bytes.
         self._history: dict[int, tuple[list[int], ...]] = {}
@@ -146,12 +148,13 @@ class Hosts:
                 return
 
     def _message_events(self, messages: Messages) -> Iterator[_Event]:
-        for sent in {handover.sent for handover in (*messages.handovers, *messages.forks)}:
+        clones = {clone for fork in messages.forks for clone in fork.clones}
+        for sent in clones | {handover.sent for handover in messages.handovers}:
             yield sent.step, sent.event, self._send, (sent,)
         for sent, received in messages.handovers:
             yield received.step, received.event, self._receive, (sent, received.thread)
-        for sent, received in messages.forks:
-            yield received.step, received.event, self._inherit, (sent, received.thread)
+        for forks, first in messages.forks:
+            yield first.step, first.event, self._inherit, (forks, self._host_of[first.thread])
 
     def _step_events(self, start: int, stop: int) -> Iterator[_Event]:
         recording, barriers = self._recording, self._recording.barriers
@@ -177,12 +180,20 @@ class Hosts:
     def _receive(self, sent: Moment, thread: int) -> None:
         self._clocks[thread] = _merged(self._clocks[thread], self._sent[sent])
 
-    def _inherit(self, fork: Moment, thread: int) -> None:
-        parent = self._host_of[fork.thread]
-        known = _merged(self._inherited[parent], self._sent[fork])
-        self._inherited[self._host_of[thread]] = {
-            writer: seen for writer, seen in known.items() if self._host_of[writer] != parent
-        }
+    def _inherit(self, clones: tuple[Moment, ...], host: int) -> None:
+        """What any possible parent knew excuses a load, and only what all knew is due."""
+        common: _Clock | None = None
+        for clone in clones:
+            parent = self._host_of[clone.thread]
+            known = _merged(self._inherited[parent], self._sent[clone])
+            history = _merged(self._at_birth[parent], known)
+            self._at_birth[host] = _merged(self._at_birth[host], history)
+            common = {
+                writer: min(seen, known[writer])
+                for writer, seen in (known if common is None else common).items()
+                if writer in known and self._host_of[writer] != parent
+            }
+        self._inherited[host] = common or {}
 
     def _seen(self, thread: int, writer: int) -> _Seen:
         inherited = self._inherited[self._host_of[thread]]
@@ -269,10 +280,11 @@ class Hosts:
         writer, step = self._thread(newest), self._step(newest)
         if self._host_of[writer] == host or not self._changes.item(newest) & mask:
             return
-        if not (is_locked or self._is_locked(newest)):
+        if has_arrived := not (is_locked or self._is_locked(newest)):
             self._fresh[key] = max(step, self._fresh.get(key, -1))
         if step > clock.get(writer, _UNSEEN).step:
-            seen = {writer: _Seen(step, self._recording.writes.site.item(newest))}
+            line = key[1] if has_arrived else -1
+            seen = {writer: _Seen(step, self._recording.writes.site.item(newest), line)}
             self._clocks[thread] = _merged(clock, self._clocks_of_writes[newest] | seen)
 
     def _last_change(self, writes: list[int], count: int, mask: int) -> int:
@@ -285,13 +297,14 @@ class Hosts:
     def _judge_load(self, write: int, key: tuple[int, int], thread: int, site: int) -> None:
         writer, clock, kind = self._thread(write), self._clocks[thread], None
         is_due = self._host_of[writer] != key[0] and not self._is_locked(write)
-        if is_due and self._step(write) > self._fresh.get(key, -1):
+        is_due = is_due and self._step(write) > self._fresh.get(key, -1)
+        if is_due and not self._knows_write_back(self._at_birth[key[0]], write):
             if self._knows_write_back(clock, write):
                 is_told = self._step(write) < clock.get(writer, _UNSEEN).step
                 emptied = self._invalidated.get(key, (0, {}))[1]
                 if is_told and not self._knows_write_back(emptied, write):
                     kind = "missing-invalidation"
-            elif not self._knows_write_back(self._inherited[key[0]], write):
+            else:
                 kind = "missing-write-back"
         if kind:
             seen = self._seen(thread, writer).site
@@ -300,6 +313,9 @@ class Hosts:
             self._report(self._undone.pop(write))
 
     def _knows_write_back(self, clock: _Clock, write: int) -> bool:
+        seen = clock.get(self._thread(write), _UNSEEN)
+        if seen.line == self._word(write) // WORDS_PER_LINE and self._step(write) <= seen.step:
+            return True
         if (row := self._flushers.item(write)) < 0:
             return False
         threads = self._thread(write), self._recording.barriers.thread.item(row)

@@ -3,17 +3,19 @@ by starting and ending."""
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
 from bento.judging.crash import Recording
 from bento.running.events import Kind
-from bento.running.syscalls import Effect, calls_with
+from bento.running.syscalls import Effect, calls_with, syscalls
 
 _KINDS = (Kind.SYSCALL, Kind.TRANSMIT, Kind.RECEIVE, Kind.CONNECT, Kind.ACCEPT, Kind.WAITED)
 _CLONES, _EXITS = calls_with(Effect.CLONE), calls_with(Effect.EXIT)
 _GROUP_EXITS = calls_with(Effect.EXIT_GROUP)
+_CLONE, _CLONE3 = (number for number in sorted(_CLONES) if "clone" in syscalls()[number].name)
 
 
 class Moment(NamedTuple):
@@ -30,6 +32,13 @@ class Handover(NamedTuple):
     received: Moment
 
 
+class Fork(NamedTuple):
+    """A trace names no parent, so any of the clones that overlap may have made the process."""
+
+    clones: tuple[Moment, ...]  # the first and the last of each thread
+    first_call: Moment
+
+
 class _Transfer(NamedTuple):
     moment: Moment
     size: int
@@ -38,13 +47,18 @@ class _Transfer(NamedTuple):
 class Messages:
     def __init__(self, recording: Recording) -> None:
         self.handovers: list[Handover] = []
-        self.forks: list[Handover] = []
+        self.forks: list[Fork] = []
         self.births: dict[int, int] = {}  # the step at which each process appears
         self._pids = [thread.pid for thread in recording.trace.threads]
         self._threads: dict[int, list[int]] = defaultdict(list)  # of each process, so far
         self._calls: dict[int, Moment] = {}  # each thread's last
         self._clones: dict[int, Moment] = {}  # each process's last
-        self._last_clone: Moment | None = None
+        self._last_clone = -1
+        self._tids = [thread.tid for thread in recording.trace.threads]
+        self._born: set[int] = set()  # tids, which an exec keeps
+        self._unborn = 0  # children that have made no call yet
+        self._overlapping: dict[int, tuple[Moment, Moment]] = {}  # clones, since that was zero
+        self._numbers: dict[int, int] = {}  # of each thread's last call
         self._exits: dict[int, Moment] = {}
         self._sends: dict[int, list[_Transfer]] = defaultdict(list)
         self._receipts: dict[int, list[_Transfer]] = defaultdict(list)
@@ -78,15 +92,26 @@ class Messages:
         pid = self._pids[moment.thread]
         if moment.thread not in self._calls:
             # A process may use PM before its first call, but not before the fork.
-            if pid not in self.births and (fork := self._last_clone):
-                self.forks.append(Handover(fork, moment))
-            self.births.setdefault(pid, self._last_clone.step if self._last_clone else -1)
+            if pid not in self.births and self._overlapping:
+                self.forks.append(Fork(tuple(chain(*self._overlapping.values())), moment))
+            self.births.setdefault(pid, self._last_clone)
+            if self._tids[moment.thread] not in self._born:
+                self._born.add(self._tids[moment.thread])
+                self._unborn = max(self._unborn - 1, 0)
             self._threads[pid].append(moment.thread)
             if pid in self._clones:
                 self.handovers.append(Handover(self._clones[pid], moment))
         self._calls[moment.thread] = moment
+        # libc falls back on clone where clone3 is refused, and the two make one child.
+        is_retry = self._numbers.get(moment.thread) == _CLONE3 and number == _CLONE
+        self._numbers[moment.thread] = number
         if number in _CLONES:
-            self._clones[pid] = self._last_clone = moment
+            self._clones[pid], self._last_clone = moment, moment.step
+            if not self._unborn:
+                self._overlapping.clear()
+            first = self._overlapping.get(moment.thread, (moment,))[0]
+            self._overlapping[moment.thread] = first, moment
+            self._unborn = max(self._unborn + (not is_retry), 1)
         elif number in _GROUP_EXITS:
             self._exits[pid] = moment
         elif number in _EXITS and len(others := self._threads[pid]) > 1:

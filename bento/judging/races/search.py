@@ -44,7 +44,6 @@ _FEW_PATHS = 16
 _MOST_HANGS, _MOST_FAILURES_IN_A_ROW = 2, 4
 _CHECKS_A_RUN, _MOST_CHECKS = 3, 24  # of one pair's races
 _LOCKED_NOTE = "locked instructions are taken as coherent"
-_UNSHARED_NOTE = "nobody loaded what another had stored: use a workload that shares data"
 _OTHER_FAULT = "the checker also rejects an image that has lost nothing: run bento crashtest"
 
 
@@ -106,7 +105,7 @@ class Search:
             suppressed=[race for race in races if self._is_suppressed(race)],
             unconfirmed=len(self._checks.keys() - confirmed) if self._has_checker else None,
             warnings=[*self._sources.warnings, *self._warnings],
-            notes=[_LOCKED_NOTE] * (not self._is_coherent) + [_UNSHARED_NOTE] * (not self._pairs),
+            notes=[] if self._is_coherent else [_LOCKED_NOTE],
             stopped=stopped,
         )
 

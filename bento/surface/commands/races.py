@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import get_args
 
 from bento.judging.crash import DEFAULT_TIMEOUT, CheckerCommand, Workload, require_usable
-from bento.judging.crash.result import INTERRUPTED
+from bento.judging.crash.result import INTERRUPTED, TIME_LIMIT
 from bento.judging.crash.workload import RaceRun
 from bento.judging.gate.settings import find_settings, read_settings
 from bento.judging.races.known_races import KNOWN_RACES, entry_of, which_are_known
@@ -92,13 +92,15 @@ def races(
 
     def conclude(result: RacesResult) -> RacesResult:
         is_updated = update and result.stopped != INTERRUPTED
-        if baseline and is_updated:
-            KNOWN_RACES.write(Path(baseline), map(entry_of, result.races))
         flags = zip(result.races, which_are_known(result.races, known), strict=True)
         marked = [replace(race, known=is_updated or is_known) for race, is_known in flags]
         result = replace(result, races=marked)
         if search.failures and result.passed and not is_updated:
             raise BentoError(f"{search.failures[0]}; the other runs showed no new race")
+        if result.passed:
+            _require_trial(result)
+        if baseline and is_updated:
+            KNOWN_RACES.write(Path(baseline), map(entry_of, result.races))
         for path, render in reports.items():
             if path:
                 Path(path).parent.mkdir(parents=True, exist_ok=True)
@@ -121,3 +123,20 @@ def races(
                 on_interrupt(partial)
         raise
     return conclude(result)
+
+
+def _require_trial(result: RacesResult) -> None:
+    """A search that could not have found a race is no pass."""
+    if result.stopped == TIME_LIMIT and not result.runs:
+        raise BentoError("the time limit left no time for a run with holds: raise --time-limit")
+    if result.pairs_tried or result.races or result.suppressed:
+        return
+    if result.pairs:
+        raise BentoError(
+            "no store that another thread loads was held, so no pair was tried: "
+            "raise --budget or --time-limit, or use a longer workload"
+        )
+    raise BentoError(
+        "nobody loaded what another had stored, so no pair was tried: "
+        "use a workload that shares data"
+    )

@@ -55,13 +55,13 @@ def test_a_suppression_names_either_side(racy, tmp_path, function):
     assert (result.passed, result.races, len(result.suppressed)) == (True, [], 1)
 
 
-@pytest.mark.parametrize("scene", ["sleeper", "msync", "one_fence", "failed_swap"])
+@pytest.mark.parametrize("scene", ["sleeper", "msync", "one_fence", "failed_swap", "synced_file"])
 def test_a_single_store_meets_its_single_load(programs, scene):
     result = bento.races([programs("awkward"), scene, "pool"])
     assert [*map(lines, result.races)] == [marked("awkward", "value")]
 
 
-@pytest.mark.parametrize("scene", ["silent", "helps_first"])
+@pytest.mark.parametrize("scene", ["silent", "helps_first", "log_file"])
 def test_a_reader_that_does_not_act_or_flushes_first_is_right(programs, scene):
     result = bento.races([programs("awkward"), scene, "pool"], budget=2)
     assert (result.races, result.pairs, result.pairs_tried) == ([], 1, 1)
@@ -90,6 +90,8 @@ def test_a_deadlock_under_a_hold_is_named(programs):
     [
         ("alone", {}, "one thread in one process"),
         ("silent", {"memory": "non-coherent"}, "one process, which is one host"),
+        ("unshared", {}, "nobody loaded what another had stored"),
+        ("silent", {"time_limit": 0.001}, "no time for a run with holds"),
         ("endless", {"timeout": 0.5}, "had not finished after 0.5 s: raise --timeout"),
         ("silent", {"memory": "non-coherent", "checker": "true {}"}, "has no crash"),
         ("silent", {"checker": "false {}"}, "rejects the clean final image"),
@@ -102,6 +104,13 @@ def test_a_deadlock_under_a_hold_is_named(programs):
 def test_what_cannot_be_searched_is_refused(programs, scene, options, cause):
     with pytest.raises(bento.BentoError, match=cause):
         bento.races([programs("awkward"), scene, "pool"], **options)
+
+
+def test_a_search_that_tried_nothing_keeps_the_baseline(programs, tmp_path):
+    baseline = Path(shutil.copy(SAMPLE, tmp_path))
+    with pytest.raises(bento.BentoError, match="no pair was tried"):
+        bento.races([programs("awkward"), "unshared", "pool"], baseline=baseline, update=True)
+    assert baseline.read_bytes() == SAMPLE.read_bytes()
 
 
 def test_a_report_does_not_replace_the_pool(programs, tmp_path):

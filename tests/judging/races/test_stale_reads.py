@@ -60,6 +60,20 @@ def test_a_process_knows_of_the_writer_that_its_parent_had_waited_for(programs):
     assert found(*command, "early-invalidation") == []  # its cache starts empty
 
 
+@pytest.mark.parametrize("scene", ["prepared", "vouched"])
+def test_a_new_process_need_not_invalidate_what_had_reached_memory(programs, scene):
+    assert found(programs("newborn"), "pool", scene) == []
+
+
+def test_a_new_process_knows_nothing_from_another_that_forks_too(programs):
+    assert found(programs("newborn"), "pool", "cousins") == []
+
+
+def test_a_new_process_must_invalidate_what_came_after_it(programs):
+    reports = found(programs("newborn"), "pool", "late")
+    assert reports == [("missing-invalidation", marked("newborn", "value"))]
+
+
 def test_a_store_that_repeats_some_bytes_does_not_hide_their_change(programs):
     reports = found(programs("handover"), "pool", "rewritten", "late-write-back")
     assert reports == [("missing-write-back", marked("handover", "value"))]

@@ -61,6 +61,10 @@ static void *reader(void *unused) {
     if (is("deadlock"))
         return hang_if_the_writer_is_slow(), unused;
     int client = is("server") ? accept(listener, NULL, NULL) : 1;
+    if (is("synced_file") || is("log_file"))
+        client = creat("file", 0666);
+    if (is("unshared"))
+        return pool->copy = 1, unused;
     if (is("sleeper"))
         usleep(60000);
     while (is("failed_swap") && !is_persisting)
@@ -78,6 +82,8 @@ static void *reader(void *unused) {
         _mm_sfence();
     } else if (!is("silent") && write(client, &value, 1) != 1) {
         err(1, "write");
+    } else if (is("synced_file") && fsync(client)) {
+        err(1, "fsync");
     }
     return unused;
 }
