@@ -80,8 +80,11 @@ def second_script_meets(program, monkeypatch):
     return run
 
 
-def test_ctrl_c_between_two_scripts_keeps_what_was_found(second_script_meets):
+def test_ctrl_c_between_two_scripts_keeps_what_was_found(second_script_meets, request):
     results = []
+    # A shell's background job starts with the signal ignored.
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, usual))
     with pytest.raises(KeyboardInterrupt):
         second_script_meets(lambda: signal.raise_signal(signal.SIGINT), on_interrupt=results.append)
     assert [(len(each.failures), each.stopped) for each in results] == [(1, "interrupted")]

@@ -77,9 +77,9 @@ def test_readers_that_take_a_longer_way(tmp_path, stepper, command):
 @pytest.mark.parametrize(
     ("source", "command", "count"),
     [
-        ("plain_readers.c", "gcc -O0", 39),
-        ("plain_readers.c", "gcc -O2", 39),
-        ("plain_readers.c", "clang -O2 -fno-pie -no-pie", 39),
+        ("plain_readers.c", "gcc -O0", 42),
+        ("plain_readers.c", "gcc -O2", 42),
+        ("plain_readers.c", "clang -O2 -fno-pie -no-pie", 42),
         ("plain_readers.cpp", "g++ -O0", 8),
         ("plain_readers.cpp", "clang++ -O2", 8),
         ("plain_readers.cpp", "g++ -O2 -fPIC -shared", 8),

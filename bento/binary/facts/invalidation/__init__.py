@@ -18,8 +18,6 @@ _EVICTING = (SiteKind.CLFLUSH, SiteKind.CLFLUSHOPT)
 # How many calls away a flush is followed; how many of those may be through a pointer; and how
 # many calls away a name counts, where the line itself is lost from sight.
 _MAX_DEPTH, _POINTER_DEPTH, _NAME_DEPTH = 8, 3, 3
-# A line that a global variable names is known to every caller, however remote.
-_GLOBAL_DEPTH = 2
 _MAX_UNROLLED = 40
 _UNSEEN = "its callers cannot be seen, and nothing shows that the file persists data"
 
@@ -167,7 +165,6 @@ class Invalidation:
 
     def _ask_callers(self, file: File, function: Function, flush: Flush, depth: int) -> str | None:
         callers = file.callers(function, _MAX_DEPTH - depth < _POINTER_DEPTH)
-        depth = depth if flush.address.arguments else min(depth, _GLOBAL_DEPTH)
         # Another file's globals are not this one's.
         sites = [s for s in callers.sites if depth and (s.file is file or flush.address.arguments)]
         reasons = {site: self._judge(_Step(site, flush), [], depth - 1) for site in sites}

@@ -76,6 +76,7 @@ class Accesses:
             self.mfences: set[int] = set()  # with what compilers put in their place
             self.results: dict[int, Address] = {}  # rax, at each way back to the caller
             self.loop_tests: list[tuple[Address, Address]] = []
+            self.compared: dict[int, list[Address]] = {}  # what each branch decides by
             # For each edge into a meeting of paths or a cmov: the values that get new names there.
             self.renamed: dict[tuple[int, int], list[tuple[Address, Address]]] = defaultdict(list)
             # For each edge back to a loop's head: the stepping values, and whether it steps them.
@@ -192,9 +193,14 @@ class Accesses:
 
     def _run(self, code: list[Instruction], state: State) -> None:
         prepared: set[int] = set()
+        compared: list[Address] = []
         for instruction in code:
             at = instruction.address
+            if instruction.flow is Flow.BRANCH:
+                self.compared[at] = compared
             if instruction.flow is Flow.NEXT:
+                if self.blocks.back_edges and instruction.decoded.rflags_modified:
+                    compared = state.operands(instruction)
                 self._note_accesses(instruction, state)
                 self._step(instruction, state)
                 prepared.update(semantics_of(instruction.data).written)

@@ -24,7 +24,7 @@ class Descent:
         self, line: Address, touches: Callable[[Access], bool], callee_of: CalleeOf, steps: int
     ) -> None:
         """`line` and the accesses that `touches` judges are in the outermost caller's terms."""
-        self._ingredients = set(_ingredients(line))
+        self._ingredients = set(ingredients(line))
         self._is_global = line.is_known_to_callers and not line.arguments
         self._touches = touches
         self._callee_of = callee_of
@@ -78,8 +78,8 @@ class Descent:
                     waiting.append(later)
 
 
-def _ingredients(address: Address) -> Iterator[Term]:
+def ingredients(address: Address) -> Iterator[Term]:
     for term, _ in address.terms:
         yield term
         for operand in term.operands:
-            yield from _ingredients(operand)
+            yield from ingredients(operand)

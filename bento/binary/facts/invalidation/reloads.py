@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from bento.binary.facts.invalidation.accesses import Accesses
 from bento.binary.facts.invalidation.addresses import ZERO, Address, argument
-from bento.binary.facts.invalidation.callees import CalleeOf, Descent
+from bento.binary.facts.invalidation.callees import CalleeOf, Descent, ingredients
 from bento.binary.facts.invalidation.summaries import Access, Use
 from bento.binary.facts.semantics import RAX
 from bento.binary.facts.values import LINE
@@ -177,8 +177,44 @@ class Walk:
         return self._accesses.moves(self._address, source, head)
 
     def _is_filled_by_a_loop(self) -> bool:
-        """A path that skips such a loop, or a copy of any length, has nothing to flush either."""
-        blocks, seen, waiting = self._blocks, {self._at}, [self._at]
+        """A path that skips such a loop because it has no round has nothing to flush either. One
+        that skips it for another reason, or comes from the flush itself, may be a reader's."""
+        fills = set(filter(self._fills, self._leading_to({self._at})))
+        if not fills:
+            return False
+        ahead, seen, waiting = self._leading_to(fills), set[int](), [self._at]
+        while waiting and len(seen) <= self._limit:
+            address = waiting.pop()
+            if address in self._accesses.function.entries or address in self._made_at:
+                return False
+            for earlier in self._blocks.predecessors[address]:
+                is_empty = earlier in ahead and address not in ahead and self._counts(earlier)
+                if is_empty or self._moves_on(earlier, address):
+                    continue
+                if earlier == self._at:
+                    return False
+                if earlier not in seen and earlier not in fills and not self._stores(earlier):
+                    seen.add(earlier)
+                    waiting.append(earlier)
+        return True
+
+    def _counts(self, branch: int) -> bool:
+        """Whether it decides by a loop's counter, or by what a limit or the size is made of."""
+        limits = [limit for _, limit in self._accesses.loop_tests[: self._limit]]
+        known = {term for each in (*limits, self._size or ZERO) for term in ingredients(each)}
+        compared = self._accesses.compared.get(branch, ())
+        return any(each.loops or not known.isdisjoint(ingredients(each)) for each in compared)
+
+    def _fills(self, at: int) -> bool:
+        return any(
+            use in (Use.STORE, Use.UPDATE)
+            and (address.loops - self._address.loops or (not size and self._is_range))
+            for use, address, size in self._on_the_line(at)
+        )
+
+    def _leading_to(self, ends: set[int]) -> set[int]:
+        """Within one round of any loop around the flush."""
+        blocks, seen, waiting = self._blocks, set(ends), sorted(ends)
         while waiting and len(seen) <= self._limit:
             address = waiting.pop()
             for earlier in blocks.predecessors[address] if address not in self._made_at else ():
@@ -187,13 +223,7 @@ class Walk:
                     continue
                 seen.add(earlier)
                 waiting.append(earlier)
-                for access in self._on_the_line(earlier):
-                    is_bulk = access.address.loops - self._address.loops or (
-                        not access.size and self._is_range
-                    )
-                    if access.use in (Use.STORE, Use.UPDATE) and is_bulk:
-                        return True
-        return False
+        return seen
 
     def _after(
         self, loaded: frozenset[int] | None, start: int, is_fenced: bool, renamings: int
@@ -241,9 +271,6 @@ class Walk:
         return Fate(False, is_reloaded, frozenset(fences), tuple(for_callers))
 
     def _loads_in_callee(self, at: int, descent: Descent) -> list[int]:
-        call = self._accesses.calls.get(at)
-        if call is None or (self._own_call and call.target == self._own_call.target):
-            return []
         loads = descent.first_loads(self._accesses, at)
         return [address.offset - self._address.offset for address in loads]
 

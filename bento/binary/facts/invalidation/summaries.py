@@ -12,6 +12,7 @@ from bento.binary.facts.invalidation.parameters import ARGUMENTS
 from bento.binary.facts.semantics import CALLEE_SAVED
 
 CALLER_SAVED = frozenset(range(16)) - set(CALLEE_SAVED)
+_RETURNS_DESTINATION = re.compile(r"mem(cpy|move|set)|strn?(cpy|cat)")
 _CONVERSION = re.compile(rb"%([-+ #\d.*]*)[hlLjzt]*(.)")
 
 
@@ -54,7 +55,9 @@ def library_summary(name: str) -> Summary | None:
             registers = map(argument, ARGUMENTS)
             pairs = zip(uses, registers, strict=False)
             accesses = tuple(Access(use, address, 0) for use, address in pairs if use)
-            return Summary(accesses, is_sized=name.startswith("mem") and name != "memmem")
+            is_sized = name.startswith("mem") and name != "memmem"
+            result = argument(ARGUMENTS[0]) if _RETURNS_DESTINATION.fullmatch(name) else None
+            return Summary(accesses, result=result, is_sized=is_sized)
     return None
 
 

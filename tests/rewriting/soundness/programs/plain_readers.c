@@ -211,4 +211,27 @@ static void read_behind_an_unnamed_table(struct queue *queue) { LINE(queue->head
 const struct queue_operations queue_operations = {1, 0, read_behind_an_unnamed_table};
 long peek(struct queue *queue) { return queue->operations->refresh(queue), *queue->head; }
 
+RANGE_HELPER(flush_for_one_who_may_not_fill)
+int attach(char *p, size_t size, int is_creator) {
+    if (is_creator)
+        memset(p, 0, size);
+    return flush_for_one_who_may_not_fill(p, size), p[0];
+}
+
+OPAQUE int try_to_receive(volatile long *ready) {
+    if (*ready)
+        return *ready = 0, 1;
+    return LINE(ready), 0;
+}
+void receive(volatile long *ready) {
+    while (!try_to_receive(ready))
+        ;
+}
+
+_Alignas(64) volatile long remote[8], calls[8];
+OPAQUE void drop_a_global(void) { LINE(remote); }
+OPAQUE void refresh_the_global(void) { drop_a_global(), calls[0]++; }
+OPAQUE void acquire_the_global(void) { refresh_the_global(), calls[1]++; }
+long load_the_global(void) { return acquire_the_global(), remote[0]; }
+
 int main(void) {}
