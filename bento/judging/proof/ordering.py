@@ -309,6 +309,9 @@ class Ordering:
             self.owed[line] = owed._replace(delay=change(owed.delay))
 
     def _remember(self, address: Value, flush: Fresh) -> None:
+        # It has passed a fence of the original, so it can stand for no flush after that fence.
+        if flush.behind == BEHIND_NONE:
+            return
         known = self.fresh.pop(address, flush)
         self.fresh[address] = flush if flush.where == ANYWHERE else max(known, flush)
         if len(self.fresh) > _REMEMBERED:

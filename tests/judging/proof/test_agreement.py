@@ -34,6 +34,12 @@ def test_the_contexts_expose_what_is_unsound(old, new):
     assert not counterexample(old, old, ())
 
 
+def test_a_flush_that_passes_the_originals_fence_covers_nothing(tmp_path):
+    old, new = "SF; FL b; WB a; SF", "WB a; SF; FL b"
+    assert counterexample(old, new, ())
+    assert not any(Bodies(tmp_path, [new], ()).proved([machine_code(old)]))
+
+
 def sides(thread):
     return [re.sub(r"\[([^>]*)>([^]]*)\]", side, thread) for side in (r"\1", r"\2")]
 
