@@ -69,7 +69,10 @@ class Parts:
     def _function_at(self, address: int) -> Function | None:
         """Most jumps out are tail calls, whose targets need not be decoded."""
         bounds = self._program.layout.bounds_at(address)
-        is_other = bounds is None or (address == bounds.start and self._is_callable(address))
+        # The linkage table has one unwind entry, so its stubs lie in the middle of a function.
+        if bounds is None or self._program.layout.stub_slot(address) is not None:
+            return None
+        is_other = address == bounds.start and self._is_callable(address)
         return None if is_other else self._program.function_at(address)
 
     def _is_callable(self, start: int) -> bool:
