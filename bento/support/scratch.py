@@ -39,6 +39,10 @@ def scratch_folder(parent: StrPath | None = None) -> Iterator[Path]:
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             require_room(folder)
+            if error.filename is None:
+                # Another thread may have freed the room by now.
+                message = f"a disk ran out of space; bento's temporary files are in {home}"
+                raise BentoError(message) from error
         raise
     finally:
         try:
