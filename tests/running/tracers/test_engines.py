@@ -98,7 +98,8 @@ def test_a_patched_file(build, tmp_path, linking):
     bento.patch(build(linking), tmp_path / "patched")
     trace = agreed(tmp_path / "patched", "threads", tmp_path)
     assert (counts(trace)["clwb"], counts(trace)["clflush"]) == (3000, 0)
-    for event in {event.site: event for event in trace.events() if event.thread}.values():
+    workers = {event.thread for event in trace.events() if event.kind == Kind.CLWB}
+    for event in {e.site: e for e in trace.events() if e.thread in workers}.values():
         assert functions(trace, event)[1:3] == ["update", "work"]
 
 
