@@ -118,10 +118,10 @@ int main(int count, char **words) {
     CASE("set") set(pool, 7, 4096);
     CASE("read-back") copy_and_sum(pool, 4096);
     CASE("deep") pool[0] = 1, pmem_deep_flush(pool, 128), pmem_persist(pool, 128);
-    CASE("other-pointer") flusher = skip_line, through_pointer(pool);
-    CASE("pointer") through_pointer(pool);
-    CASE("escaped") escaped(pool, 512);
-    CASE("variable-array") variable_array(pool, 512);
+    CASE("other-pointer") pool[0] = 1, flusher = skip_line, through_pointer(pool);
+    CASE("pointer") pool[0] = 1, through_pointer(pool);
+    CASE("escaped") pool[0] = 1, escaped(pool, 512);
+    CASE("variable-array") pool[0] = 1, variable_array(pool, 512);
     CASE("each-word") each_word((long *)pool, 64);
     CASE("two-commits") two_commits((long *)pool);
     CASE("stream") stream_then_commit((long long *)pool);
